@@ -1,0 +1,1 @@
+"""Share NVIDIA GPUs on Kubernetes."""
