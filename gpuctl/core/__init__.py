@@ -1,0 +1,1 @@
+"""The allocation library: values, the ledger and placement. No I/O and no clock."""

@@ -1,0 +1,102 @@
+"""The one allocator. `serve`, `simulate` and `explain` all call `place`."""
+
+from collections.abc import Iterable
+from itertools import repeat
+
+import numpy as np
+
+from gpuctl.core.assignment import Assigner, needs_search
+from gpuctl.core.booking import Placement
+from gpuctl.core.ledger import Ledger
+from gpuctl.core.policies import DEFAULT_POLICY, Policy, make_policy
+from gpuctl.core.ranking import Ranking, make_offer, price_cards
+from gpuctl.core.refusal import Code, Refusal, Refused
+from gpuctl.core.request import Request
+from gpuctl.core.screen import Rows, Sieve
+from gpuctl.core.shortfall import Shortfalls
+from gpuctl.core.table import Bools, Ints, Table
+
+
+def place(
+    ledger: Ledger,
+    request: Request,
+    candidates: Iterable[str] | None = None,
+    policy: Policy | None = None,
+) -> Placement | Refused:
+    """The best place for a pod among the named nodes (default: all), or why there is none.
+
+    Nothing is booked: pass ``Booking.of(request, placement)`` to `Ledger.book` for that. Without a
+    policy, it uses the one that the pod names, or else the default.
+    """
+    if request.constraints is not None and request.constraints.gates:
+        return Refused(Refusal(code=Code.GATED, subject=", ".join(request.constraints.gates)), {})
+    table = ledger.table()
+    allowed = None if candidates is None else _allowed(table, candidates)
+    if policy is None:
+        name = request.policy or DEFAULT_POLICY
+        policy = table.derived(name, lambda: make_policy(name))
+    ranking = Ranking.of(table, request, policy)
+    while (row := ranking.cheapest(allowed)) is not None:
+        if placement := _on_node(table, row, request, policy, ranking):
+            return placement
+        ranking.strike(row)
+    return Shortfalls.of(table, request).summary(allowed)
+
+
+def rank(
+    ledger: Ledger, request: Request, candidates: Iterable[str], policy: Policy
+) -> list[tuple[str, int]]:
+    """Every candidate that fits, best first, with its rank. Equally good nodes share a rank."""
+    table = ledger.table()
+    ranking = Ranking.of(table, request, policy)
+    rows = (_allowed(table, candidates) & (ranking.costs < np.inf)).nonzero()[0]
+    if needs_search(request.shape.asks) or request.shape.foreign:
+        rows = rows[[bool(_on_node(table, r, request, policy, ranking)) for r in rows.tolist()]]
+    costs = ranking.costs[rows]
+    tiers = np.zeros(len(rows), np.int64) if ranking.tiers is None else ranking.tiers[rows]
+    order = np.lexsort((costs, tiers))
+    steps = (np.diff(costs[order]) != 0) | (np.diff(tiers[order]) != 0)
+    ranks = [0, *np.cumsum(steps).tolist()]
+    return [(table.names[row], ranks[i]) for i, row in enumerate(rows[order].tolist())]
+
+
+def refusal_codes(ledger: Ledger, request: Request, names: Iterable[str]) -> list[int]:
+    """The `Code` of each named node, all of which must have refused. Unknown nodes have no GPU."""
+    table = ledger.table()
+    codes = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU)
+    found: list[int] = codes[_rows(table, names)].tolist()
+    return found
+
+
+def _rows(table: Table, names: Iterable[str]) -> Ints:
+    """Row numbers; -1 for a name that has none."""
+    return np.fromiter(map(table.rows.get, names, repeat(-1)), np.int64)
+
+
+def _allowed(table: Table, names: Iterable[str]) -> Bools:
+    allowed = np.zeros(len(table.stamps) + 1, np.bool_)
+    allowed[_rows(table, names)] = True
+    return allowed[:-1]
+
+
+def _on_node(
+    table: Table, row: int, request: Request, policy: Policy, ranking: Ranking
+) -> Placement | None:
+    books, shape = table.books[row], request.shape
+    node = books.node
+    assert node is not None, "a vacant row passed the screen"
+    asks = shape.asks_on(node.system)
+    if not asks:
+        return Placement(node.name)
+    if len(asks) == 1:
+        costs = [ranking.card_costs[row].tolist()]
+    else:
+        rows = Rows(table, np.array([row]))
+        sieves = [Sieve.of(table, ask, shape.cards) for ask in asks]
+        costs = [
+            price_cards(policy, make_offer(rows, shape, sieve), sieve.fitting(rows))[0].tolist()
+            for sieve in sieves
+        ]
+    assigner = Assigner(books, node, packs=policy.packs, nvlink=shape.cards.nvlink)
+    grants = assigner.assign(asks, costs)
+    return None if grants is None else Placement(node.name, grants)

@@ -1,0 +1,62 @@
+"""Placement policies, by name."""
+
+from gpuctl.core.ledger import Ledger
+from gpuctl.core.policies.base import Offer, Policy
+from gpuctl.core.policies.binpack import Binpack
+from gpuctl.core.policies.spread import Spread
+from gpuctl.core.request import Request
+from gpuctl.errors import InputError
+from gpuctl.text import quoted
+
+__all__ = [
+    "DEFAULT_POLICY",
+    "Offer",
+    "Policies",
+    "Policy",
+    "make_policy",
+    "policy_names",
+    "register_policy",
+]
+
+DEFAULT_POLICY = Binpack.name
+_registered: dict[str, type[Policy]] = {policy.name: policy for policy in (Binpack, Spread)}
+
+
+def register_policy(policy: type[Policy]) -> type[Policy]:
+    """Make a policy available under its `name`. Works as a class decorator."""
+    if _registered.setdefault(policy.name, policy) is not policy:
+        raise InputError(
+            f"a policy named {quoted(policy.name)} exists already; choose another name"
+        )
+    return policy
+
+
+def policy_names() -> list[str]:
+    return list(_registered)
+
+
+def make_policy(name: str = DEFAULT_POLICY) -> Policy:
+    """A new instance, which has learnt nothing."""
+    if name not in _registered:
+        raise InputError(f"there is no policy {quoted(name)}; use one of {', '.join(_registered)}")
+    return _registered[name]()
+
+
+class Policies:
+    """The instances that serve one ledger: the default, and those that pods name."""
+
+    def __init__(self, default: str = DEFAULT_POLICY) -> None:
+        self.default = make_policy(default)
+        self._instances = {default: self.default}
+
+    def for_request(self, request: Request) -> Policy:
+        if request.policy is None:
+            return self.default
+        if request.policy not in self._instances:
+            self._instances[request.policy] = make_policy(request.policy)
+        return self._instances[request.policy]
+
+    def observe(self, ledger: Ledger, request: Request) -> None:
+        self.for_request(request)
+        for policy in self._instances.values():
+            policy.observe(ledger, request)

@@ -1,0 +1,183 @@
+"""Which cards and hosts could take a pod, asked of many nodes at once.
+
+For a pod with one GPU container on distinct cards the answer is exact. For any other it is a
+necessary condition, and `gpuctl.core.assignment` has the last word.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuctl.core import fit, mig, topology
+from gpuctl.core import table as fields
+from gpuctl.core.booking import peak
+from gpuctl.core.inventory import UNLIMITED
+from gpuctl.core.refusal import Code
+from gpuctl.core.request import Ask, CardFilter, HostNeeds, Role, Shape
+from gpuctl.core.table import Bools, Ints, Kind, Table, map_distinct
+
+NO_PLACE = -1
+
+
+class Rows:
+    """A copy of some of the table's rows."""
+
+    __slots__ = ("cards", "hosts", "index", "table")
+
+    def __init__(self, table: Table, index: Ints) -> None:
+        self.table = table
+        self.index = index
+        self.cards = table.cards.take(index, axis=0)
+        self.hosts = table.hosts.take(index, axis=0)
+
+
+def by_meaning(table: Table, index: Ints, shape: Shape) -> Iterator[tuple[Rows, tuple[Ask, ...]]]:
+    """Split rows by what the shape asks for there, which depends on who serves the node's cards."""
+    systems = table.systems.values
+    if not shape.needs_gpu or len(systems) <= 2:
+        yield Rows(table, index), shape.asks_on(systems[-1])
+        return
+    numbers = table.hosts[index, fields.SYSTEM]
+    for number in np.unique(numbers).tolist():
+        yield Rows(table, index[numbers == number]), shape.asks_on(systems[number])
+
+
+def judge(kind: Kind, ask: Ask, accepted: CardFilter) -> tuple[Code, int]:
+    """Whether an empty card of this kind could take the ask, and the MiB that it would take."""
+    if not accepted.accepts_model(kind.model):
+        return Code.MODEL, 0
+    if ask.mig is not None:
+        profile = mig.profile_for(kind.mig, ask) if kind.mig else None
+        if profile is None:
+            return Code.MIG_PROFILE, 0
+        wanted_mib = profile.memory_mib
+    else:
+        wanted_mib = ask.memory_on(kind.memory_mib)
+        if kind.mig is not None:
+            return Code.MIG_ONLY, wanted_mib
+        if accepted.hard_limit and not kind.hard_limit and not ask.exclusive:
+            return Code.HARD_LIMIT, wanted_mib
+        if wanted_mib > kind.memory_mib:
+            return Code.TOO_LARGE, wanted_mib
+    return Code.FITS if kind.in_service else Code.UNHEALTHY, wanted_mib
+
+
+class Sieve:
+    """One ask, judged against each kind of card in a table."""
+
+    def __init__(self, ask: Ask, accepted: CardFilter) -> None:
+        self.ask = ask
+        self.accepted = accepted
+        self.least_cards = ask.count if ask.distinct and ask.mig is None else 1
+        self.codes = self.wanted_mib = self._bar_mib = np.zeros(0, np.int64)
+
+    @staticmethod
+    def of(table: Table, ask: Ask, accepted: CardFilter) -> "Sieve":
+        sieve = table.derived((ask, accepted), lambda: Sieve(ask, accepted))
+        if len(sieve.codes) != len(table.kinds.values):
+            verdicts = [judge(kind, ask, accepted) for kind in table.kinds.values[1:]]
+            sieve.codes, sieve.wanted_mib = np.array([(Code.TOO_FEW_CARDS, 0), *verdicts]).T
+            sieve._bar_mib = np.where(sieve.codes == Code.FITS, sieve.wanted_mib, UNLIMITED)
+        return sieve
+
+    def fitting(self, rows: Rows) -> Bools:
+        """The cards that have room for the ask now."""
+        cards = rows.cards
+        if self.ask.mig is None:
+            fits = self._bar_mib[cards[:, fields.KIND]] <= cards[:, fields.FREE_MIB]
+            fits &= cards[:, fields.ROOM] >= self.ask.compute
+        else:
+            fits = (self.codes[cards[:, fields.KIND]] == Code.FITS) & (cards[:, fields.ROOM] >= 0)
+            fits &= self.mig_losses(rows) != NO_PLACE
+        if self.accepted.uuids or self.accepted.excluded_uuids:
+            fits &= self.named(rows)
+        return fits
+
+    def named(self, rows: Rows) -> Bools:
+        """The cards that the pod's lists of UUIDs allow."""
+        allowed = np.ones(rows.cards[:, fields.KIND].shape, np.bool_)
+        for i, row in enumerate(rows.index.tolist()):
+            if node := rows.table.books[row].node:
+                allowed[i, : len(node.cards)] = [
+                    self.accepted.accepts_uuid(card.uuid) for card in node.cards
+                ]
+        return allowed
+
+    def mig_losses(self, rows: Rows) -> Ints:
+        """What the best place on each card destroys, or `NO_PLACE`."""
+
+        def loss(layout: int) -> int:
+            offered, used = rows.table.layouts.values[layout]
+            profile = mig.profile_for(offered, self.ask)
+            choices = mig.choices(offered, used, profile) if profile else ()
+            return choices[0][0] if choices else NO_PLACE
+
+        return map_distinct(rows.cards[:, fields.LAYOUT], loss)
+
+    @property
+    def wants_links(self) -> bool:
+        return self.least_cards > 1 and (self.ask.exclusive or self.accepted.nvlink)
+
+    def linkage(self, rows: Rows, usable: Bools) -> Ints:
+        """How well NVLink serves each node's best set of usable cards."""
+
+        def best(key: int) -> int:
+            links, free = split_key(rows.table, key)
+            chosen = links.best_set(free, self.ask.count, self.accepted.nvlink) if links else 0
+            return links.linkage(chosen) if links and chosen else topology.UNLINKED
+
+        return map_distinct(topology_keys(rows, usable), best)
+
+
+def topology_keys(rows: Rows, cards: Bools) -> Ints:
+    """For each node, its topology and a set of its cards, in one integer."""
+    cards = cards[:, : topology.MAX_CARDS]
+    numbers = rows.hosts[:, fields.TOPOLOGY]
+    masks = cards @ (1 << np.arange(cards.shape[1]))
+    return np.where(numbers > 0, numbers << topology.MAX_CARDS | masks, 0)
+
+
+def split_key(table: Table, key: int) -> tuple[topology.Topology | None, int]:
+    number, mask = divmod(key, 1 << topology.MAX_CARDS)
+    return table.topologies.values[number], mask
+
+
+def may_fit_together(rows: Rows, asks: tuple[Ask, ...]) -> Bools:
+    """Totals that a pod's containers must meet, which spares most nodes the full search."""
+    whole = peak([(ask.role, ask.count * ask.exclusive) for ask in asks])
+    shares = [ask for ask in asks if ask.mig is None and ask.role is not Role.INIT]
+    cards = rows.cards
+    room, free_mib = cards[:, fields.ROOM], cards[:, fields.FREE_MIB]
+    may: Bools = (room == 100).sum(axis=1) >= whole
+    may &= room.clip(0).sum(axis=1) >= sum(ask.count * ask.compute for ask in shares)
+    may &= free_mib.sum(axis=1) >= sum(ask.count * (ask.memory_mib or 0) for ask in shares)
+    return may
+
+
+def host_limits(rows: Rows, host: HostNeeds) -> Iterator[tuple[Code, str, int, Ints]]:
+    """Each host resource that the pod needs: its code and name, how much, and what is free."""
+    yield Code.POD_LIMIT, "pods", host.pods, rows.hosts[:, fields.FREE_PODS]
+    if host.cpu_milli:
+        yield Code.HOST_CPU, "cpu", host.cpu_milli, rows.hosts[:, fields.FREE_CPU]
+    if host.memory_bytes:
+        yield Code.HOST_MEMORY, "memory", host.memory_bytes, rows.hosts[:, fields.FREE_BYTES]
+    for name, amount in host.other:
+        yield Code.OTHER_RESOURCE, name, amount, rows.table.free_other(name)[rows.index]
+
+
+class _Verdicts:
+    def __init__(self, rows: int) -> None:
+        self.codes = np.zeros(rows, np.int8)
+        self.version = 0
+
+
+def constraint_codes(table: Table, constraints: fit.Constraints) -> NDArray[np.int8]:
+    """`fit.check` for every row, worked out again only for nodes that have themselves changed."""
+    verdicts = table.derived(constraints, lambda: _Verdicts(len(table.stamps)))
+    if verdicts.version != table.version:
+        for row in (table.node_stamps > verdicts.version).nonzero()[0].tolist():
+            node = table.books[row].node
+            verdicts.codes[row] = fit.check(constraints, node)[0] if node else Code.NO_NODES
+        verdicts.version = table.version
+    return verdicts.codes
