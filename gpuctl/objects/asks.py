@@ -1,0 +1,171 @@
+"""A pod's `gpuctl.io/` limits and annotations. Nothing is clamped, and nothing is read as zero."""
+
+import difflib
+import functools
+import math
+import re
+from fractions import Fraction
+
+from gpuctl.core.inventory import FULL_COMPUTE
+from gpuctl.core.policies import policy_names
+from gpuctl.core.request import AUTO_PROFILE, Ask, CardFilter, Role
+from gpuctl.errors import InputError
+from gpuctl.objects import names, quantity
+from gpuctl.objects.pods import Container, Pod
+from gpuctl.objects.quantity import MIB, Quantity
+from gpuctl.text import quoted
+
+MAX_COUNT = 1024
+_PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z.,]+)?")
+_AUTHORED = (names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT)
+
+
+def read_asks(pod: Pod, *, default_count: bool = False) -> tuple[Ask, ...]:
+    """One ask for each GPU container. `default_count` reads a missing `gpuctl.io/gpu` as 1."""
+    asks = []
+    for role, container in pod.containers():
+        try:
+            if limits := _own_limits(container):
+                ask = _ask(container.name, role, limits, _profile(pod), default_count)
+                asks += [ask] if ask else []
+        except InputError as error:
+            raise InputError(f"container {container.name}: {error}") from error
+    if len(asks) > 1 and len({ask.container for ask in asks}) < len(asks):
+        raise InputError("two GPU containers have the same name; give each its own")
+    return tuple(asks)
+
+
+def read_card_filter(pod: Pod) -> CardFilter:
+    annotations = pod.metadata.annotations
+    for key in annotations:
+        if key.startswith(names.PREFIX) and key not in _AUTHORED and (meant := _near_miss(key)):
+            raise InputError(f"there is no annotation {key}; write {meant}")
+    models: tuple[str, ...] = ()
+    if (listed := annotations.get(names.MODEL)) is not None:
+        models = tuple(name.strip() for name in listed.split(",") if name.strip(" \t\n-_"))
+        if not models:
+            fix = 'list models, as in "A100,H100", or remove it'
+            raise InputError(f"annotation {names.MODEL} is {quoted(listed)}; {fix}")
+    return CardFilter(
+        models=models,
+        nvlink=_required(pod, names.NVLINK),
+        hard_limit=_required(pod, names.HARD_LIMIT),
+    )
+
+
+def read_policy(pod: Pod) -> str | None:
+    name = pod.metadata.annotations.get(names.POLICY)
+    if name is not None and name not in policy_names():
+        known = ", ".join(policy_names())
+        raise InputError(f"annotation {names.POLICY} is {quoted(name)}; use one of {known}")
+    return name
+
+
+@functools.lru_cache(maxsize=256)
+def _near_miss(key: str) -> str | None:
+    """A key that is merely unknown may be a later release's, but a misspelt one is a mistake."""
+    known = [each.removeprefix(names.PREFIX) for each in _AUTHORED]
+    close = difflib.get_close_matches(key.removeprefix(names.PREFIX).lower(), known, 1, 0.7)
+    return names.PREFIX + close[0] if close else None
+
+
+def _required(pod: Pod, key: str) -> bool:
+    value = pod.metadata.annotations.get(key, "false")
+    if value not in ("required", "true", "false"):
+        raise InputError(f'annotation {key} is {quoted(value)}; write "required" or remove it')
+    return value != "false"
+
+
+def _profile(pod: Pod) -> str | None:
+    profile = pod.metadata.annotations.get(names.MIG)
+    if profile is not None and profile != AUTO_PROFILE and not _PROFILE.fullmatch(profile):
+        fix = f"name one profile, such as 1g.10gb, or write {AUTO_PROFILE}"
+        raise InputError(f"annotation {names.MIG} is {quoted(profile)}; {fix}")
+    return profile
+
+
+def _own_limits(container: Container) -> tuple[tuple[str, Quantity], ...]:
+    limits, requests = container.resources.limits, container.resources.requests
+    for name, value in requests.items():
+        if name.startswith(names.PREFIX) and (
+            name not in limits or _amount(name, value) != _amount(name, limits[name])
+        ):
+            raise InputError(f"{name} is requested as {value}; set the same amount under limits")
+    return tuple(item for item in limits.items() if item[0].startswith(names.PREFIX))
+
+
+def _amount(name: str, value: Quantity) -> Fraction:
+    try:
+        return quantity.exact(value) if name == names.MEMORY else Fraction(quantity.whole(value))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
+@functools.lru_cache(maxsize=8192)
+def _ask(
+    container: str,
+    role: Role,
+    limits: tuple[tuple[str, Quantity], ...],
+    profile: str | None,
+    default_count: bool,
+) -> Ask | None:
+    written = dict(limits)
+    for name in written:
+        if name not in names.RESOURCES:
+            raise InputError(f"there is no resource {name}; use {', '.join(names.RESOURCES)}")
+    amounts = {name: _amount(name, value) for name, value in limits}
+    if names.GPU not in amounts and not default_count:
+        raise InputError(f"{next(iter(written))} needs a number of cards; add {names.GPU}: 1")
+    count = int(amounts.get(names.GPU, 1))
+    if count == 0:
+        if any(amounts.values()):
+            raise InputError(f"{names.GPU} is 0, but a share is asked for; write 1, or drop it")
+        return None
+    if count > MAX_COUNT:
+        raise InputError(f"{names.GPU} is {count}, more than any node has; it counts cards")
+
+    memory_mib = None
+    if names.MEMORY in amounts:
+        memory_mib = _memory_per_card(amounts[names.MEMORY], written[names.MEMORY], count)
+    if names.COMPUTE in amounts:
+        compute = _compute_per_card(int(amounts[names.COMPUTE]), count)
+        if compute == 0 and memory_mib is None and profile is None:
+            raise InputError(f"{names.COMPUTE} is 0, which alone books nothing; add {names.MEMORY}")
+    else:
+        compute = FULL_COMPUTE if memory_mib is None and profile is None else 0
+    return Ask(
+        container=container,
+        role=role,
+        count=count,
+        memory_mib=memory_mib,
+        memory_percent=compute,
+        compute=compute,
+        mig=profile,
+    )
+
+
+def _memory_per_card(total_bytes: Fraction, written: Quantity, count: int) -> int:
+    if total_bytes < count * MIB:
+        number = str(written).removesuffix("m")
+        plain = number.replace(".", "", 1).isdigit() and float(number) > 0
+        unit = "Gi" if plain and number == str(written) and float(number) < 256 else "Mi"
+        example = f"{number}{unit}" if plain else "8Gi"
+        raise InputError(
+            f"{names.MEMORY} is {quoted(written)}, which is less than 1Mi per card; "
+            f"it counts bytes, so write a unit, as in {example}"
+        )
+    return math.ceil(total_bytes / (count * MIB))
+
+
+def _compute_per_card(total: int, count: int) -> int:
+    if total > count * FULL_COMPUTE:
+        raise InputError(
+            f"{names.COMPUTE} is {total}, which is more than 100 per card; write 1 to "
+            f"{count * FULL_COMPUTE}, or raise {names.GPU}"
+        )
+    if total % count:
+        raise InputError(
+            f"{names.COMPUTE} is {total}, which {count} cards cannot share evenly; "
+            f"write a multiple of {count}, such as {-(-total // count) * count}"
+        )
+    return total // count

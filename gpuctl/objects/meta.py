@@ -1,0 +1,78 @@
+"""What all Kubernetes objects share, and how JSON becomes typed values."""
+
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gpuctl.errors import InputError
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+class Wire(Struct, rename="camel", omit_defaults=True, gc=False):
+    """Part of an API object. Only the fields that gpuctl reads are declared."""
+
+
+class Owner(Wire):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Metadata(Wire):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Condition(Wire):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Object(Wire):
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+
+class Loose(Object):
+    """An object whose body is read later, so that a bad one cannot break a list or a watch."""
+
+    spec: Json = msgspec.field(default_factory=dict)
+    status: Json = msgspec.field(default_factory=dict)
+
+
+def typed(raw: object, kind: type[T], what: str) -> T:
+    """Check parsed JSON or YAML against a type. As in Kubernetes, a null is an absent field."""
+    try:
+        return msgspec.convert(raw, kind)
+    except msgspec.ValidationError:
+        try:
+            return msgspec.convert(_without_nulls(raw), kind)
+        except msgspec.ValidationError as error:
+            detail = str(error).replace("`$.", "`")
+            raise InputError(f"{what}: {detail}; correct that field") from error
+
+
+def _without_nulls(raw: object) -> object:
+    if isinstance(raw, dict):
+        return {key: _without_nulls(value) for key, value in raw.items() if value is not None}
+    if isinstance(raw, list):
+        return [_without_nulls(value) for value in raw]
+    return raw
+
+
+def micro_time(moment: datetime | None = None) -> str:
+    """RFC 3339 with exactly six fractional digits, as Leases demand. The default is now."""
+    return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -1,0 +1,52 @@
+"""The names that gpuctl reads and writes in a cluster."""
+
+GROUP = "gpuctl.io"
+API_VERSION = f"{GROUP}/v1alpha1"
+PREFIX = f"{GROUP}/"
+NAMESPACE = "gpuctl-system"
+SCHEDULER = "gpuctl"
+
+# Resources.
+GPU = f"{PREFIX}gpu"
+MEMORY = f"{PREFIX}memory"
+COMPUTE = f"{PREFIX}compute"
+RESOURCES = (GPU, MEMORY, COMPUTE)
+
+# Annotations that a pod's author writes.
+MODEL = f"{PREFIX}model"
+MIG = f"{PREFIX}mig"
+POLICY = f"{PREFIX}policy"
+NVLINK = f"{PREFIX}nvlink"
+HARD_LIMIT = f"{PREFIX}hard-limit"
+
+# Annotations that gpuctl writes on a pod.
+ALLOCATION = f"{PREFIX}allocation"
+RETRY = f"{PREFIX}retry"
+"""Changed only to make kube-scheduler look at a waiting pod again."""
+
+CORDON_REASONS = f"{PREFIX}cordon-reasons"
+"""On a GpuNode: a JSON object from each UUID in `spec.disabledDevices` to the operator's reason."""
+
+# Leases, in gpuctl's namespace.
+HEARTBEAT_LABEL = f"{PREFIX}heartbeat"
+SCHEDULER_LEASE = "gpuctl-scheduler"
+CONTROLLER_LEASE = "gpuctl-controller"
+HEARTBEAT_PREFIX = "node."
+
+GPU_RESOURCE_PREFIXES = (
+    PREFIX,
+    "nvidia.com/gpu",
+    "nvidia.com/mig-",
+    "nvidia.com/priority",
+    "aliyun.com/gpu-",
+    "alibabacloud.com/gpu-",
+    "tencent.com/vcuda-",
+    "instaslice.redhat.com/",
+    "mig.das.com/",
+)
+"""Resources that are booked card by card, and so are never counted as plain node totals."""
+
+
+def heartbeat_lease(node: str) -> str:
+    """The name of the Lease that a node's agent renews. The prefix keeps it off the two above."""
+    return HEARTBEAT_PREFIX + node

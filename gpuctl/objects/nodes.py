@@ -1,0 +1,76 @@
+"""A Node, with its GpuNode if it has one, as a core `Node`."""
+
+from msgspec import field, structs
+
+from gpuctl.core.inventory import DEFAULT_SLOTS, UNLIMITED, Node, Taint
+from gpuctl.errors import InputError
+from gpuctl.objects import names, quantity
+from gpuctl.objects.gpunodes import read_gpunode
+from gpuctl.objects.meta import Condition, Loose, Object, Wire
+from gpuctl.objects.quantity import Quantity
+from gpuctl.objects.requests import host_amounts
+
+
+class NodeSpec(Wire):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Wire):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class NodeObject(Object):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+
+def read_host(node: NodeObject) -> Node:
+    """The machine without its cards. What a hand-written Node leaves out never refuses a pod."""
+    status = node.status
+    try:
+        amounts = host_amounts(status.capacity | status.allocatable)
+    except InputError as error:
+        raise InputError(f"Node {node.metadata.name}: {error}") from error
+    stated = bool(amounts)
+    amounts.setdefault("ephemeral-storage", UNLIMITED)
+    return Node(
+        name=node.metadata.name,
+        cpu_milli=amounts.pop("cpu", UNLIMITED),
+        memory_bytes=amounts.pop("memory", UNLIMITED),
+        max_pods=amounts.pop("pods", UNLIMITED),
+        other_resources=amounts if stated else None,
+        labels=node.metadata.labels,
+        taints=node.spec.taints,
+        cordoned=node.spec.unschedulable,
+        ready=all(c.status == "True" for c in status.conditions if c.type == "Ready"),
+    )
+
+
+def read_node(node: NodeObject, gpunode: Loose | None) -> Node:
+    """A node of gpuctl's. Its cards take pods only once the controller has found it Ready."""
+    host = read_host(node)
+    if gpunode is None:
+        return host
+    inventory = read_gpunode(gpunode, default_slots=_slots_per_card(node, gpunode))
+    # An object from a cluster has a resourceVersion; a hand-written one needs no conditions.
+    unjudged_is_ready = not gpunode.metadata.resource_version
+    return structs.replace(
+        host,
+        cards=inventory.cards,
+        links=inventory.links,
+        cards_ready=unjudged_is_ready if inventory.ready is None else inventory.ready,
+    )
+
+
+def _slots_per_card(node: NodeObject, gpunode: Loose) -> int:
+    devices = gpunode.status.get("devices")
+    if not isinstance(devices, list) or not devices:
+        return DEFAULT_SLOTS
+    try:
+        total = quantity.whole(node.status.capacity.get(names.GPU, 0))
+    except InputError as error:
+        raise InputError(f"Node {node.metadata.name}: {names.GPU}: {error}") from error
+    return total // len(devices) or DEFAULT_SLOTS

@@ -1,0 +1,133 @@
+"""The allocation record: the annotation that is the only stored booking of a pod."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from gpuctl.core.booking import Booking, Grant
+from gpuctl.core.inventory import Slice
+from gpuctl.core.request import Ask, Role
+from gpuctl.errors import InputError
+from gpuctl.objects import names
+from gpuctl.objects.asks import read_asks
+from gpuctl.objects.meta import micro_time
+from gpuctl.objects.pods import Pod
+from gpuctl.objects.requests import read_host_needs
+
+RECORD_VERSION = 1
+
+
+class RecordedSlice(Struct):
+    profile: str
+    start: Annotated[int, Meta(ge=0, lt=64)]
+    size: Annotated[int, Meta(ge=1, le=64)]
+
+    def value(self) -> Slice:
+        return Slice(self.profile, self.start, self.size)
+
+
+class _Device(Struct, omit_defaults=True):
+    uuid: str
+    memory_mib: Annotated[int, Meta(ge=0, lt=2**31)] = field(name="memoryMiB")
+    compute: Annotated[int, Meta(ge=0, le=100)]
+    mig: RecordedSlice | None = None
+
+    def grant(self, container: str, role: Role) -> Grant:
+        place = self.mig.value() if self.mig else None
+        return Grant(container, self.uuid, self.memory_mib, self.compute, place, role)
+
+
+class _Owner(Struct):
+    version: int
+    pod_uid: str = field(name="podUID")
+    node: str
+
+
+class _Record(_Owner, kw_only=True):
+    time: str = ""
+    containers: dict[str, list[_Device]]
+
+
+def encode_record(booking: Booking, moment: datetime | None = None) -> str:
+    containers: dict[str, list[_Device]] = {}
+    for grant in booking.grants:
+        place = grant.mig
+        mig = RecordedSlice(place.profile, place.start, place.size) if place else None
+        device = _Device(grant.uuid, grant.memory_mib, grant.compute, mig)
+        containers.setdefault(grant.container, []).append(device)
+    record = _Record(
+        RECORD_VERSION, booking.uid, booking.node, time=micro_time(moment), containers=containers
+    )
+    return msgspec.json.encode(record).decode()
+
+
+def read_record(pod: Pod) -> tuple[Grant, ...] | None:
+    """The pod's grants, in spec order. None if it has no record, or only another pod's or node's.
+
+    Raises `InputError` if the record cannot be read.
+    """
+    text = pod.metadata.annotations.get(names.ALLOCATION)
+    if text is None or not pod.spec.node_name:
+        return None
+    try:
+        owner = msgspec.json.decode(text, type=_Owner)
+        if (owner.pod_uid, owner.node) != (pod.metadata.uid, pod.spec.node_name):
+            return None
+        if owner.version != RECORD_VERSION:
+            raise InputError(f"{names.ALLOCATION} has version {owner.version}; upgrade gpuctl")
+        record = msgspec.json.decode(text, type=_Record)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InputError(f"{names.ALLOCATION} is unreadable ({error}); recreate the pod") from error
+    roles = {container.name: role for role, container in pod.containers()}
+    # A container that the spec lacks is still charged: a doubtful booking is never dropped.
+    roles |= dict.fromkeys(sorted(record.containers.keys() - roles.keys()), Role.APP)
+    return tuple(
+        each.grant(name, role)
+        for name, role in roles.items()
+        for each in record.containers.get(name, ())
+    )
+
+
+def covers(grants: Sequence[Grant], asks: Sequence[Ask]) -> bool:
+    """Whether every GPU container has as many devices recorded as it asks for."""
+    recorded = Counter(grant.container for grant in grants)
+    return all(recorded[ask.container] == ask.count for ask in asks)
+
+
+def read_booking(pod: Pod) -> tuple[Booking, str | None]:
+    """What a bound pod holds, and what is wrong with its record, if it needs one."""
+    grants: tuple[Grant, ...] = ()
+    problem = None
+    try:
+        grants = read_record(pod) or ()
+        if not covers(grants, _asks(pod, recorded=bool(grants))):
+            problem = (
+                "its record omits a GPU container" if grants else "it has no allocation record"
+            )
+    except InputError as error:
+        problem = str(error)
+    booking = Booking(
+        uid=pod.uid,
+        namespace=pod.namespace,
+        name=pod.metadata.name,
+        node=pod.spec.node_name,
+        grants=grants,
+        host=read_host_needs(pod),
+        priority=pod.spec.priority or 0,
+        # Until it starts, the agent guarantees that it gets no card without a record.
+        unsettled=problem is not None and pod.started,
+    )
+    return booking, problem
+
+
+def _asks(pod: Pod, *, recorded: bool) -> tuple[Ask, ...]:
+    try:
+        return read_asks(pod, default_count=True)
+    except InputError:
+        if recorded:  # annotations can be edited after binding, and the record still stands
+            return ()
+        raise
