@@ -1,0 +1,34 @@
+"""URL paths of the API objects that gpuctl uses. With no name, a path is the collection's."""
+
+from urllib.parse import quote
+
+from gpuctl.objects import names
+
+
+def path(prefix: str, plural: str, namespace: str | None = None, name: str | None = None) -> str:
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    return f"{prefix}{scope}/{plural}" + (f"/{quote(name, safe='')}" if name else "")
+
+
+def pods(namespace: str | None = None, name: str | None = None) -> str:
+    return path("/api/v1", "pods", namespace, name)
+
+
+def nodes(name: str | None = None) -> str:
+    return path("/api/v1", "nodes", None, name)
+
+
+def namespaces(name: str | None = None) -> str:
+    return path("/api/v1", "namespaces", None, name)
+
+
+def gpunodes(name: str | None = None) -> str:
+    return path(f"/apis/{names.API_VERSION}", "gpunodes", None, name)
+
+
+def gpupods(namespace: str | None = None, name: str | None = None) -> str:
+    return path(f"/apis/{names.API_VERSION}", "gpupods", namespace, name)
+
+
+def leases(namespace: str, name: str | None = None) -> str:
+    return path("/apis/coordination.k8s.io/v1", "leases", namespace, name)
