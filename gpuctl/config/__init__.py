@@ -1,0 +1,1 @@
+"""Settings: flags, then `GPUCTL_*` variables, then a file, then defaults."""

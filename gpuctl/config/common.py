@@ -1,0 +1,49 @@
+"""Settings that several commands share.
+
+A field `heartbeat_seconds` is the flag `--heartbeat-seconds`, the variable
+`GPUCTL_HEARTBEAT_SECONDS` and the key `heartbeatSeconds`. Its type and `Meta` make its part of the
+JSON Schema. Names are unique across all groups, because one file holds them all.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpuctl.objects import names
+
+ADDRESS = r"^(\[[0-9a-fA-F:]+\]|[A-Za-z0-9.-]*):[0-9]{1,5}$"
+OPTIONAL_ADDRESS = f"^$|{ADDRESS}"
+
+
+class Settings(Struct, frozen=True, kw_only=True, rename="camel"):
+    """A group of settings. `__post_init__` may raise `InputError` about a combination."""
+
+
+class ClusterSettings(Settings, frozen=True, kw_only=True):
+    kubeconfig: Annotated[
+        str, Meta(description="Kubeconfig file; else KUBECONFIG, ~/.kube/config, in-cluster.")
+    ] = ""
+    context: Annotated[str, Meta(description="Kubeconfig context; else the current one.")] = ""
+    namespace: Annotated[
+        str,
+        Meta(
+            pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$",
+            description="Namespace of gpuctl's own objects.",
+        ),
+    ] = names.NAMESPACE
+
+
+class ServiceSettings(ClusterSettings, frozen=True, kw_only=True):
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="Least level to log.")
+    ] = "info"
+    metrics_listen: Annotated[
+        str,
+        Meta(pattern=OPTIONAL_ADDRESS, description="HOST:PORT for probes and metrics; else none."),
+    ] = ""
+
+
+class HeartbeatSettings(ServiceSettings, frozen=True, kw_only=True):
+    heartbeat_seconds: Annotated[
+        float, Meta(gt=0, le=3600, description="How often an agent renews its Lease.")
+    ] = 10.0
