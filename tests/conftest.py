@@ -1,0 +1,49 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.testbed import tools
+from tests.testbed.cluster import Cluster
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """No test, and no program that one starts, may find the user's cluster or settings."""
+    for name in list(os.environ):
+        if name.startswith(("GPUCTL_", "KUBERNETES_")) and not name.startswith("GPUCTL_TEST_"):
+            del os.environ[name]
+    os.environ["KUBECONFIG"] = "/nonexistent/kubeconfig"
+
+
+@pytest.fixture(scope="module")
+def new_cluster():
+    """``new_cluster(kubelets=N)`` starts a cluster that lasts until the end of the module."""
+    with contextlib.ExitStack() as stack:
+
+        def start(kubelets=0):
+            if reason := tools.why_no_kubelets() if kubelets else tools.why_no_control_plane():
+                pytest.skip(reason)
+            return stack.enter_context(Cluster(kubelets))
+
+        yield start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failed cluster test shows the end of each program's log."""
+    report = yield
+    if report.failed:
+        clusters = [v for v in getattr(item, "funcargs", {}).values() if isinstance(v, Cluster)]
+        for process in [each for cluster in clusters for each in cluster.processes][-6:]:
+            report.sections.append((process.log_file.name, process.log[-3000:]))
+    return report

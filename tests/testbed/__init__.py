@@ -1,0 +1,1 @@
+"""A disposable, real Kubernetes cluster, for tests, benchmarks and the playground."""

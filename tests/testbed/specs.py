@@ -1,0 +1,81 @@
+"""API objects for tests, as plain JSON."""
+
+IMAGE = "localhost/busybox:testbed"
+SHOW_DEVICES = 'echo "$NVIDIA_VISIBLE_DEVICES/$GPUCTL_MEMORY_MIB"'
+
+
+def container(name="main", *, gpu=1, memory=None, compute=None, cpu=None, exits=False, **fields):
+    """It prints its devices and memory, and then exits or stays. `gpu=None` asks for no GPU."""
+    limits = {"gpuctl.io/gpu": gpu, "gpuctl.io/memory": memory, "gpuctl.io/compute": compute}
+    return {
+        "name": name,
+        "image": IMAGE,
+        "imagePullPolicy": "Never",
+        "command": ["sh", "-c", SHOW_DEVICES + ("" if exits else "; exec sleep 100000")],
+        "resources": {
+            "limits": {key: str(value) for key, value in limits.items() if value is not None},
+            "requests": {"cpu": cpu} if cpu else {},
+        },
+        **fields,
+    }
+
+
+def pod(name, *containers, init=(), namespace="default", annotations=None, labels=None, **more):
+    """With no containers, `gpu`, `memory`, `compute` and `cpu` make one. The rest is the spec."""
+    limits = {key: more.pop(key) for key in ("gpu", "memory", "compute", "cpu") if key in more}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": name,
+            "namespace": namespace,
+            "annotations": annotations or {},
+            "labels": labels or {},
+        },
+        "spec": {
+            "schedulerName": "gpuctl",
+            "terminationGracePeriodSeconds": 0,
+            "automountServiceAccountToken": False,
+            "initContainers": list(init),
+            "containers": list(containers) or [container(**limits)],
+            **more,
+        },
+    }
+
+
+def devices(node, count=1, memory_mib=16384, model="Tesla T4"):
+    """A GpuNode's `status.devices`."""
+    card = {"model": model, "memoryMiB": memory_mib, "healthy": True}
+    return [{"uuid": f"GPU-{node}-{index}", "index": index, **card} for index in range(count)]
+
+
+def node(name, cards, *, cpu="64", labels=None, **spec):
+    """A Node as its kubelet and agent would report it."""
+    resources = {
+        "cpu": cpu,
+        "memory": "512Gi",
+        "pods": "250",
+        "gpuctl.io/gpu": str(32 * len(cards)),
+        "gpuctl.io/memory": f"{sum(card['memoryMiB'] for card in cards)}Mi",
+        "gpuctl.io/compute": str(100 * len(cards)),
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}},
+        "spec": spec,
+        "status": {
+            "capacity": resources,
+            "allocatable": resources,
+            "conditions": [{"type": "Ready", "status": "True"}],
+        },
+    }
+
+
+def gpunode(name, cards):
+    return {
+        "apiVersion": "gpuctl.io/v1alpha1",
+        "kind": "GpuNode",
+        "metadata": {"name": name},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}], "devices": cards},
+    }
