@@ -1,0 +1,144 @@
+"""The CustomResourceDefinitions of GpuNode and GpuPod."""
+
+from gpuctl.objects import names
+from gpuctl.objects.meta import Json
+
+
+def crds() -> list[Json]:
+    return [_gpunodes(), _gpupods()]
+
+
+def _object(description: str, *required: str, **properties: Json) -> Json:
+    # Unknown fields are kept: during an upgrade, agents may be newer than the definition.
+    schema: Json = {"type": "object", "description": description, "properties": properties}
+    schema |= {"required": list(required)} if required else {}
+    return schema | {"x-kubernetes-preserve-unknown-fields": True}
+
+
+def _field(kind: str, description: str) -> Json:
+    return {"type": kind, "description": description}
+
+
+def _amount(description: str) -> Json:
+    return _field("integer", description) | {"minimum": 0}
+
+
+def _list(description: str, items: Json) -> Json:
+    return _field("array", description) | {"items": items}
+
+
+def _column(name: str, path: str, kind: str = "string", *, wide: bool = False) -> Json:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _definition(kind: str, scope: str, schema: Json, columns: list[Json]) -> Json:
+    plural = f"{kind.lower()}s"
+    version = {
+        "name": names.API_VERSION.removeprefix(names.PREFIX),
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            *columns,
+            _column("Age", ".metadata.creationTimestamp", "date"),
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{names.GROUP}"},
+        "spec": {
+            "group": names.GROUP,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower()},
+            "versions": [version],
+        },
+    }
+
+
+def _slice() -> Json:
+    return _object(
+        "A MIG slice.",
+        profile=_field("string", "Its profile, such as 1g.10gb."),
+        start=_amount("Its first memory slice."),
+        size=_amount("How many memory slices it takes."),
+    )
+
+
+def _card() -> Json:
+    profile = _object(
+        "A MIG profile that the card offers.",
+        name=_field("string", "Such as 1g.10gb."),
+        memoryMiB=_amount("Memory of one slice."),
+        computeSlices=_amount("Compute slices that it takes."),
+        size=_amount("Memory slices that it takes."),
+        starts=_list("Where it may start.", {"type": "integer"}),
+        max=_amount("The most that one card can hold."),
+    )
+    return _object(
+        "One physical card.",
+        *("uuid", "index", "model", "memoryMiB", "healthy"),
+        uuid=_field("string", "The driver's name for the card."),
+        index=_amount("Its number in nvidia-smi."),
+        model=_field("string", "Its product name."),
+        memoryMiB=_amount("Usable memory, after the driver's reserve."),
+        reservedMiB=_amount("The driver's reserve."),
+        foreignMemoryMiB=_amount("Memory held by processes that gpuctl did not place."),
+        healthy=_field("boolean", "Whether it may take new pods."),
+        fault=_field("string", "Why it is not healthy."),
+        numaNode=_field("integer", "The NUMA node that it is attached to."),
+        slots=_amount("The most tenants that it may have."),
+        enforcement=_field("string", "How memory limits are really enforced on it."),
+        mig=_object(
+            "Present on a card in MIG mode, which serves slices only.",
+            profiles=_list("What it can be cut into.", profile),
+            occupied=_list("Slices that no record accounts for.", _slice()),
+        ),
+    )
+
+
+def _gpunodes() -> Json:
+    condition = _object(
+        "One condition.",
+        *("type", "status"),
+        type=_field("string", "Such as Ready."),
+        status=_field("string", "True, False or Unknown."),
+        reason=_field("string", "The cause, in one word."),
+        message=_field("string", "The cause, in prose."),
+    )
+    schema = _object(
+        "The cards of the Node that has the same name.",
+        spec=_object(
+            "What the operator decides.",
+            disabledDevices=_list("UUIDs of cards that are out of service.", {"type": "string"}),
+        ),
+        status=_object(
+            "What the agent and the controller observe.",
+            conditions=_list("The controller alone writes Ready.", condition),
+            devices=_list("The cards.", _card()),
+            links=_list(
+                "By position in devices, in the words of `nvidia-smi topo -m`.",
+                {"type": "array", "items": {"type": "string"}},
+            ),
+        ),
+    )
+    ready = '.status.conditions[?(@.type=="Ready")]'
+    columns = [
+        _column("Ready", f"{ready}.status"),
+        _column("Model", ".status.devices[0].model"),
+        _column("MiB", ".status.devices[0].memoryMiB", "integer"),
+        _column("Fault", ".status.devices[?(@.healthy==false)].fault"),
+        _column("Reason", f"{ready}.reason", wide=True),
+        _column("Cordoned", ".spec.disabledDevices", wide=True),
+    ]
+    return _definition("GpuNode", "Cluster", schema, columns)
+
+
+def _gpupods() -> Json:
+    schema = _object(
+        "What the containers of the Pod that has the same name really hold.",
+        spec=_object("Which pod this is."),
+        status=_object("What the agent observes."),
+    )
+    return _definition("GpuPod", "Namespaced", schema, [])
