@@ -29,7 +29,7 @@ class CardModel(Struct, frozen=True):
 
 def mig_profile_name(compute_slices: int, memory_mib: int, card_total_mib: int) -> str:
     """The driver's naming rule: eighths of the card's whole GiB, rounded half up."""
-    eighths = -(-8 * memory_mib // card_total_mib)
+    eighths = min(-(-8 * memory_mib // card_total_mib), 8)
     card_gib = -(-card_total_mib // 1024)
     return f"{compute_slices}g.{(eighths * card_gib + 4) // 8}gb"
 

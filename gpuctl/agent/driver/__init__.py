@@ -1,0 +1,1 @@
+"""The cards themselves: NVML, or an emulation of it."""
