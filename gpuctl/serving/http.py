@@ -1,8 +1,9 @@
 """Listening, probes and metrics."""
 
+import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
@@ -24,9 +25,16 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def probe_routes(
-    registry: CollectorRegistry, *, ready: Probe, healthy: Probe = lambda: None
+    registry: CollectorRegistry,
+    *,
+    ready: Probe,
+    healthy: Probe = lambda: None,
+    snapshot: Callable[[], Awaitable[None]] | None = None,
 ) -> list[web.RouteDef]:
-    """`/healthz`, `/readyz` and `/metrics`."""
+    """`/healthz`, `/readyz` and `/metrics`.
+
+    A large registry is rendered in a thread, from what `snapshot` has copied for its collectors.
+    """
 
     def probe(path: str, check: Probe) -> web.RouteDef:
         async def answer(_: web.Request) -> web.Response:
@@ -36,8 +44,12 @@ def probe_routes(
         return web.get(path, answer)
 
     async def metrics(_: web.Request) -> web.Response:
-        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(registry), headers=headers)
+        if snapshot is None:
+            body = generate_latest(registry)
+        else:
+            await snapshot()
+            body = await asyncio.to_thread(generate_latest, registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return [probe("/healthz", healthy), probe("/readyz", ready), web.get("/metrics", metrics)]
 

@@ -1,0 +1,1 @@
+"""Serving certificates: making, sharing, renewing and reloading them."""
