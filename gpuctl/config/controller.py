@@ -15,9 +15,3 @@ class ControllerSettings(ServiceSettings, frozen=True, kw_only=True):
     leader_lease_seconds: Annotated[
         int, Meta(ge=1, le=3600, description="How long a standby waits for a silent controller.")
     ] = 15
-    stuck_pod_seconds: Annotated[
-        float,
-        Meta(
-            gt=0, le=86400, description="How long a bound pod may go unserved before it is failed."
-        ),
-    ] = 30.0

@@ -25,7 +25,8 @@ class Ledger:
         self._books: dict[str, NodeBooks] = {}
         self._bookings: dict[str, Booking] = {}
         self._table = Table()
-        self._changed: dict[str, None] = {}  # an ordered set: ties go to the node added first
+        # Whether each changed node may have gained room. In order: ties go to the node added first.
+        self._changed: dict[str, bool] = {}
         for node in nodes:
             self.set_node(node)
 
@@ -35,7 +36,7 @@ class Ledger:
         if books.node == node:
             return False
         books.node = node
-        self._changed[node.name] = None
+        self._changed[node.name] = True
         return True
 
     def remove_node(self, name: str) -> None:
@@ -53,7 +54,7 @@ class Ledger:
             self.release(booking.uid)
         self._bookings[booking.uid] = booking
         self._books_for(booking.node).add(booking)
-        self._changed[booking.node] = None
+        self._changed.setdefault(booking.node, False)
 
     def release(self, uid: str) -> Booking | None:
         """Forget a pod. Returns what it held, if anything."""
@@ -96,8 +97,8 @@ class Ledger:
     def table(self) -> Table:
         """The same books as arrays, brought up to date. Internal."""
         if self._changed:
-            for name in self._changed:
-                self._table.write(name, self._books.get(name))
+            for name, gained in self._changed.items():
+                self._table.write(name, self._books.get(name), gained=gained)
             self._changed.clear()
         return self._table
 
@@ -111,4 +112,4 @@ class Ledger:
         books = self._books[name]
         if books.node is None and not books.bookings:
             del self._books[name]
-        self._changed[name] = None
+        self._changed[name] = True

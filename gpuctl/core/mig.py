@@ -79,10 +79,15 @@ def is_fragmented(mig: Mig, used: Collection[Slice], profile: MigProfile) -> boo
     return free >= profile.size and instances_left(profile, used) > 0
 
 
-def blockers(profile: MigProfile, used: Collection[Slice]) -> tuple[Slice, ...]:
-    """The fewest slices that stand in the way of one of the profile's places."""
-    in_the_way = [
+def obstacles(profile: MigProfile, used: Collection[Slice]) -> list[tuple[Slice, ...]]:
+    """For each of the profile's places, the slices that stand in its way."""
+    return [
         tuple(sorted(each for each in used if span(each) & span(place)))
         for place in _places(profile)
     ]
+
+
+def blockers(profile: MigProfile, used: Collection[Slice]) -> tuple[Slice, ...]:
+    """The fewest slices whose leaving would open one of the profile's places."""
+    in_the_way = obstacles(profile, used)
     return min(in_the_way, key=lambda some: (len(some), sum(s.size for s in some)), default=())

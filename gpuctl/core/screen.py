@@ -18,29 +18,39 @@ from gpuctl.core.request import Ask, CardFilter, HostNeeds, Role, Shape
 from gpuctl.core.table import Bools, Ints, Kind, Table, map_distinct
 
 NO_PLACE = -1
+_BATCH_ROWS = 1024  # keeps the arrays of one step in the processor's cache
 
 
 class Rows:
-    """A copy of some of the table's rows."""
+    """A copy of some of the table's rows.
 
-    __slots__ = ("cards", "hosts", "index", "table")
+    NumPy is slow along a short axis, so the copy has nodes innermost: `by_card` is indexed
+    ``[field, card, node]``, and `cards` is the same memory indexed like the table.
+    """
+
+    __slots__ = ("by_card", "hosts", "index", "table")
 
     def __init__(self, table: Table, index: Ints) -> None:
         self.table = table
         self.index = index
-        self.cards = table.cards.take(index, axis=0)
-        self.hosts = table.hosts.take(index, axis=0)
+        self.by_card: Ints = table.cards.take(index, axis=0).transpose(1, 2, 0).copy()
+        self.hosts: Ints = table.hosts.take(index, axis=0)
+
+    @property
+    def cards(self) -> Ints:
+        return self.by_card.transpose(2, 0, 1)
 
 
 def by_meaning(table: Table, index: Ints, shape: Shape) -> Iterator[tuple[Rows, tuple[Ask, ...]]]:
     """Split rows by what the shape asks for there, which depends on who serves the node's cards."""
     systems = table.systems.values
-    if not shape.needs_gpu or len(systems) <= 2:
-        yield Rows(table, index), shape.asks_on(systems[-1])
-        return
-    numbers = table.hosts[index, fields.SYSTEM]
-    for number in np.unique(numbers).tolist():
-        yield Rows(table, index[numbers == number]), shape.asks_on(systems[number])
+    groups = [(index, systems[-1])]
+    if len(systems) > 2 and shape.needs_gpu:
+        numbers = table.hosts[index, fields.SYSTEM]
+        groups = [(index[numbers == n], systems[n]) for n in np.unique(numbers).tolist()]
+    for group, system in groups:
+        for start in range(0, len(group), _BATCH_ROWS):
+            yield Rows(table, group[start : start + _BATCH_ROWS]), shape.asks_on(system)
 
 
 def judge(kind: Kind, ask: Ask, accepted: CardFilter) -> tuple[Code, int]:
@@ -83,13 +93,14 @@ class Sieve:
 
     def fitting(self, rows: Rows) -> Bools:
         """The cards that have room for the ask now."""
-        cards = rows.cards
+        cards = rows.by_card
         if self.ask.mig is None:
-            fits = self._bar_mib[cards[:, fields.KIND]] <= cards[:, fields.FREE_MIB]
-            fits &= cards[:, fields.ROOM] >= self.ask.compute
+            fits = self._bar_mib.take(cards[fields.KIND]) <= cards[fields.FREE_MIB]
+            fits &= cards[fields.ROOM] >= self.ask.compute
         else:
-            fits = (self.codes[cards[:, fields.KIND]] == Code.FITS) & (cards[:, fields.ROOM] >= 0)
-            fits &= self.mig_losses(rows) != NO_PLACE
+            fits = (self.codes.take(cards[fields.KIND]) == Code.FITS) & (cards[fields.ROOM] >= 0)
+            fits &= self.mig_losses(rows).T != NO_PLACE
+        fits = fits.T
         if self.accepted.uuids or self.accepted.excluded_uuids:
             fits &= self.named(rows)
         return fits

@@ -18,14 +18,18 @@ Bools = NDArray[np.bool_]
 T = TypeVar("T")
 
 # `Table.cards[row, field, position]`. Positions past a node's last card have kind 0 and no room.
-KIND, MEMORY_MIB, FREE_MIB, FREE_COMPUTE, ROOM, TENANTS, LAYOUT = range(7)
+KIND, MEMORY_MIB, FREE_MIB, FREE_COMPUTE, ROOM, TENANTS, LAYOUT, LEVEL = range(8)
 # `Table.hosts[row, field]`. A vacant row has FREE_PODS -1.
-FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CLOSED = range(8)
+FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CLOSED, EMPTY_CARDS = range(9)
 OPEN, AGENT_SILENT, UNSETTLED = range(3)  # values of CLOSED
-_CARD_FIELDS, _HOST_FIELDS = LAYOUT + 1, CLOSED + 1
-_NO_CARD = (0, 0, 0, 0, -1, 0, 0)
+_CARD_FIELDS, _HOST_FIELDS = LEVEL + 1, EMPTY_CARDS + 1
+_NO_CARD = (0, 0, 0, 0, -1, 0, 0, 0)
 
-_CACHE_BYTES = 192 * 2**20
+EMPTY_LEVEL = 200
+"""A card's LEVEL is its room as one number: the lesser of memory and compute, in half percents."""
+LEVELS_PER_COMPUTE = EMPTY_LEVEL // FULL_COMPUTE
+
+_CACHE_BYTES = 128 * 2**20
 _CACHE_ENTRIES = 4096
 
 
@@ -72,18 +76,24 @@ class Table:
         self.version = 0
         self.stamps: Ints = np.zeros(0, np.int64)  # the version at a row's last change
         self.node_stamps: Ints = np.zeros(0, np.int64)  # the same, for its `Node` alone
+        self.gain_stamps: Ints = np.zeros(0, np.int64)  # the same, leaving out new bookings
+        self.last_gain = 0
         self.kinds = Interned(Kind())
         self.systems = Interned("")
         self.topologies: Interned[topology.Topology | None] = Interned(None)
         self.layouts: Interned[tuple[Mig, frozenset[Slice]]] = Interned((Mig(()), frozenset()))
         self._fixed: list[tuple[Node | None, list[int], tuple[int, ...]]] = []
+        self._written: list[list[tuple[int, ...]]] = []  # `cards` again, to write only changes
         self._vacant: list[int] = []
         self._other: dict[str, Ints] = {}
         self._derived: OrderedDict[Hashable, Any] = OrderedDict()
         self._derived_limit = _CACHE_ENTRIES
 
-    def write(self, name: str, books: NodeBooks | None) -> None:
-        """Bring a node's row up to date, adding or vacating it as needed."""
+    def write(self, name: str, books: NodeBooks | None, *, gained: bool) -> None:
+        """Bring a node's row up to date, adding or vacating it as needed.
+
+        Unless it has `gained`, it has only been booked, so what did not fit there still does not.
+        """
         self.version += 1
         if books is None or books.node is None:
             if name in self.rows:
@@ -98,18 +108,25 @@ class Table:
             self._describe(row, node)
         _, kinds, host = self._fixed[row]
         closed = AGENT_SILENT if not node.cards_ready else UNSETTLED if books.unsettled else OPEN
-        cards = [self._card(c, k, books, closed) for c, k in zip(node.cards, kinds, strict=True)]
-        self.cards[row].T[:] = cards + [_NO_CARD] * (self.cards.shape[2] - len(cards))
+        written, empty_cards = self._written[row], 0
+        for position, card in enumerate(node.cards):
+            values = self._card(card, kinds[position], books, closed)
+            empty_cards += values[LEVEL] == EMPTY_LEVEL
+            if values != written[position]:
+                self.cards[row, :, position] = written[position] = values
         self.hosts[row] = (
             max(node.cpu_milli - books.cpu_milli, 0),
             max(node.memory_bytes - books.memory_bytes, 0),
             max(node.max_pods - len(books.bookings), 0),
             *host,
             closed,
+            empty_cards,
         )
         for resource, free in self._other.items():
             free[row] = free_other(books, resource)
         self.stamps[row] = self.version
+        if gained:
+            self.gain_stamps[row] = self.last_gain = self.version
 
     def free_other(self, resource: str) -> Ints:
         """What each row has left of a resource that has no field of its own."""
@@ -130,20 +147,28 @@ class Table:
         return value
 
     def _card(self, card: Card, kind: int, books: NodeBooks, closed: int) -> tuple[int, ...]:
-        use = books.use(card.uuid)
+        use, size_mib = books.use(card.uuid), card.memory_mib
         layout = 0
-        if (mig := self.kinds.values[kind].mig) is not None:
+        if card.mig is not None and (mig := self.kinds.values[kind].mig) is not None:
             layout = self.layouts.number((mig, use.used_slices(card)))
         tenants = len(use.charges)
         if closed or card.disabled or not card.healthy:
-            return (kind, card.memory_mib, 0, 0, -1, tenants, layout)
-        free_mib = 0 if use.exclusive_pods else use.free_memory_mib(card)
+            return (kind, size_mib, 0, 0, -1, tenants, layout, 0)
+        if use.exclusive_pods:
+            return (kind, size_mib, 0, 0, -1, tenants, layout, 0)
+        if not tenants and not card.foreign_memory_mib and card.slots > 0:
+            return (kind, size_mib, size_mib, FULL_COMPUTE, FULL_COMPUTE, 0, layout, EMPTY_LEVEL)
+        free_mib, room = use.free_memory_mib(card), use.compute_room(card)
         compute = max(FULL_COMPUTE - use.compute, 0)
-        return (kind, card.memory_mib, free_mib, compute, use.compute_room(card), tenants, layout)
+        by_memory = free_mib * EMPTY_LEVEL // size_mib if size_mib else EMPTY_LEVEL
+        level = min(by_memory, compute * LEVELS_PER_COMPUTE, EMPTY_LEVEL - 1) if room >= 0 else 0
+        return (kind, size_mib, free_mib, compute, room, tenants, layout, level)
 
     def _describe(self, row: int, node: Node) -> None:
         if len(node.cards) > self.cards.shape[2]:
             self._resize(len(self.stamps), len(node.cards))
+        self.cards[row].T[:] = _NO_CARD
+        self._written[row] = [_NO_CARD] * len(node.cards)
         links = topology.of(node)
         self._fixed[row] = (
             node,
@@ -168,6 +193,7 @@ class Table:
             self.names.append(name)
             self.books.append(NodeBooks())
             self._fixed.append((None, [], ()))
+            self._written.append([])
         self.rows[name] = row
         return row
 
@@ -192,6 +218,7 @@ class Table:
         padding = np.zeros(rows - used, np.int64)
         self.stamps = np.concatenate([self.stamps, padding])
         self.node_stamps = np.concatenate([self.node_stamps, padding])
+        self.gain_stamps = np.concatenate([self.gain_stamps, padding])
         self._other.clear()
         self._derived.clear()
         self._derived_limit = min(_CACHE_BYTES // (8 * rows * (width + 2)) + 8, _CACHE_ENTRIES)

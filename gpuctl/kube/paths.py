@@ -30,5 +30,9 @@ def gpupods(namespace: str | None = None, name: str | None = None) -> str:
     return path(f"/apis/{names.API_VERSION}", "gpupods", namespace, name)
 
 
+def budgets() -> str:
+    return path("/apis/policy/v1", "poddisruptionbudgets")
+
+
 def leases(namespace: str, name: str | None = None) -> str:
     return path("/apis/coordination.k8s.io/v1", "leases", namespace, name)

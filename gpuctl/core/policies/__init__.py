@@ -1,8 +1,12 @@
 """Placement policies, by name."""
 
+from collections.abc import Sequence
+
 from gpuctl.core.ledger import Ledger
 from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.binpack import Binpack
+from gpuctl.core.policies.fgd import Fgd
+from gpuctl.core.policies.lookahead import Lookahead
 from gpuctl.core.policies.spread import Spread
 from gpuctl.core.request import Request
 from gpuctl.errors import InputError
@@ -18,8 +22,8 @@ __all__ = [
     "register_policy",
 ]
 
-DEFAULT_POLICY = Binpack.name
-_registered: dict[str, type[Policy]] = {policy.name: policy for policy in (Binpack, Spread)}
+DEFAULT_POLICY = Lookahead.name
+_registered: dict[str, type[Policy]] = {p.name: p for p in (Lookahead, Binpack, Spread, Fgd)}
 
 
 def register_policy(policy: type[Policy]) -> type[Policy]:
@@ -60,3 +64,10 @@ class Policies:
         self.for_request(request)
         for policy in self._instances.values():
             policy.observe(ledger, request)
+
+    def foresee(self, requests: Sequence[Request]) -> None:
+        """Show the whole workload to the policies that are defined with it in view."""
+        for request in requests:
+            self.for_request(request)
+        for policy in self._instances.values():
+            policy.foresee(requests)

@@ -1,5 +1,6 @@
 """What a placement policy sees, and what it answers."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -88,3 +89,6 @@ class Policy:
 
     def observe(self, ledger: "Ledger", request: Request) -> None:
         """Learn from a pod. Called once for each pod, bound or waiting, before it is placed."""
+
+    def foresee(self, requests: Sequence[Request]) -> None:
+        """Told every waiting pod in advance, by `simulate` only. An online policy ignores it."""

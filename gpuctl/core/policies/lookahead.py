@@ -1,0 +1,7 @@
+"""The default policy."""
+
+from gpuctl.core.policies.binpack import Binpack
+
+
+class Lookahead(Binpack):
+    name = "lookahead"
