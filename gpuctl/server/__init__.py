@@ -1,0 +1,1 @@
+"""`gpuctl serve`: the scheduler extender."""

@@ -1,0 +1,119 @@
+"""The filter and prioritize verbs. They write nothing to the cluster."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import compress, repeat
+
+from msgspec import Struct
+
+from gpuctl.core import wording
+from gpuctl.core.booking import Booking
+from gpuctl.core.ledger import Ledger
+from gpuctl.core.placement import rank, refusal_codes
+from gpuctl.core.refusal import Code, Refused
+from gpuctl.core.request import Request
+from gpuctl.errors import InputError, RunError
+from gpuctl.objects.pods import Pod
+from gpuctl.objects.requests import has_soft_preferences, read_constraints, read_request
+from gpuctl.server.choice import cards_only, choose
+from gpuctl.server.view import Claim, ClusterView, Stage
+
+_TOP_SCORE = 10
+_BRIEFS = [wording.brief(code) for code in Code]
+_RESOLVABLE = [code.eviction_could_help for code in Code]
+
+
+class Verdict(Struct):
+    outcome: str
+    """`placed`, `invalid`, or the label of the nearest refusal."""
+    nodes: Sequence[str] = ()
+    failed: dict[str, str] = {}
+    """Reasons by node, where evictions could help."""
+    unresolvable: dict[str, str] = {}
+
+
+class Filter:
+    def __init__(self, view: ClusterView, hold_s: float) -> None:
+        self._view, self._hold_s = view, hold_s
+        self.refusal_listeners: list[Callable[[Pod, Request, Verdict], object]] = []
+
+    def filter(self, pod: Pod, nodes: Sequence[str]) -> Verdict:
+        """Raises `RunError` where kube-scheduler should simply try again."""
+        view = self._view
+        try:
+            request = read_request(pod, offline=False)
+        except InputError as error:
+            return Verdict("invalid", unresolvable=dict.fromkeys(nodes, str(error)))
+        if not request.shape.needs_gpu:
+            return Verdict("placed", nodes)
+        if view.is_bound(pod.uid):
+            raise RunError(f"{pod.key} is already bound")
+        if pod.uid in view.claims and not view.is_hold(pod.uid):
+            raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
+
+        entry = view.meet(pod)
+        entry.pod = pod
+        view.observe(request)
+        policy = view.policies.for_request(request)
+        several: list[str] = []
+        with view.as_seen_by(request) as ledger:
+            outcome, judged = choose(ledger, request, nodes, policy)
+            if isinstance(outcome, Refused):
+                verdict = _refuse(ledger, judged, nodes, outcome)
+            elif not entry.lost_bind and self._has_preferences(pod, nodes):
+                several = [name for name, _ in rank(ledger, cards_only(request), nodes, policy)]
+
+        if isinstance(outcome, Refused):
+            if pod.uid not in view.nominations:
+                view.withdraw(pod.uid)
+            for listener in self.refusal_listeners:
+                listener(pod, request, verdict)
+            return verdict
+        if len(several) > 1 and pod.uid not in view.nominations:
+            view.withdraw(pod.uid)
+            return Verdict("placed", several)
+        view.claim(Claim(Stage.HELD, Booking.of(request, outcome), time.monotonic() + self._hold_s))
+        return Verdict("placed", [outcome.node])
+
+    def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
+        """The policy's choice gets the top score, and the others fall evenly by rank."""
+        scores = dict.fromkeys(nodes, 0)
+        try:
+            request = read_request(pod, offline=False)
+        except InputError:
+            return scores
+        if request.shape.needs_gpu:
+            with self._view.as_seen_by(request) as ledger:
+                ranked = rank(ledger, request, nodes, self._view.policies.for_request(request))
+            last = max(ranked[-1][1], 1) if ranked else 1
+            scores |= {name: _TOP_SCORE * (last - place) // last for name, place in ranked}
+        return scores
+
+    def _has_preferences(self, pod: Pod, nodes: Sequence[str]) -> bool:
+        if has_soft_preferences(pod):
+            return True
+        view = self._view
+        if not view.discouraging:
+            return False
+        constraints = read_constraints(pod)
+        return any(
+            taint.effect == "PreferNoSchedule" and not constraints.tolerates(taint)
+            for node in filter(None, map(view.ledger.node, view.discouraging.intersection(nodes)))
+            for taint in node.taints
+        )
+
+
+def _refuse(ledger: Ledger, request: Request, nodes: Sequence[str], refused: Refused) -> Verdict:
+    """kube-scheduler counts nodes by equal wording, so only the nearest one gets the figures."""
+    nearest = refused.nearest
+    verdict = Verdict(nearest.code.label)
+    codes = refusal_codes(ledger, request, nodes)
+    present = set(codes)
+    for code in present:
+        named = compress(nodes, map(code.__eq__, codes)) if len(present) > 1 else nodes
+        reasons = verdict.failed if _RESOLVABLE[code] else verdict.unresolvable
+        reasons.update(zip(named, repeat(_BRIEFS[code])))
+    for reasons in (verdict.failed, verdict.unresolvable):
+        if nearest.node in reasons:
+            reasons[nearest.node] = wording.describe_node(nearest)
+    return verdict
