@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from gpuctl.core.booking import Booking, Grant
 from gpuctl.core.inventory import Slice
-from gpuctl.core.request import Ask, Role
+from gpuctl.core.request import Ask, HostNeeds, Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.asks import read_asks
@@ -92,6 +92,23 @@ def read_record(pod: Pod) -> tuple[Grant, ...] | None:
     )
 
 
+def lacks_record(pod: Pod) -> bool:
+    """An unreadable record still counts as one: it must not be replaced by a new choice."""
+    try:
+        return read_record(pod) is None
+    except InputError:
+        return False
+
+
+def has_newer_record(pod: Pod) -> bool:
+    """Whether a later release wrote it. This one must then leave it alone."""
+    try:
+        text = pod.metadata.annotations.get(names.ALLOCATION, "")
+        return msgspec.json.decode(text, type=_Owner).version > RECORD_VERSION
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return False
+
+
 def covers(grants: Sequence[Grant], asks: Sequence[Ask]) -> bool:
     """Whether every GPU container has as many devices recorded as it asks for."""
     recorded = Counter(grant.container for grant in grants)
@@ -102,6 +119,10 @@ def read_booking(pod: Pod) -> tuple[Booking, str | None]:
     """What a bound pod holds, and what is wrong with its record, if it needs one."""
     grants: tuple[Grant, ...] = ()
     problem = None
+    try:
+        host = read_host_needs(pod)
+    except InputError:  # its cards are booked all the same
+        host = HostNeeds()
     try:
         grants = read_record(pod) or ()
         if not covers(grants, _asks(pod, recorded=bool(grants))):
@@ -116,7 +137,7 @@ def read_booking(pod: Pod) -> tuple[Booking, str | None]:
         name=pod.metadata.name,
         node=pod.spec.node_name,
         grants=grants,
-        host=read_host_needs(pod),
+        host=host,
         priority=pod.spec.priority or 0,
         # Until it starts, the agent guarantees that it gets no card without a record.
         unsettled=problem is not None and pod.started,

@@ -23,6 +23,7 @@ from gpuctl.objects.meta import Json
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import encode_record, lacks_record, read_booking
 from gpuctl.objects.requests import read_request
+from gpuctl.objects.variables import filled_variables
 from gpuctl.server.choice import choose
 from gpuctl.server.touch import touch
 from gpuctl.server.view import Claim, ClusterView, Stage
@@ -83,8 +84,11 @@ class Binder:
 
         view.meet(pod)
         view.observe(request)
-        booking = self._checked_hold(uid, node) or self._choose(request, node)
-        metadata["annotations"] = {names.ALLOCATION: encode_record(booking)}
+        booking = self._checked_hold(pod, node) or self._choose(request, node)
+        metadata["annotations"] = {
+            names.ALLOCATION: encode_record(booking),
+            **filled_variables(pod.metadata.annotations, booking.grants),
+        }
         claim = Claim(Stage.RESERVED, booking, math.inf, sent_version=pod.metadata.resource_version)
         view.claim(claim)
         confirm_in_s = 0.0
@@ -115,13 +119,12 @@ class Binder:
         }
         await self._client.request("POST", f"{path}/binding", binding, timeout_s=_WRITE_S)
 
-    def _checked_hold(self, uid: str, node: str) -> Booking | None:
+    def _checked_hold(self, pod: Pod, node: str) -> Booking | None:
         """The cards held at filter time, if nothing that they were chosen by has changed since."""
-        view = self._view
-        claim, entry, books = view.claims.get(uid), view.unplaced[uid], view.ledger.books(node)
+        claim, books = self._view.claims.get(pod.uid), self._view.ledger.books(node)
         if claim is None or claim.stage is not Stage.HELD or claim.booking.node != node:
             return None
-        if claim.basis != (books.node, entry.pod.metadata.annotations):
+        if claim.basis != (books.node, pod.metadata.annotations):
             return None
         return None if books.unsettled or overbookings(books) else claim.booking
 

@@ -72,7 +72,9 @@ class Filter:
         if len(several) > 1 and pod.uid not in view.nominations:
             view.withdraw(pod.uid)
             return Verdict("placed", several)
-        view.claim(Claim(Stage.HELD, Booking.of(request, outcome), time.monotonic() + self._hold_s))
+        basis = (view.ledger.node(outcome.node), pod.metadata.annotations)
+        deadline = time.monotonic() + self._hold_s
+        view.claim(Claim(Stage.HELD, Booking.of(request, outcome), deadline, basis=basis))
         return Verdict("placed", [outcome.node])
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:

@@ -50,6 +50,8 @@ class Claim:
     """For a nomination, the pods whose leaving it waits for."""
     sent_version: str = ""
     """For a reservation, the precondition of the write that may land."""
+    basis: object = None
+    """For a hold, the node and the pod's annotations by which its cards were chosen."""
 
 
 @dataclass(slots=True)
@@ -78,6 +80,7 @@ class ClusterView:
         self.claims: dict[str, Claim] = {}
         self.nominations: dict[str, Claim] = {}  # the few claims that a higher priority overrides
         self.unplaced: dict[str, Unplaced] = {}
+        self.unsettled: dict[str, Pod] = {}  # running, with a missing or unreadable record
         self.terminating: set[str] = set()
         self.labels: dict[str, Mapping[str, str]] = {}  # of every bound pod
         self.priorities: Counter[int] = Counter()  # of the ledger's entries that hold a GPU
@@ -90,6 +93,10 @@ class ClusterView:
 
     def is_bound(self, uid: str) -> bool:
         return uid in self.labels
+
+    def settled_bookings(self) -> list[Booking]:
+        """The entries that the API server has confirmed: the ledger without its claims."""
+        return [each for each in self.ledger.bookings() if each.uid not in self.claims]
 
     # What the API server says.
 
@@ -122,7 +129,7 @@ class ClusterView:
                 self._set_unplaced(pod)
 
     def forget(self, uid: str) -> None:
-        for table in (self.claims, self.nominations, self.unplaced, self.labels):
+        for table in (self.claims, self.nominations, self.unplaced, self.unsettled, self.labels):
             table.pop(uid, None)
         self.terminating.discard(uid)
         self._observed.discard(uid)
@@ -134,6 +141,10 @@ class ClusterView:
         self.labels[uid] = _shared_labels(tuple(pod.metadata.labels.items()))
         if pod.metadata.deletion_timestamp:
             self.terminating.add(uid)
+        if booking.unsettled:
+            self.unsettled[uid] = pod
+        else:
+            self.unsettled.pop(uid, None)
         if problem and lacks_record(pod):
             earlier = self.unplaced.get(uid)
             was_bound = earlier is not None and earlier.pod.spec.node_name
@@ -205,6 +216,9 @@ class ClusterView:
         finally:
             for booking in filter(None, lifted):
                 self.ledger.book(booking)
+
+    def announce_gain(self, node: str) -> None:
+        self._notify(node, gain=True)
 
     def lapse(self) -> None:
         """Drop what has run out of time."""

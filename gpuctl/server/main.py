@@ -1,0 +1,116 @@
+"""`gpuctl serve`: its parts, wired together."""
+
+import asyncio
+import contextlib
+import ipaddress
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+
+from gpuctl.config.serve import ServeSettings
+from gpuctl.core.policies import DEFAULT_POLICY, Policies
+from gpuctl.errors import InputError
+from gpuctl.kube.access import find_access
+from gpuctl.kube.client import Client
+from gpuctl.kube.events import Events
+from gpuctl.objects.entries import encode_entries
+from gpuctl.server import secure
+from gpuctl.server.adoption import Adopter
+from gpuctl.server.binding import Binder
+from gpuctl.server.feed import Feed
+from gpuctl.server.filtering import Filter
+from gpuctl.server.leadership import Leadership
+from gpuctl.server.metrics import Metrics
+from gpuctl.server.preemptor import Preemptor
+from gpuctl.server.protocol import Extender
+from gpuctl.server.retries import Retries
+from gpuctl.server.view import ClusterView
+from gpuctl.serving.http import listening, probe_routes, split_address
+
+_ROUND_S = 0.25
+_SWEEP_S = 60.0
+
+
+async def main(settings: ServeSettings) -> None:
+    _require_loopback(settings.listen)
+    view = ClusterView(Policies(settings.policy or DEFAULT_POLICY))
+    async with Client(find_access(settings.kubeconfig, settings.context)) as client:
+        events = Events(client, "gpuctl-serve")
+        feed = Feed(client, view)
+        leadership = Leadership(client, view, feed.pods, settings.namespace, settings.replica_name)
+        metrics = Metrics(view, leadership.is_active)
+        filtering = Filter(view, settings.hold_seconds)
+        binder = Binder(client, view, leadership.is_active)
+        retries = Retries(client, view)
+        adopter = Adopter(client, view, binder, events)
+        preemptor = Preemptor(client, view, feed.budgets.items, events, evicts=settings.preemption)
+        filtering.refusal_listeners += [
+            lambda pod, request, _: retries.refused(pod, request),
+            preemptor.refused,
+        ]
+
+        def ready() -> str | None:
+            # A standby is ready too: it answers the webhook, and a rollout waits for it.
+            return None if settings.replica_name and view.synced else leadership.problem()
+
+        async def ledger(_: web.Request) -> web.Response:
+            body = msgspec.json.encode(encode_entries(view.settled_bookings()))
+            return web.Response(body=body, content_type="application/json")
+
+        async def tidy() -> None:
+            view.lapse()
+            await binder.settle()
+
+        async def wake() -> None:
+            metrics.wakes.inc(await retries.wake())
+
+        async def preempt() -> None:
+            metrics.evictions.inc(await preemptor.preempt())
+
+        async def sweep() -> None:
+            view.forget_strangers()
+
+        probes = probe_routes(metrics.registry, ready=ready, snapshot=metrics.snapshot)
+        extender = Extender(filtering, binder, preemptor, leadership, metrics)
+        routes = [*probes, *extender.routes(), web.get("/ledger", ledger)]
+        async with (
+            asyncio.TaskGroup() as group,
+            listening(settings.listen, routes),
+            listening(settings.metrics_listen, probes),
+        ):
+            group.create_task(feed.run())
+            group.create_task(leadership.run())
+            group.create_task(secure.run(settings, client, view, metrics.registry))
+            group.create_task(_rounds(tidy, lambda: True))
+            group.create_task(_rounds(sweep, lambda: True, _SWEEP_S))
+            group.create_task(_rounds(wake, leadership.is_active))
+            group.create_task(_rounds(preempt, leadership.is_active))
+            await _rounds(adopter.adopt, leadership.is_active, early=adopter.wanted)
+
+
+async def _rounds(
+    work: Callable[[], Awaitable[None]],
+    allowed: Callable[[], bool],
+    pause_s: float = _ROUND_S,
+    early: asyncio.Event | None = None,
+) -> None:
+    early = early or asyncio.Event()
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(pause_s):
+                await early.wait()
+        early.clear()
+        if allowed():
+            await work()
+
+
+def _require_loopback(address: str) -> None:
+    host, port = split_address(address)
+    with contextlib.suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return
+    raise InputError(
+        f"--listen {address} would let anyone on the network bind pods; use 127.0.0.1:{port}, "
+        "and --metrics-listen for probes and metrics"
+    )
