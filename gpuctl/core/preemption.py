@@ -173,9 +173,9 @@ def _options(
         profile = mig.profile_for(card.mig, ask)
         owners = {each: uid for uid, charge in use.charges.items() for each in charge.slices}
         for blockers in mig.obstacles(profile, use.used_slices(card)) if profile else ():
-            uids = dict.fromkeys(owners.get(each, "") for each in blockers)
-            if uids.keys() <= evictable.keys():
-                yield tuple(evictable[uid] for uid in uids)
+            holders = dict.fromkeys(owners.get(each, "") for each in blockers)
+            if holders.keys() <= evictable.keys():
+                yield tuple(evictable[uid] for uid in holders)
         return
     tenants = [uid for uid in use.charges if uid in evictable]
     if ask.exclusive or use.exclusive_pods:

@@ -100,10 +100,10 @@ class Sieve:
         else:
             fits = (self.codes.take(cards[fields.KIND]) == Code.FITS) & (cards[fields.ROOM] >= 0)
             fits &= self.mig_losses(rows).T != NO_PLACE
-        fits = fits.T
+        by_node: Bools = fits.T
         if self.accepted.uuids or self.accepted.excluded_uuids:
-            fits &= self.named(rows)
-        return fits
+            by_node &= self.named(rows)
+        return by_node
 
     def named(self, rows: Rows) -> Bools:
         """The cards that the pod's lists of UUIDs allow."""

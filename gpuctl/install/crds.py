@@ -117,6 +117,7 @@ def _gpunodes() -> Json:
             "What the agent and the controller observe.",
             conditions=_list("The controller alone writes Ready.", condition),
             devices=_list("The cards.", _card()),
+            ownSlices=_amount("MIG slices that gpuctl has made and not yet destroyed."),
             links=_list(
                 "By position in devices, in the words of `nvidia-smi topo -m`.",
                 {"type": "array", "items": {"type": "string"}},
@@ -136,9 +137,49 @@ def _gpunodes() -> Json:
 
 
 def _gpupods() -> Json:
+    device = _object(
+        "A share of a card, or a slice.",
+        uuid=_field("string", "The card."),
+        memoryMiB=_amount("Memory booked."),
+        compute=_amount("Percent of the card booked."),
+        mig=_slice(),
+        migUUID=_field("string", "The driver's name for the slice."),
+        enforcement=_field("string", "What holds it to its memory: mig, cgroup or watchdog."),
+        usedMemoryMiB=_amount("Memory in use."),
+        utilization=_amount("Percent of the card's time in use."),
+    )
+    container = _object(
+        "A container that was handed cards.",
+        name=_field("string", "Its name."),
+        containerID=_field("string", "Its present run."),
+        devices=_list("What it holds.", device),
+    )
     schema = _object(
         "What the containers of the Pod that has the same name really hold.",
-        spec=_object("Which pod this is."),
-        status=_object("What the agent observes."),
+        spec=_object(
+            "Which pod this is.",
+            podUID=_field("string", "The pod's UID."),
+            nodeName=_field("string", "Its node."),
+        ),
+        status=_object(
+            "What the agent observes.",
+            state=_field("string", "Waiting, Holding, Refused or Unserved."),
+            message=_field("string", "Why it is Refused or Unserved."),
+            containers=_list("Init containers first.", container),
+        ),
     )
-    return _definition("GpuPod", "Namespaced", schema, [])
+    first = ".status.containers[-1:].devices[0]"
+    columns = [
+        _column("Node", ".spec.nodeName"),
+        _column("State", ".status.state"),
+        _column("Booked MiB", f"{first}.memoryMiB", "integer"),
+        _column("Used MiB", f"{first}.usedMemoryMiB", "integer"),
+        _column("Compute", f"{first}.compute", "integer"),
+        _column("Enforcement", f"{first}.enforcement"),
+        _column("GPU", f"{first}.uuid", wide=True),
+        _column("Message", ".status.message", wide=True),
+    ]
+    definition = _definition("GpuPod", "Namespaced", schema, columns)
+    # Each agent watches only its own node's.
+    definition["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".spec.nodeName"}]
+    return definition

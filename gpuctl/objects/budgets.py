@@ -37,7 +37,7 @@ class Budget(Object):
 
 
 def violations(budgets: Iterable[Budget], pods: Sequence[tuple[str, Mapping[str, str]]]) -> int:
-    """How many evictions too many it would be to evict these pods, given by namespace and labels."""
+    """By how much evicting these pods, given by namespace and labels, exceeds the budgets."""
     return sum(
         max(sum(budget.covers(*pod) for pod in pods) - budget.status.disruptions_allowed, 0)
         for budget in budgets

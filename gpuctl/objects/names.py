@@ -27,6 +27,9 @@ RETRY = f"{PREFIX}retry"
 CORDON_REASONS = f"{PREFIX}cordon-reasons"
 """On a GpuNode: a JSON object from each UUID in `spec.disabledDevices` to the operator's reason."""
 
+OVERUSE = f"{PREFIX}overuse"
+"""On a Namespace, as a label or an annotation: `warn` or `evict`."""
+
 # Leases, in gpuctl's namespace.
 HEARTBEAT_LABEL = f"{PREFIX}heartbeat"
 SCHEDULER_LEASE = "gpuctl-scheduler"
@@ -50,3 +53,8 @@ GPU_RESOURCE_PREFIXES = (
 def heartbeat_lease(node: str) -> str:
     """The name of the Lease that a node's agent renews. The prefix keeps it off the two above."""
     return HEARTBEAT_PREFIX + node
+
+
+def is_foreign_gpu(resource: str) -> bool:
+    """Whether it is another system's name for NVIDIA cards, or for part of one."""
+    return resource.startswith(GPU_RESOURCE_PREFIXES) and not resource.startswith(PREFIX)

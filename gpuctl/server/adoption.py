@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -26,17 +27,23 @@ _RETRY_S = 1.0
 class Adopter:
     """Books a pod that went around the scheduler, and restores a running pod's lost record."""
 
-    def __init__(self, client: Client, view: ClusterView, binder: Binder, events: Events) -> None:
+    def __init__(
+        self,
+        client: Client,
+        view: ClusterView,
+        binder: Binder,
+        events: Events,
+        hurry: Callable[[], object],
+    ) -> None:
         self._client, self._view, self._binder, self._events = client, view, binder, events
-        self.wanted = asyncio.Event()
-        """The agent waits only a few seconds for a late record, so a round should start now."""
+        self._hurry = hurry
         self._tried_at: dict[str, float] = {}
         view.pod_listeners.append(self._notice)
 
     def _notice(self, pod: Pod) -> None:
         if pod.spec.node_name:
             self._tried_at[pod.uid] = -_RETRY_S
-            self.wanted.set()
+            self._hurry()  # the agent waits only a few seconds for a late record
 
     async def adopt(self) -> None:
         view, now = self._view, time.monotonic()

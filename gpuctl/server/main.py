@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
@@ -27,6 +26,7 @@ from gpuctl.server.protocol import Extender
 from gpuctl.server.retries import Retries
 from gpuctl.server.view import ClusterView
 from gpuctl.serving.http import listening, probe_routes, split_address
+from gpuctl.serving.rounds import Rounds
 
 _ROUND_S = 0.25
 _SWEEP_S = 60.0
@@ -43,7 +43,8 @@ async def main(settings: ServeSettings) -> None:
         filtering = Filter(view, settings.hold_seconds)
         binder = Binder(client, view, leadership.is_active)
         retries = Retries(client, view)
-        adopter = Adopter(client, view, binder, events)
+        rounds = Rounds()
+        adopter = Adopter(client, view, binder, events, rounds.hurry)
         preemptor = Preemptor(client, view, feed.budgets.items, events, evicts=settings.preemption)
         filtering.refusal_listeners += [
             lambda pod, request, _: retries.refused(pod, request),
@@ -63,10 +64,16 @@ async def main(settings: ServeSettings) -> None:
             await binder.settle()
 
         async def wake() -> None:
-            metrics.wakes.inc(await retries.wake())
+            if leadership.is_active():
+                metrics.wakes.inc(await retries.wake())
 
         async def preempt() -> None:
-            metrics.evictions.inc(await preemptor.preempt())
+            if leadership.is_active():
+                metrics.evictions.inc(await preemptor.preempt())
+
+        async def adopt() -> None:
+            if leadership.is_active():
+                await adopter.adopt()
 
         async def sweep() -> None:
             view.forget_strangers()
@@ -82,27 +89,10 @@ async def main(settings: ServeSettings) -> None:
             group.create_task(feed.run())
             group.create_task(leadership.run())
             group.create_task(secure.run(settings, client, view, metrics.registry))
-            group.create_task(_rounds(tidy, lambda: True))
-            group.create_task(_rounds(sweep, lambda: True, _SWEEP_S))
-            group.create_task(_rounds(wake, leadership.is_active))
-            group.create_task(_rounds(preempt, leadership.is_active))
-            await _rounds(adopter.adopt, leadership.is_active, early=adopter.wanted)
-
-
-async def _rounds(
-    work: Callable[[], Awaitable[None]],
-    allowed: Callable[[], bool],
-    pause_s: float = _ROUND_S,
-    early: asyncio.Event | None = None,
-) -> None:
-    early = early or asyncio.Event()
-    while True:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(pause_s):
-                await early.wait()
-        early.clear()
-        if allowed():
-            await work()
+            for work in (tidy, wake, preempt):
+                group.create_task(rounds.repeat(work, _ROUND_S))
+            group.create_task(rounds.repeat(adopt, _ROUND_S, hurried=True))
+            await rounds.repeat(sweep, _SWEEP_S)
 
 
 def _require_loopback(address: str) -> None:

@@ -1,0 +1,72 @@
+"""The kubelet's own list of pods, which includes the one that it is admitting."""
+
+import logging
+import ssl
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from gpuctl.config.agent import AgentSettings
+from gpuctl.errors import RunError
+from gpuctl.kube.client import Client, Page
+from gpuctl.objects.meta import Loose
+from gpuctl.objects.pods import Pod
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+def kubelet_url(node: Loose | None) -> str:
+    """Where the Node says that its kubelet listens."""
+    status = node.status if node else {}
+    internal = (a["address"] for a in status.get("addresses", ()) if a["type"] == "InternalIP")
+    host = next(internal, "127.0.0.1")
+    port = status.get("daemonEndpoints", {}).get("kubeletEndpoint", {}).get("Port") or 10250
+    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+
+
+class KubeletApi:
+    def __init__(
+        self, settings: AgentSettings, client: Client, node: Callable[[], Loose | None]
+    ) -> None:
+        self._settings, self._client, self._node = settings, client, node
+        self._tls = client.access.tls(ca_file=settings.kubelet_ca_file or None, verify=True)
+        self._may_skip_check = settings.kubelet_tls == "auto" and not settings.kubelet_ca_file
+        self._url = ""
+
+    async def pods(self) -> list[Pod]:
+        if (node := self._node()) or not self._url:  # a deleted Node leaves the last address
+            self._url = self._settings.kubelet_url.rstrip("/") or kubelet_url(node)
+        try:
+            return await self._get()
+        except aiohttp.ClientConnectorCertificateError as error:
+            if not self._may_skip_check:
+                raise RunError(
+                    f"the certificate of the kubelet at {self._url} is not trusted "
+                    f"({error.certificate_error}); give --kubelet-ca-file, or --kubelet-tls auto"
+                ) from error
+            log.warning(
+                "the kubelet's certificate is not signed by the cluster, and is accepted "
+                "unchecked; give --kubelet-ca-file to check it url=%s",
+                self._url,
+            )
+            self._tls, self._may_skip_check = self._client.access.tls(verify=False), False
+            return await self.pods()
+
+    async def _get(self) -> list[Pod]:
+        url, headers = f"{self._url}/pods", await self._client.headers()
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=_TIMEOUT) as session,
+                session.get(url, headers=headers, ssl=self._tls, allow_redirects=False) as reply,
+            ):
+                if reply.status != 200:
+                    fix = "; grant get on nodes/pods" if reply.status in (401, 403) else ""
+                    raise RunError(f"{url} answered {reply.status}{fix}")
+                return msgspec.json.decode(await reply.read(), type=Page[Pod]).items or []
+        except aiohttp.ClientConnectorCertificateError:
+            raise
+        except (aiohttp.ClientError, TimeoutError, ssl.SSLError, msgspec.DecodeError) as error:
+            raise RunError(f"cannot read {url}: {str(error) or 'no answer'}") from error

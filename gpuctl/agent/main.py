@@ -1,0 +1,241 @@
+"""`gpuctl agent`: its parts, wired together, and the rounds that keep each thing current."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuctl.agent import cgroups, tenants
+from gpuctl.agent.cards import Cards
+from gpuctl.agent.delivery import Delivery
+from gpuctl.agent.driver.base import Driver
+from gpuctl.agent.driver.lanes import Lanes
+from gpuctl.agent.handoff import Handoff
+from gpuctl.agent.holdings import holdings
+from gpuctl.agent.kubelet.api import KubeletApi
+from gpuctl.agent.kubelet.checkpoint import UnknownCheckpoint, read_checkpoint
+from gpuctl.agent.kubelet.rpc import DevicePlugin, pod_resources
+from gpuctl.agent.limits import Limits
+from gpuctl.agent.metrics import Metrics
+from gpuctl.agent.publisher import Publisher, totals
+from gpuctl.agent.reports import Reports
+from gpuctl.agent.rivals import contested
+from gpuctl.agent.slices import Owner, Slices
+from gpuctl.agent.surroundings import Surroundings
+from gpuctl.agent.usage import Usage
+from gpuctl.agent.watchdog import Watchdog
+from gpuctl.config.agent import AgentSettings
+from gpuctl.core.inventory import Card
+from gpuctl.errors import InputError, RunError
+from gpuctl.kube.access import find_access
+from gpuctl.kube.client import Client
+from gpuctl.kube.events import Events, node_reference, pod_reference
+from gpuctl.objects.gpupods import WAITING, GpuPod
+from gpuctl.serving.http import listening, probe_routes
+from gpuctl.serving.rounds import Rounds
+
+log = logging.getLogger(__name__)
+
+_ROUND_S = 1.0
+
+
+async def main(settings: AgentSettings) -> None:
+    if not settings.node_name:
+        raise InputError("the agent does not know its Node; give --node-name NAME")
+    try:
+        await asyncio.to_thread(Path(settings.state_dir).mkdir, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot use --state-dir {settings.state_dir}: {error.strerror}") from None
+    driver, lanes = _driver(settings), Lanes(settings.driver_timeout_seconds)
+    cards = Cards(settings, driver, lanes)
+    await cards.open()
+    async with Client(find_access(settings.kubeconfig, settings.context)) as client:
+        await _Agent(settings, client, driver, lanes, cards).run()
+
+
+def _driver(settings: AgentSettings) -> Driver:
+    if not settings.emulate:
+        from gpuctl.agent.driver.nvml import Nvml
+
+        return Nvml()
+    from gpuctl.agent.driver.emulator import Emulator
+    from gpuctl.hardware.machine import load_machine
+
+    machine = load_machine(settings.emulate).node(settings.node_name)
+    return Emulator(machine, Path(settings.state_dir, "emulator"))
+
+
+class _Agent:
+    def __init__(
+        self, settings: AgentSettings, client: Client, driver: Driver, lanes: Lanes, cards: Cards
+    ) -> None:
+        self._settings, self._cards = settings, cards
+        self._kubelet_dir = Path(settings.kubelet_dir)
+        self._reports_now: list[GpuPod] = []
+        self._suspects: set[str] = set()
+        self._rivals: dict[str, str] | None = None
+        self._unable = ""  # why no container can be served
+        self._disabled: set[str] = set()
+        self._told: dict[str, str] = {}
+
+        self._rounds = Rounds()
+        self._events = events = Events(client, "gpuctl-agent")
+        self._around = around = Surroundings(client, settings.node_name, self._rounds.hurry)
+        self._kubelet = KubeletApi(settings, client, around.node)
+        delivery = Delivery(settings)
+        journal = Path(settings.state_dir, "slices.json")
+        self._slices = Slices(journal, driver, lanes, around.is_live, delivery.specs.remove)
+        self._handoff = Handoff(
+            self._kubelet_dir, self._kubelet.pods, around.reread, cards, self._slices, delivery
+        )
+        self._plugin = DevicePlugin(self._kubelet_dir, self._handoff)
+        self._usage = Usage(cgroups.container_of)
+        self._limits = Limits(Path(settings.cgroup_root), cards, driver, lanes, events)
+        self._publisher = Publisher(settings, client)
+        self._reports = Reports(client, around.gpupods.items, settings.usage_report_seconds)
+        self._metrics = metrics = Metrics(
+            settings.node_name, lambda: (self._offered(), cards.samples, self._reports_now)
+        )
+        self._watchdog = Watchdog(settings, client, events, metrics.evictions.inc)
+        self._handoff.listeners.append(lambda result: metrics.handoffs.labels(result).inc())
+        cards.event_listeners.append(
+            lambda event: metrics.card_events.labels(event.uuid, event.kind, event.xid).inc()
+        )
+
+    async def run(self) -> None:
+        settings, repeat = self._settings, self._rounds.repeat
+        quick_s = min(_ROUND_S, settings.sample_seconds)
+        probes = probe_routes(self._metrics.registry, ready=self._problem)
+        async with asyncio.TaskGroup() as group, listening(settings.metrics_listen, probes):
+            # Registration must not wait for the API server.
+            await self._advertise()
+            for part in (self._plugin, self._cards, self._around):
+                group.create_task(part.run())
+            group.create_task(repeat(self._advertise, _ROUND_S))
+            await self._around.synced()
+            group.create_task(repeat(self._look_for_rivals, settings.sample_seconds))
+            group.create_task(repeat(self._report, quick_s, hurried=True))
+            group.create_task(repeat(self._tend_slices, quick_s, hurried=True))
+            group.create_task(repeat(self._set_limits, quick_s, hurried=True))
+            group.create_task(repeat(self._watch_memory, quick_s))
+            group.create_task(repeat(self._tell_of_faults, quick_s))
+            await repeat(self._publish, min(quick_s, settings.heartbeat_seconds / 2), hurried=True)
+
+    def _problem(self) -> str | None:
+        if self._unable or not self._plugin.streams:
+            return self._unable or "it is not registered with the kubelet"
+        if not self._cards.samples:
+            return "no card answers"
+        return None if self._around.gpunode() else "its GpuNode is not published yet"
+
+    def _offered(self) -> list[Card]:
+        offered = []
+        for uuid, card in self._cards.known.items():
+            fault = self._cards.health.fault(uuid) or self._unable
+            fault = fault or (self._rivals or {}).get(uuid, "")
+            mig = card.mig and replace(card.mig, occupied=self._slices.occupied.get(uuid, ()))
+            foreign_mib = 0 if mig else self._usage.foreign_mib.get(uuid, 0)
+            offered.append(
+                replace(
+                    card, healthy=not fault, fault=fault, mig=mig, foreign_memory_mib=foreign_mib
+                )
+            )
+        return offered
+
+    async def _advertise(self) -> None:
+        slots = len(self._cards.known) * self._settings.slots_per_card
+        ids = dict.fromkeys(f"slot-{number}" for number in range(slots))
+        try:
+            # The kubelet fails a pod whose slots are no longer advertised when it restarts.
+            for entry in read_checkpoint(self._kubelet_dir).values():
+                ids |= dict.fromkeys(sorted(entry.ids))
+            self._unable = ""
+        except UnknownCheckpoint as error:
+            if not self._unable:
+                log.error("no longer advertising: %s", error)
+            self._unable = str(error)
+        self._plugin.advertise(list(ids), healthy=not self._unable)
+
+    async def _look_for_rivals(self) -> None:
+        if self._rivals is None:
+            await self._kubelet.pods()  # no card is offered until a hand-off can work
+        offered, held = await pod_resources(self._kubelet_dir)
+        live = {pod.key for pod in tenants.live(self._around.pods.items)}
+        first, self._rivals = (
+            self._rivals is None,
+            contested(self._cards.known, offered, held, live),
+        )
+        if first:
+            self._rounds.hurry()
+
+    async def _publish(self) -> None:
+        node, gpunode = self._around.node(), self._around.gpunode()
+        if node is None:
+            raise RunError(f"there is no Node {self._settings.node_name}; check --node-name")
+        disabled = set(gpunode.spec.get("disabledDevices") or ()) if gpunode else self._disabled
+        for uuid in self._disabled - disabled:
+            self._cards.health.pardon(uuid)
+        self._disabled = disabled
+        cards, pods = self._offered(), tenants.live(self._around.pods.items)
+        await self._publisher.node_totals(node, totals(cards, pods))
+        unread = [c for c in cards if c.mig and c.healthy and c.uuid not in self._slices.occupied]
+        if self._rivals is not None and not unread:
+            await self._publisher.gpunode(gpunode, cards, self._cards.links, len(self._slices))
+            await self._publisher.heartbeat()
+
+    async def _report(self) -> None:
+        pods = [p for p in tenants.live(self._around.pods.items) if any(tenants.gpu_containers(p))]
+        served, stale = read_checkpoint(self._kubelet_dir), self._handoff.stale
+        for key in stale.keys() - served.keys():
+            del stale[key]
+        found = [holdings(p, served, stale, self._reports.last(p.key, p.uid)) for p in pods]
+        # The watch can lag behind the checkpoint, so a verdict must be reached twice.
+        suspects, self._suspects = self._suspects, {each.pod_uid for each in found if each.doomed}
+        for position, each in enumerate(found):
+            if each.doomed and each.pod_uid not in suspects:
+                last = self._reports.last(each.key, each.pod_uid)
+                found[position] = last or replace(each, state=WAITING, message="")
+        self._usage.measure(self._cards.samples, found)
+        self._reports_now = [self._usage.added_to(each, self._limits.enforcement) for each in found]
+        await self._reports.publish(self._reports_now, {pod.uid for pod in pods})
+
+    async def _tend_slices(self) -> None:
+        live = {pod.uid for pod in tenants.live(self._around.pods.items)}
+        handed = [
+            (device.mig_uuid, Owner(pod.namespace, pod.name, pod.pod_uid))
+            for pod in self._reports_now
+            for each in pod.containers
+            for device in each.devices
+            if device.mig_uuid and pod.pod_uid in live
+        ]
+        cards = self._cards
+        answering = [uuid for uuid in cards.samples if cards.known[uuid].mig]
+        rounds = (self._slices.reconcile(uuid, live, handed) for uuid in answering)
+        for outcome in await asyncio.gather(*rounds, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+
+    async def _set_limits(self) -> None:
+        await self._limits.apply(self._reports_now)
+
+    async def _watch_memory(self) -> None:
+        staying = {
+            u for u, p in self._around.pods.items.items() if not p.metadata.deletion_timestamp
+        }
+        await self._watchdog.check([pod for pod in self._reports_now if pod.pod_uid in staying])
+
+    async def _tell_of_faults(self) -> None:
+        node = node_reference(self._settings.node_name)
+        for uuid, card in list(self._cards.known.items()):
+            fault, name = self._cards.health.fault(uuid), f"GPU {card.index} ({uuid})"
+            if fault != self._told.get(uuid, ""):
+                self._told[uuid] = fault
+                message = f"{name} is unhealthy: {fault}." if fault else f"{name} has recovered."
+                log.warning("%s", message)
+                reason = "GpuUnhealthy" if fault else "GpuRecovered"
+                await self._events.emit(node, reason, message, warning=bool(fault))
+            for pod in self._reports_now if fault else ():
+                if any(d.uuid == uuid for each in pod.containers for d in each.devices):
+                    about = pod_reference(pod.namespace, pod.name, pod.pod_uid)
+                    await self._events.emit(about, "GpuUnhealthy", f"{name} is unhealthy: {fault}.")
