@@ -1,0 +1,135 @@
+"""What every dialect answers, and the readings that they share."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuctl.core.booking import Grant
+from gpuctl.core.inventory import Card, Node
+from gpuctl.core.request import Ask, CardFilter
+from gpuctl.errors import InputError
+from gpuctl.objects import quantity
+from gpuctl.objects.asks import MAX_COUNT
+from gpuctl.objects.meta import Loose
+from gpuctl.objects.nodes import NodeObject
+from gpuctl.objects.pods import Container, Pod
+from gpuctl.objects.quantity import Quantity
+from gpuctl.text import quoted
+
+MAX_CARDS = 256
+MAX_MIB = 2**30
+
+
+class Meaning(Struct, frozen=True):
+    """What a pod's request means."""
+
+    asks: tuple[Ask, ...]
+    """On gpuctl's nodes."""
+    foreign: tuple[tuple[str, tuple[Ask, ...]], ...]
+    """On other systems' nodes, by `Node.system`."""
+    cards: CardFilter = CardFilter()
+    policy: str | None = None
+
+
+class Held(Struct, frozen=True):
+    """A booking as its system recorded it. A card is named by UUID, or else by `numbered`."""
+
+    node: str
+    grants: tuple[Grant, ...]
+    card_mib: int = 0
+    """The size of the cards, where the record tells it."""
+
+
+@dataclass
+class Context:
+    """The rest of the input, for systems that keep their state in objects of their own."""
+
+    objects: Mapping[tuple[str, str], Mapping[str, Loose]] = field(default_factory=dict)
+    """By API group and kind, then by name."""
+    warnings: list[str] = field(default_factory=list)
+    memo: dict[str, object] = field(default_factory=dict)
+
+    def named(self, group: str, kind: str) -> Mapping[str, Loose]:
+        return self.objects.get((group, kind), {})
+
+
+class Dialect:
+    """Each method returns None for an object that is not this system's, or raises `InputError`."""
+
+    def meaning(self, pod: Pod, context: Context) -> Meaning | None:
+        return None
+
+    def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
+        return None
+
+    def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
+        """`node` is None if the pod is not bound, or if its node is not in the input."""
+        return None
+
+
+def count(amounts: Mapping[str, Quantity], name: str, most: int = MAX_MIB) -> int:
+    """A whole number from limits, capacity, labels or annotations; 0 if absent."""
+    try:
+        value = quantity.whole(amounts.get(name, 0))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if value > most:
+        raise InputError(f"{name} is {quoted(amounts[name])}; write at most {most}")
+    return value
+
+
+def limits(container: Container) -> Mapping[str, Quantity]:
+    return container.resources.requests | container.resources.limits
+
+
+def limited(pod: Pod, *prefixes: str) -> Iterator[tuple[Ask, Mapping[str, Quantity]]]:
+    """Each container that names such a resource, as a blank ask and its limits."""
+    for role, container in pod.containers():
+        amounts = limits(container)
+        if any(name.startswith(prefixes) for name in amounts):
+            yield Ask(container=container.name, role=role), amounts
+
+
+def first_container(pod: Pod) -> str:
+    return pod.spec.containers[0].name if pod.spec.containers else "main"
+
+
+def numbered(node: str, index: int) -> str:
+    """Stands in for a UUID that the input does not give."""
+    return f"{node}/{index}"
+
+
+def indexes(text: str, annotation: str) -> list[int]:
+    words = re.split(r"\s*[,-]\s*", text.strip())
+    if len(words) > MAX_COUNT or not all(re.fullmatch(r"[0-9]{1,3}", word) for word in words):
+        raise InputError(f"{annotation} is {quoted(text)}; write card numbers, such as 0")
+    return [int(word) for word in words]
+
+
+def card_mib(node: Node | None, uuid: str) -> int:
+    return next((card.memory_mib for card in node.cards if card.uuid == uuid), 0) if node else 0
+
+
+def with_dead(cards: Sequence[Card], working: int, resource: str) -> tuple[Card, ...]:
+    """The input says how many cards work but not which, so the last ones are taken as dead."""
+    fault = f"the node's allocatable {resource} leaves it out"
+    return tuple(
+        card if position < working else replace(card, healthy=False, fault=fault)
+        for position, card in enumerate(cards)
+    )
+
+
+def allocatable(raw: NodeObject, name: str) -> int:
+    """A hand-written Node may give either of capacity and allocatable."""
+    return count(raw.status.capacity | raw.status.allocatable, name)
+
+
+def capacity(raw: NodeObject, name: str) -> int:
+    return count(raw.status.allocatable | raw.status.capacity, name)
+
+
+def listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, (word.strip() for word in re.split("[,|]", text))))
