@@ -25,6 +25,7 @@ class Owner(Wire):
 
 class Metadata(Wire):
     name: str = ""
+    generate_name: str = ""
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""

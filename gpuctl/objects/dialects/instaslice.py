@@ -140,7 +140,7 @@ class InstaSlice(Dialect):
         return replace(host, cards=tuple(cards), system=SYSTEM)
 
     def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
-        allocations = _state(context).allocations.get(pod.metadata.uid, ())
+        allocations = _state(context).allocations.get(pod.metadata.uid, [])
         migs = {card.uuid: card.mig for card in node.cards if card.mig} if node else {}
         grants = []
         for each in allocations:

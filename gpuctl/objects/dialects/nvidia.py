@@ -103,9 +103,9 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
         memory_mib = count(labels, "nvidia.com/gpu.memory") if "-MIG-" in product else 0
         advertised = {resource: (precut.profile_name(single), replicas, memory_mib)}
         if units[resource]:
-            cards = _precut_cards(host, raw, described, advertised, 0, 0)
+            sliced = _precut_cards(host, raw, described, advertised, 0, 0)
             system = MIG_SINGLE + "-shared" * (resource == SHARED_GPU)
-            return replace(host, cards=cards, system=system)
+            return replace(host, cards=sliced, system=system)
         labelled = 0
 
     advertised = {}

@@ -1,0 +1,1 @@
+"""A dump or a live cluster becomes a ledger."""
