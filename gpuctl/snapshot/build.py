@@ -94,7 +94,8 @@ class _Builder:
         return pods
 
     def _recorded_cards(self, pods: Iterable[Pod]) -> dict[str, list[str]]:
-        found, described = defaultdict(list), self._dump.custom[names.GROUP, "GpuNode"]
+        found: dict[str, list[str]] = defaultdict(list)
+        described = self._dump.custom[names.GROUP, "GpuNode"]
         for pod in pods:
             if pod.spec.node_name not in described:
                 with contextlib.suppress(InputError):

@@ -87,7 +87,8 @@ def _json_documents(text: bytes, label: str) -> list[tuple[str, Raw]]:
 def _joined_json(text: str, label: str) -> list[tuple[str, Raw]]:
     """JSON Lines, or documents one after another. Only their ends are looked for here."""
     scanner = json.JSONDecoder(object_pairs_hook=len, parse_int=len)
-    documents, position, line = [], 0, 1
+    documents: list[tuple[str, Raw]] = []
+    position, line = 0, 1
     while True:
         between = _BETWEEN.match(text, position)
         start = between.end() if between else position
@@ -103,10 +104,10 @@ def _yaml(text: bytes, label: str) -> list[tuple[str, Raw]]:
     documents = []
     for line, value in yaml_documents(text, label):
         # kubectl writes keys in order, so a List that lost its end has items and no kind.
-        if isinstance(value, dict) and "items" in value and "apiVersion" in value:
-            if not str(value.get("kind")).endswith("List"):
-                end = text.count(b"\n") + 1
-                raise InputError(f"{label}, line {end}: the List is cut off; save the file again")
+        is_list = isinstance(value, dict) and "items" in value and "apiVersion" in value
+        if is_list and not str(value.get("kind")).endswith("List"):
+            end = text.count(b"\n") + 1
+            raise InputError(f"{label}, line {end}: the List is cut off; save the file again")
         documents.append((f"{label}, line {line}", Raw(msgspec.json.encode(value))))
     return documents
 

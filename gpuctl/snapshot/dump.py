@@ -13,6 +13,7 @@ from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.dialects import gpu_scheduler, instaslice
+from gpuctl.objects.installation import USAGE_GROUP
 from gpuctl.objects.meta import Loose, Metadata, Object, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod, PodSpec
@@ -23,7 +24,7 @@ from gpuctl.snapshot.trace import Trace, is_csv, read_trace
 T = TypeVar("T", bound=Object)
 
 WORKLOAD_KINDS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
-_LOOSE_GROUPS = (names.GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
+_LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
 
 

@@ -1,8 +1,9 @@
 """A cluster at one moment: its ledger, and what is known of each pod."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from gpuctl.core.booking import Booking
 from gpuctl.core.ledger import Ledger
 from gpuctl.core.request import Request
 from gpuctl.objects.budgets import Budget
@@ -34,6 +35,9 @@ class Entry:
     created_s: int | None = None
     lifetime_s: int | None = None
     """The last two come from a trace."""
+    waited_s: int | None = None
+    last_booking: Booking | None = None
+    """In a replay, what it held before it ended."""
     moved_from: str | None = None
     victims: tuple[str, ...] = ()
     """The pods that would be evicted to make room for it."""
@@ -60,6 +64,10 @@ class Snapshot:
     """By pod UID."""
     budgets: list[Budget] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def fork(self) -> "Snapshot":
+        entries = {uid: replace(entry) for uid, entry in self.entries.items()}
+        return replace(self, ledger=self.ledger.fork(), entries=entries, warnings=list(self.warnings))
 
     def candidates(self) -> list[str] | None:
         """The nodes that may take pods, in the form that `place` wants."""

@@ -1,0 +1,1 @@
+"""A snapshot as a JSON document, and that document as tables, CSV or a page."""

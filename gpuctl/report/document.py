@@ -1,0 +1,230 @@
+"""The JSON report. Its shape is a contract: fields may be added, and never changed or removed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from gpuctl.core import stranded
+from gpuctl.core.booking import Booking, peak
+from gpuctl.core.books import NodeBooks
+from gpuctl.core.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
+from gpuctl.core.ledger import Ledger
+from gpuctl.core.moves import Move
+from gpuctl.objects.entries import encode_grant
+from gpuctl.objects.gpupods import HeldDevice
+from gpuctl.objects.meta import Json
+from gpuctl.snapshot.model import BOUND, INVALID, PENDING, PLACED, Entry, Snapshot
+
+VERSION = 1
+
+
+def document(snapshot: Snapshot) -> Json:
+    ledger, entries = snapshot.ledger, _listed(snapshot)
+    causes = _causes(snapshot)
+    nodes = sorted(ledger.nodes(), key=lambda node: node.name)
+    cards = {node.name: {card.uuid: card for card in node.cards} for node in nodes}
+    measured_mib: Counter[tuple[str, str]] = Counter()
+    for uid, gpupod in snapshot.gpupods.items():
+        for device in (d for each in gpupod.containers for d in each.devices):
+            if device.used_memory_mib is not None and uid in snapshot.entries:
+                measured_mib[gpupod.node, device.uuid] += device.used_memory_mib
+    best = stranded.largest(ledger)
+    pods = [_pod(snapshot, entry, cards.get(entry.node or "", {})) for entry in entries]
+    return {
+        "version": VERSION,
+        "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
+        "pods": pods,
+        "summary": summarise(snapshot, causes),
+        "largestFit": {
+            "wholeCards": best.whole_cards,
+            "memoryMiB": best.memory_mib,
+            "compute": best.compute,
+            "migProfile": best.mig_profile,
+        },
+        "namespaces": _namespaces(entries, pods),
+        "warnings": snapshot.warnings,
+    }
+
+
+def _listed(snapshot: Snapshot) -> list[Entry]:
+    shown = [e for e in snapshot.entries.values() if e.uses_gpu or e.state != BOUND]
+    return sorted(shown, key=lambda entry: (entry.namespace, entry.name))
+
+
+def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
+    return stranded.causes(snapshot.ledger, (e.request for e in snapshot.entries.values() if e.request))
+
+
+def _stranded_share(books: NodeBooks, card: Card, cause: str) -> float:
+    """Cards that are out of service are counted apart."""
+    assert books.node is not None
+    use = books.use(card.uuid)
+    if not cause or books.unsettled or not stranded.in_service(books.node, card):
+        return 0.0
+    return 1 - stranded.booked_share(card, use)
+
+
+def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None) -> Json:
+    causes = causes or _causes(snapshot)
+    states = Counter(e.state for e in snapshot.entries.values() if e.uses_gpu or e.state != BOUND)
+    by_cause = dict.fromkeys(filter(None, stranded.CAUSES), 0.0)
+    gpus = empty = unavailable = 0
+    booked = 0.0
+    for node in snapshot.ledger.nodes():
+        books = snapshot.ledger.books(node.name)
+        for card, cause in zip(node.cards, causes[node.name], strict=False):
+            use = books.use(card.uuid)
+            gpus += 1
+            booked += stranded.booked_share(card, use)
+            if books.unsettled or not stranded.in_service(node, card):
+                unavailable += node.name not in snapshot.unseen_nodes
+            elif not use.charges and not card.foreign_memory_mib:
+                empty += 1
+            if share := _stranded_share(books, card, _cause(books, card, cause)):
+                by_cause[_cause(books, card, cause)] += share
+    return {
+        "gpus": gpus,
+        **{state: states[state] for state in (BOUND, PLACED, PENDING, INVALID)},
+        "bookedGpus": round(booked, 2),
+        "emptyGpus": empty,
+        "unavailableGpus": unavailable,
+        "strandedGpus": round(sum(by_cause.values()), 2),
+        "strandedBy": {cause: round(share, 2) for cause, share in by_cause.items()},
+    }
+
+
+def _cause(books: NodeBooks, card: Card, cause: str) -> str:
+    """A card that has a tenant is of a model that some pod accepts, whatever else is wrong."""
+    return "fragments" if cause == "model" and books.use(card.uuid).charges else cause
+
+
+def _node(
+    snapshot: Snapshot, node: Node, causes: list[str], measured_mib: Mapping[tuple[str, str], int]
+) -> Json:
+    books, unseen = snapshot.ledger.books(node.name), node.name in snapshot.unseen_nodes
+    devices = []
+    for card, cause in zip(node.cards, causes, strict=False):
+        use, cause = books.use(card.uuid), _cause(books, card, cause)
+        device = {
+            "index": card.index,
+            "uuid": _uuid(node.name, card.uuid),
+            "model": card.model or None,
+            "memoryMiB": card.memory_mib or None,
+            # Time-sliced tenants and percentages of an unknown size book no known amount.
+            "usedMemoryMiB": None if use.charges and not use.memory_mib else use.memory_mib,
+            "usedCompute": use.compute,
+            "pods": sorted(books.bookings[uid].key for uid in use.charges),
+            "bookedShare": round(stranded.booked_share(card, use), 4),
+            "healthy": None if unseen else card.healthy,
+            "stranded": cause if _stranded_share(books, card, cause) else None,
+        }
+        optional = {
+            "fault": card.fault,
+            "disabled": card.disabled,
+            "inferred": card.inferred,
+            "memorySource": card.memory_source,
+            "enforcement": card.enforcement,
+            "foreignMemoryMiB": card.foreign_memory_mib,
+            "migMode": card.mig is not None,
+        }
+        device |= {key: value for key, value in optional.items() if value}
+        if (node.name, card.uuid) in measured_mib:
+            device["measuredMemoryMiB"] = measured_mib[node.name, card.uuid]
+        if card.numa_node is not None:
+            device["numaNode"] = card.numa_node
+        devices.append(device)
+    blocks = {
+        "not in the input": unseen,
+        "not ready": not node.ready,
+        "cordoned": node.cordoned,
+        "agent silent": not node.cards_ready,
+        "blocked by a pod with unknown cards": bool(books.unsettled),
+    }
+    return {
+        "name": node.name,
+        "devices": devices,
+        "system": (node.system or None) if node.cards else None,
+        "unavailable": next((why for why, holds in blocks.items() if holds), None),
+        "freeCpuMilli": _free(node.cpu_milli, books.cpu_milli),
+        "freeMemoryBytes": _free(node.memory_bytes, books.memory_bytes),
+        **({"links": node.links} if node.links else {}),
+        **({"inferred": True} if unseen else {}),
+    }
+
+
+def _free(total: int, booked: int) -> int | None:
+    return None if total >= UNLIMITED else total - booked
+
+
+def _uuid(node: str, uuid: str) -> str | None:
+    return None if uuid.startswith(f"{node}/") else uuid
+
+
+def _pod(snapshot: Snapshot, entry: Entry, cards: Mapping[str, Card]) -> Json:
+    booking = snapshot.ledger.booking(entry.uid) or entry.last_booking
+    gpupod = snapshot.gpupods.get(entry.uid)
+    held: dict[tuple[str, str], HeldDevice] = {}
+    if gpupod is not None:
+        held = {(each.name, d.uuid): d for each in gpupod.containers for d in each.devices}
+    devices = []
+    for grant in booking.grants if booking else ():
+        card, device = cards.get(grant.uuid), encode_grant(grant)
+        device["index"] = card.index if card else None
+        device["uuid"] = _uuid(entry.node or "", grant.uuid)
+        device["memoryMiB"] = grant.memory_mib or None
+        if entry.inferred:
+            device["inferred"] = True
+        # Two slices of one card share a figure, which is given once.
+        if (found := held.pop((grant.container, grant.uuid), None)) is not None:
+            device["measuredMemoryMiB"] = found.used_memory_mib
+            device["utilization"] = found.utilization
+            device["enforcement"] = found.enforcement or None
+        devices.append(device)
+    pod: Json = {
+        "namespace": entry.namespace,
+        "name": entry.name,
+        "state": entry.state,
+        "node": entry.node,
+        "code": entry.code,
+        "reason": entry.reason,
+        "devices": devices,
+    }
+    if entry.moved_from:
+        pod["movedFrom"] = entry.moved_from
+    if entry.victims:
+        pod["victims"] = entry.victims
+    if entry.waited_s is not None:
+        pod["waitedSeconds"] = entry.waited_s
+    return pod
+
+
+def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
+    """What GPU pods ask for, which is known even where no node is."""
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for entry, pod in zip(entries, pods, strict=True):
+        if not entry.uses_gpu:
+            continue
+        total = totals[entry.namespace]
+        total["pods"] += 1
+        total["waiting"] += entry.state == PENDING
+        for device in pod["devices"]:
+            if device.get("measuredMemoryMiB") is not None:
+                total["measuredMemoryMiB"] += device["measuredMemoryMiB"]
+        asks = entry.request.shape.asks if entry.request else ()
+        for name, amounts in {
+            "wholeCards": [(a.role, a.count * a.exclusive) for a in asks],
+            "slices": [(a.role, a.count * bool(a.mig)) for a in asks],
+            "shareMemoryMiB": [(a.role, a.count * (a.memory_mib or 0) * (not a.exclusive)) for a in asks],
+            "shareCompute": [(a.role, a.count * (a.compute % FULL_COMPUTE)) for a in asks],
+        }.items():
+            total[name] += peak(amounts)
+    return [{"name": name, **totals[name]} for name in sorted(totals)]
+
+
+def encode_move(ledger: Ledger, move: Move) -> Json:
+    def where(booking: Booking) -> Json:
+        node = ledger.node(booking.node)
+        indexes = {card.uuid: card.index for card in node.cards} if node else {}
+        held = sorted({indexes[g.uuid] for g in booking.grants if g.uuid in indexes})
+        return {"node": booking.node, "gpus": held}
+
+    return {"pod": move.before.key, "from": where(move.before), "to": where(move.after)}

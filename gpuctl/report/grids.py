@@ -1,0 +1,151 @@
+"""The report as rows and columns, for the terminal, the page and CSV alike."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from gpuctl.objects.meta import Json
+from gpuctl.report import phrases
+
+Cell = str | int | float | None
+
+
+class Grid(NamedTuple):
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[Cell, ...]]
+
+
+def by_card(report: Json) -> Grid:
+    rows = [
+        (
+            node["name"],
+            card["index"],
+            card["uuid"],
+            card["model"],
+            card["memoryMiB"],
+            card["usedMemoryMiB"],
+            card.get("measuredMemoryMiB"),
+            card["usedCompute"],
+            phrases.card_note(card) or node["unavailable"] or "ok",
+            " ".join(card["pods"]),
+        )
+        for node in report["nodes"]
+        for card in node["devices"]
+    ]
+    header = ("node", "gpu", "uuid", "model", "memory MiB", "booked MiB", "used MiB", "compute")
+    return Grid("Cards", (*header, "health", "pods"), rows)
+
+
+def by_pod(report: Json) -> Grid:
+    def total(pod: Json, key: str) -> int | None:
+        known = [device[key] for device in pod["devices"] if device.get(key) is not None]
+        return sum(known) if known else None
+
+    rows: list[tuple[Cell, ...]] = [
+        (
+            pod["namespace"],
+            pod["name"],
+            pod["state"],
+            phrases.pod_place(pod),
+            *(total(pod, key) for key in ("memoryMiB", "measuredMemoryMiB", "compute", "utilization")),
+        )
+        for pod in report["pods"]
+    ]
+    header = ("namespace", "pod", "state", "where", "booked MiB", "used MiB", "compute", "busy %")
+    return Grid("Pods", header, rows)
+
+
+def by_namespace(report: Json) -> Grid:
+    booked: Counter[str] = Counter()
+    for pod in report["pods"]:
+        booked[pod["namespace"]] += sum(device["memoryMiB"] or 0 for device in pod["devices"])
+    keys = ("name", "pods", "waiting", "wholeCards", "slices", "shareMemoryMiB", "shareCompute")
+    rows: list[tuple[Cell, ...]] = [
+        (*(each[key] for key in keys), booked[each["name"]] or None, each.get("measuredMemoryMiB"))
+        for each in report["namespaces"]
+    ]
+    header = ("namespace", "pods", "waiting", "cards", "slices", "share MiB", "compute")
+    return Grid("Demand by namespace", (*header, "booked MiB", "used MiB"), rows)
+
+
+def by_model(report: Json) -> Grid:
+    groups: dict[str, list[Json]] = defaultdict(list)
+    for card in (card for node in report["nodes"] for card in node["devices"]):
+        groups[card["model"] or "unknown"].append(card)
+    rows: list[tuple[Cell, ...]] = [
+        (
+            model,
+            len(cards),
+            round(sum(card["bookedShare"] for card in cards), 1),
+            sum(not card["pods"] for card in cards),
+            round(sum(1 - card["bookedShare"] for card in cards if card["stranded"]), 1),
+            sum(card["healthy"] is False or bool(card.get("disabled")) for card in cards),
+        )
+        for model, cards in sorted(groups.items())
+    ]
+    return Grid("Cards by model", ("model", "cards", "booked", "empty", "stranded", "faulty"), rows)
+
+
+def changes(report: Json) -> list[Grid]:
+    """The answers to what-ifs. Any may have no rows."""
+    repack, comparison = report.get("repack", {}), report.get("comparison", [])
+    timed = ("mean wait s",) if "replay" in report else ()
+    return [
+        Grid(
+            "Policies",
+            ("policy", "placed", "pending", "GPUs booked", "stranded", "empty", *timed),
+            [tuple(row.values()) for row in comparison],
+        ),
+        Grid(
+            "Evictions",
+            ("for", "evicted"),
+            [(key(pod), victim) for pod in report["pods"] for victim in pod.get("victims", ())],
+        ),
+        Grid(
+            "Displaced",
+            ("pod", "from", "to"),
+            [
+                (key(pod), pod["movedFrom"], phrases.pod_place(pod) or "nowhere")
+                for pod in report["pods"]
+                if "movedFrom" in pod
+            ],
+        ),
+        Grid(
+            "Resized to their use",
+            ("pod", "peak MiB", "from MiB", "to MiB"),
+            [tuple(row.values()) for row in repack.get("resized", ())],
+        ),
+        Grid(
+            "Moves",
+            ("pod", "from", "to"),
+            [
+                (move["pod"], phrases.place(move["from"]), phrases.place(move["to"]))
+                for move in repack.get("moves", ())
+            ],
+        ),
+    ]
+
+
+def links(node: Json) -> Grid:
+    names = [f"GPU{card['index']}" for card in node["devices"]]
+    rows: list[tuple[Cell, ...]] = [
+        (name, *row, card.get("numaNode"))
+        for name, row, card in zip(names, node.get("links", ()), node["devices"], strict=False)
+    ]
+    return Grid(f"Topology of {node['name']}", ("", *names, "NUMA"), rows)
+
+
+def key(pod: Json) -> str:
+    return f"{pod['namespace']}/{pod['name']}"
+
+
+def stuck(report: Json) -> list[tuple[str, str, list[str]]]:
+    """State, reason and pods, for each reason that pods are pending or invalid; commonest first."""
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for pod in report["pods"]:
+        if pod["reason"]:
+            groups[pod["state"], pod["reason"]].append(key(pod))
+    return sorted(((*why, pods) for why, pods in groups.items()), key=lambda each: -len(each[2]))
+
+
+VIEWS = {"card": by_card, "pod": by_pod, "namespace": by_namespace}

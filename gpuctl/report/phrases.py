@@ -1,0 +1,103 @@
+"""The sentences that the terminal report and the page share."""
+
+from gpuctl.objects.meta import Json
+from gpuctl.text import counted
+
+CAUSES = {
+    "fragments": "in fragments",
+    "host": "with no CPU or memory beside them",
+    "model": "on cards that no pod accepts",
+}
+
+
+def headline(report: Json) -> str:
+    summary = report["summary"]
+    if replay := report.get("replay"):
+        return (
+            f"{counted(replay['started'], 'pod')} ran, {replay['waited']:,} of them after a wait; "
+            f"{replay['neverStarted']:,} never started."
+        )
+    waiting = summary["placed"] + summary["pending"]
+    if not waiting:
+        first = "No pod is waiting"
+    elif "policy" not in report:
+        first = f"{counted(waiting, 'pod')} waiting"
+    elif summary["pending"]:
+        first = f"{summary['placed']:,} of {counted(waiting, 'waiting pod')} can be placed"
+        first += f"; {summary['pending']:,} cannot"
+    else:
+        first = "Every waiting pod can be placed" + f" ({waiting:,})"
+    invalid = f", and {summary['invalid']:,} invalid" if summary["invalid"] else ""
+    return f"{first}. {counted(summary['bound'], 'GPU pod')} bound{invalid}."
+
+
+def findings(report: Json) -> list[str]:
+    summary, lines = report["summary"], []
+    described = any(not node.get("inferred") for node in report["nodes"])
+    if replay := report.get("replay"):
+        waits = replay["waitSeconds"]
+        return [
+            f"Wait: mean {duration(waits['mean'])}, median {duration(waits['p50'])}, "
+            f"95th percentile {duration(waits['p95'])}, longest {duration(waits['max'])}.",
+            f"Use over {duration(replay['spanSeconds'])}: mean {replay['meanGpusUsed']:,g} and "
+            f"peak {replay['peakGpusUsed']:,g} of {counted(replay['gpus'], 'GPU')}.",
+        ]
+    if not described:
+        return [f"Their records and requests show {counted(summary['gpus'], 'card')} in use."]
+    booked = f" ({summary['bookedGpus'] / summary['gpus']:.1%})" if summary["gpus"] else ""
+    out = f", {summary['unavailableGpus']:,} out of service" if summary["unavailableGpus"] else ""
+    lines.append(
+        f"{counted(summary['gpus'], 'GPU')}: {summary['bookedGpus']:,g} booked{booked}, "
+        f"{summary['emptyGpus']:,} empty{out}."
+    )
+    if summary["strandedGpus"]:
+        parts = [f"{n:,g} {CAUSES[cause]}" for cause, n in summary["strandedBy"].items() if n]
+        lines.append(f"Stranded: {summary['strandedGpus']:,g} GPUs; {', '.join(parts)}.")
+    best = report["largestFit"]
+    fits = [
+        best["wholeCards"] and f"{counted(best['wholeCards'], 'whole card')} on one node",
+        best["memoryMiB"] and f"{best['memoryMiB']:,} MiB on one card",
+        not best["wholeCards"] and best["compute"] and f"{best['compute']} compute",
+        best["migProfile"] and f"a {best['migProfile']} slice",
+    ]
+    lines.append(f"Largest request that fits now: {', or '.join(filter(None, fits)) or 'none'}.")
+    if repack := report.get("repack"):
+        sizing = f" after resizing {counted(len(repack['resized']), 'pod')}" * bool(repack["resized"])
+        lines.append(
+            f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
+            f"{counted(repack['cardsInUse'], 'card')} in use and "
+            f"{counted(repack['nodesFreed'], 'node')}, with {counted(len(repack['moves']), 'move')}."
+        )
+    return lines
+
+
+def duration(seconds: float) -> str:
+    for unit, size_s in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size_s:
+            return f"{seconds / size_s:.1f} {unit}"
+    return f"{seconds:g} s"
+
+
+def place(where: Json) -> str:
+    gpus = ",".join(map(str, where["gpus"]))
+    return f"{where['node']} GPU {gpus}" if gpus else where["node"]
+
+
+def pod_place(pod: Json) -> str:
+    gpus = sorted({d["index"] for d in pod["devices"] if d["index"] is not None})
+    return place({"node": pod["node"], "gpus": gpus}) if pod["node"] else ""
+
+
+def card_note(card: Json) -> str:
+    if card.get("disabled"):
+        return f"cordoned: {card['fault']}" if card.get("fault") else "cordoned"
+    if card["healthy"] is False:
+        return f"unhealthy: {card.get('fault', 'no reason given')}"
+    if card.get("foreignMemoryMiB"):
+        return f"{card['foreignMemoryMiB']:,} MiB held outside Kubernetes"
+    return ""
+
+
+def memory(card: Json) -> str:
+    used, size = (f"{n:,}" if n is not None else "?" for n in (card["usedMemoryMiB"], card["memoryMiB"]))
+    return f"{used}/{size}"

@@ -1,0 +1,1 @@
+"""`gpuctl simulate`: placing what waits, and asking what if."""

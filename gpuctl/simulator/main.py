@@ -1,0 +1,71 @@
+"""A whole simulation, from files to the report's document."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
+from gpuctl.objects.meta import Json
+from gpuctl.report.document import document, summarise
+from gpuctl.simulator.changes import drain, new_nodes
+from gpuctl.simulator.peaks import read_peaks
+from gpuctl.simulator.placing import Progress, place_waiting
+from gpuctl.simulator.repack import repack
+from gpuctl.simulator.replay import replay
+from gpuctl.snapshot.build import build
+from gpuctl.snapshot.dump import read_dump
+from gpuctl.snapshot.model import Snapshot
+
+
+@dataclass
+class Question:
+    files: Sequence[str]
+    policy: str = DEFAULT_POLICY
+    nodes: Sequence[str] = ()
+    drain: Sequence[str] = ()
+    scale: Mapping[str, int] = field(default_factory=dict)
+    preempt: bool = False
+    compare: bool = False
+    replay: bool = False
+    repack: bool = False
+    usage: str | None = None
+    headroom_percent: int = 20
+
+
+def simulate(question: Question, progress: Callable[[str], Progress] = lambda _: iter) -> Json:
+    make_policy(question.policy)  # a wrong name is refused before a long read
+    gc.disable()  # nearly all that is made lives to the end, and collecting would take a third
+    peaks_mib = read_peaks(question.usage) if question.usage else None
+    dump = read_dump(question.files)
+    snapshot = build(dump, new_nodes(question.nodes, [*dump.nodes, *dump.trace.nodes]), question.scale)
+    del dump
+    gc.freeze()
+    gc.enable()
+    drain(snapshot, question.drain)
+
+    def run(on: Snapshot, policy: str) -> Json:
+        if question.replay:
+            return {"replay": replay(on, policy, progress(policy))}
+        place_waiting(on, policy, preempt=question.preempt, progress=progress(policy))
+        return {}
+
+    rows = {}
+    for name in policy_names() if question.compare else ():
+        if name != question.policy:
+            other = snapshot.fork()
+            extras = run(other, name)
+            rows[name] = _row(name, summarise(other), extras)
+    extras = run(snapshot, question.policy)
+    if question.repack or peaks_mib:
+        extras["repack"] = repack(snapshot, peaks_mib, question.headroom_percent)
+    report = document(snapshot) | {"policy": question.policy} | extras
+    if question.compare:
+        rows[question.policy] = _row(question.policy, report["summary"], extras)
+        report["comparison"] = [rows[name] for name in policy_names()]
+    return report
+
+
+def _row(policy: str, summary: Json, extras: Json) -> Json:
+    kept = ("placed", "pending", "bookedGpus", "strandedGpus", "emptyGpus")
+    waits = {"meanWaitSeconds": extras["replay"]["waitSeconds"]["mean"]} if "replay" in extras else {}
+    return {"policy": policy, **{key: summary[key] for key in kept}, **waits}
