@@ -34,12 +34,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        try:
-            module = importlib.import_module(f"gpuctl.cli.{_MODULES[cmd_name]}")
-        except ModuleNotFoundError as error:
-            if error.name != f"gpuctl.cli.{_MODULES[cmd_name]}":
-                raise
-            return None
+        module = importlib.import_module(f"gpuctl.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 

@@ -19,11 +19,14 @@ class Settings(Struct, frozen=True, kw_only=True, rename="camel"):
     """A group of settings. `__post_init__` may raise `InputError` about a combination."""
 
 
-class ClusterSettings(Settings, frozen=True, kw_only=True):
+class AccessSettings(Settings, frozen=True, kw_only=True):
     kubeconfig: Annotated[
         str, Meta(description="Kubeconfig file; else KUBECONFIG, ~/.kube/config, in-cluster.")
     ] = ""
     context: Annotated[str, Meta(description="Kubeconfig context; else the current one.")] = ""
+
+
+class ClusterSettings(AccessSettings, frozen=True, kw_only=True):
     namespace: Annotated[
         str,
         Meta(

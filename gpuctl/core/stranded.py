@@ -69,7 +69,9 @@ def _by_system(table: Table) -> Iterator[tuple[Rows, str]]:
             yield Rows(table, index), system
 
 
-def _reach(rows: Rows, ask: Ask, shape: Shape, rules: Constraints | None, needs: set[HostNeeds]) -> Ints:
+def _reach(
+    rows: Rows, ask: Ask, shape: Shape, rules: Constraints | None, needs: set[HostNeeds]
+) -> Ints:
     sieve = Sieve.of(rows.table, ask, shape.cards)
 
     def enough(cards: Bools) -> Bools:

@@ -16,3 +16,10 @@ TRANSLATE_LABEL = f"{names.PREFIX}translate"
 """`true` on a Namespace: rewrite pods that were written for other GPU systems."""
 SEE_GPUS_LABEL = f"{names.PREFIX}see-gpus"
 """`true` on a Namespace: do not hide the cards from containers that ask for none."""
+
+
+def labels_of(component: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "gpuctl", "app.kubernetes.io/component": component}
+
+
+AGENT_LABELS = labels_of("agent")

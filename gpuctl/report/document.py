@@ -51,7 +51,9 @@ def _listed(snapshot: Snapshot) -> list[Entry]:
 
 
 def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
-    return stranded.causes(snapshot.ledger, (e.request for e in snapshot.entries.values() if e.request))
+    return stranded.causes(
+        snapshot.ledger, (e.request for e in snapshot.entries.values() if e.request)
+    )
 
 
 def _stranded_share(books: NodeBooks, card: Card, cause: str) -> float:
@@ -213,18 +215,22 @@ def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
         for name, amounts in {
             "wholeCards": [(a.role, a.count * a.exclusive) for a in asks],
             "slices": [(a.role, a.count * bool(a.mig)) for a in asks],
-            "shareMemoryMiB": [(a.role, a.count * (a.memory_mib or 0) * (not a.exclusive)) for a in asks],
+            "shareMemoryMiB": [
+                (a.role, a.count * (a.memory_mib or 0) * (not a.exclusive)) for a in asks
+            ],
             "shareCompute": [(a.role, a.count * (a.compute % FULL_COMPUTE)) for a in asks],
         }.items():
             total[name] += peak(amounts)
     return [{"name": name, **totals[name]} for name in sorted(totals)]
 
 
-def encode_move(ledger: Ledger, move: Move) -> Json:
-    def where(booking: Booking) -> Json:
-        node = ledger.node(booking.node)
-        indexes = {card.uuid: card.index for card in node.cards} if node else {}
-        held = sorted({indexes[g.uuid] for g in booking.grants if g.uuid in indexes})
-        return {"node": booking.node, "gpus": held}
+def encode_place(ledger: Ledger, booking: Booking) -> Json:
+    node = ledger.node(booking.node)
+    indexes = {card.uuid: card.index for card in node.cards} if node else {}
+    held = sorted({indexes[grant.uuid] for grant in booking.grants if grant.uuid in indexes})
+    return {"node": booking.node, "gpus": held}
 
-    return {"pod": move.before.key, "from": where(move.before), "to": where(move.after)}
+
+def encode_move(ledger: Ledger, move: Move) -> Json:
+    before, after = encode_place(ledger, move.before), encode_place(ledger, move.after)
+    return {"pod": move.before.key, "from": before, "to": after}

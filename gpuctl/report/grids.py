@@ -47,7 +47,10 @@ def by_pod(report: Json) -> Grid:
             pod["name"],
             pod["state"],
             phrases.pod_place(pod),
-            *(total(pod, key) for key in ("memoryMiB", "measuredMemoryMiB", "compute", "utilization")),
+            *(
+                total(pod, key)
+                for key in ("memoryMiB", "measuredMemoryMiB", "compute", "utilization")
+            ),
         )
         for pod in report["pods"]
     ]

@@ -47,7 +47,9 @@ def _body(report: Json) -> Iterator[str]:
 def _map(report: Json) -> Iterator[str]:
     yield '<h2>Cards</h2><div class="tools"><input id="filter" type="search" '
     yield 'placeholder="Filter by node, model or pod" aria-label="Filter by node, model or pod">'
-    yield from (f'<span><i class="key {kind}"></i>{label}</span>' for kind, label in _LEGEND.items())
+    yield from (
+        f'<span><i class="key {kind}"></i>{label}</span>' for kind, label in _LEGEND.items()
+    )
     yield '</div><pre id="detail">Point at a card, or select it, to see its pods.</pre>'
     yield '<div id="map">'
     for node in filter(lambda each: each["devices"], report["nodes"]):

@@ -62,7 +62,9 @@ def findings(report: Json) -> list[str]:
     ]
     lines.append(f"Largest request that fits now: {', or '.join(filter(None, fits)) or 'none'}.")
     if repack := report.get("repack"):
-        sizing = f" after resizing {counted(len(repack['resized']), 'pod')}" * bool(repack["resized"])
+        sizing = f" after resizing {counted(len(repack['resized']), 'pod')}" * bool(
+            repack["resized"]
+        )
         lines.append(
             f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
             f"{counted(repack['cardsInUse'], 'card')} in use and "
@@ -99,5 +101,7 @@ def card_note(card: Json) -> str:
 
 
 def memory(card: Json) -> str:
-    used, size = (f"{n:,}" if n is not None else "?" for n in (card["usedMemoryMiB"], card["memoryMiB"]))
+    used, size = (
+        f"{n:,}" if n is not None else "?" for n in (card["usedMemoryMiB"], card["memoryMiB"])
+    )
     return f"{used}/{size}"

@@ -10,7 +10,9 @@ from gpuctl.text import printable
 def render(grid: Grid) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(name.lower().replace(" %", "_percent").replace(" ", "_") for name in grid.header)
+    writer.writerow(
+        name.lower().replace(" %", "_percent").replace(" ", "_") for name in grid.header
+    )
     writer.writerows(map(_inert, row) for row in grid.rows)
     return out.getvalue().removesuffix("\n")
 

@@ -108,7 +108,9 @@ def _about(node: Json) -> str:
     models = Counter(card["model"] or "unknown model" for card in node["devices"])
     facts = [f"{number} x {model}" for model, number in models.items()]
     facts += [f"served by {node['system']}"] if node["system"] not in (None, "gpuctl") else []
-    facts += [f"{node['freeCpuMilli'] / 1000:g} CPUs free"] if node["freeCpuMilli"] is not None else []
+    facts += (
+        [f"{node['freeCpuMilli'] / 1000:g} CPUs free"] if node["freeCpuMilli"] is not None else []
+    )
     return f"{node['name']}: {', '.join(filter(None, [*facts, node['unavailable']]))}"
 
 

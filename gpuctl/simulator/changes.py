@@ -23,7 +23,9 @@ def new_nodes(specs: Iterable[str], taken: Iterable[str]) -> Iterator[Node]:
         what, colon, count = spec.rpartition(":")
         if not colon or Path(spec).is_file():
             what, count = spec, "1"
-        total += int(count) if count.isascii() and count.isdigit() and len(count) < 9 else -total - 1
+        total += (
+            int(count) if count.isascii() and count.isdigit() and len(count) < 9 else -total - 1
+        )
         if not 0 <= total <= MAX_NEW_NODES:
             raise InputError(
                 f"--nodes {quoted(spec)}: write PRESET:COUNT, such as 8xh100:2, with at most "
@@ -61,5 +63,7 @@ def drain(snapshot: Snapshot, names: Iterable[str]) -> None:
         )
     if displaced:
         merged = (displaced | snapshot.entries).values()
-        ordered = sorted(merged, key=lambda entry: -(entry.request.priority if entry.request else 0))
+        ordered = sorted(
+            merged, key=lambda entry: -(entry.request.priority if entry.request else 0)
+        )
         snapshot.entries = {entry.uid: entry for entry in ordered}

@@ -37,7 +37,9 @@ def simulate(question: Question, progress: Callable[[str], Progress] = lambda _:
     gc.disable()  # nearly all that is made lives to the end, and collecting would take a third
     peaks_mib = read_peaks(question.usage) if question.usage else None
     dump = read_dump(question.files)
-    snapshot = build(dump, new_nodes(question.nodes, [*dump.nodes, *dump.trace.nodes]), question.scale)
+    snapshot = build(
+        dump, new_nodes(question.nodes, [*dump.nodes, *dump.trace.nodes]), question.scale
+    )
     del dump
     gc.freeze()
     gc.enable()
@@ -67,5 +69,7 @@ def simulate(question: Question, progress: Callable[[str], Progress] = lambda _:
 
 def _row(policy: str, summary: Json, extras: Json) -> Json:
     kept = ("placed", "pending", "bookedGpus", "strandedGpus", "emptyGpus")
-    waits = {"meanWaitSeconds": extras["replay"]["waitSeconds"]["mean"]} if "replay" in extras else {}
+    waits = (
+        {"meanWaitSeconds": extras["replay"]["waitSeconds"]["mean"]} if "replay" in extras else {}
+    )
     return {"policy": policy, **{key: summary[key] for key in kept}, **waits}

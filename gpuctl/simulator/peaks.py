@@ -50,7 +50,9 @@ def _mib(value: str, unit_bytes: int, place: str) -> int:
         try:
             amount_mib = float(value) * unit_bytes / quantity.MIB
         except ValueError:
-            amount_mib = quantity.rounded_up(value.replace(" ", "").removesuffix("B")) / quantity.MIB
+            amount_mib = (
+                quantity.rounded_up(value.replace(" ", "").removesuffix("B")) / quantity.MIB
+            )
     except InputError:
         amount_mib = math.nan
     if not 0 <= amount_mib <= _MOST_MIB:
@@ -70,7 +72,9 @@ def _csv(content: bytes, label: str) -> Iterator[tuple[str, int]]:
     unit_bytes = 1 if "bytes" in figures[0] else 2**30 if "gib" in figures[0] else quantity.MIB
     for line, cells in rows:
         if len(cells) < len(header) or any(cells[len(header) :]):
-            raise InputError(f"{label}, line {line}: {len(cells)} cells under {len(header)} columns; {_FORM}")
+            raise InputError(
+                f"{label}, line {line}: {len(cells)} cells under {len(header)} columns; {_FORM}"
+            )
         row = dict(zip(header, cells, strict=False))
         if row[figures[0]]:
             key = "/".join(filter(None, (row.get("namespace"), row[pod])))
@@ -97,4 +101,7 @@ def _prometheus(content: bytes, label: str) -> Iterator[tuple[str, int]]:
         unit_bytes = 1 if labels.get("__name__", "").endswith("_bytes") else quantity.MIB
         for _, value in [series.value] if series.value else series.values:
             if pod and value != "NaN":
-                yield "/".join(filter(None, (namespace, pod))), _mib(value, unit_bytes, f"{label}, {pod}")
+                yield (
+                    "/".join(filter(None, (namespace, pod))),
+                    _mib(value, unit_bytes, f"{label}, {pod}"),
+                )

@@ -37,7 +37,9 @@ def _preempt(queue: Queue, entry: Entry, evicted: list[Entry]) -> list[Entry]:
     def permitted(victims: Victims) -> bool:
         entries = [snapshot.entries[each.uid] for each in victims]
         pods = [(each.namespace, each.labels) for each in (*evicted, *entries)]
-        return all(each.state == BOUND for each in entries) and not violations(snapshot.budgets, pods)
+        return all(each.state == BOUND for each in entries) and not violations(
+            snapshot.budgets, pods
+        )
 
     policy = queue.policies.for_request(request)
     plan = plan_preemption(snapshot.ledger, request, policy, queue.candidates, permitted)

@@ -28,7 +28,11 @@ def repack(snapshot: Snapshot, peaks_mib: Mapping[str, int] | None, headroom_per
     packer.free_cards()
     cards_after = packer.cards_in_use()
     nodes_before, nodes_after = ({node for node, _ in each} for each in (cards_before, cards_after))
-    moves = packer.moves.values() if len(cards_after) + len(nodes_after) < len(cards_before) + len(nodes_before) else ()
+    moves = (
+        packer.moves.values()
+        if len(cards_after) + len(nodes_after) < len(cards_before) + len(nodes_before)
+        else ()
+    )
     return {
         "cardsInUse": len(cards_before),
         "cardsFreed": len(cards_before) - len(cards_after),
@@ -121,14 +125,20 @@ class _Packer:
 
     def _vacate(self, cards: Sequence[Card], most_opened: int) -> None:
         ledger = self._ledger
-        uids = dict.fromkeys(uid for node, uuid in cards for uid in ledger.books(node).use(uuid).charges)
+        uids = dict.fromkeys(
+            uid for node, uuid in cards for uid in ledger.books(node).use(uuid).charges
+        )
         if not uids or not uids.keys() <= self._requests.keys():
             return
         leaving = [booking for uid in uids if (booking := ledger.release(uid))]
-        fences = self._fence(set(cards) | {c for c in _cards(leaving) if not ledger.books(c[0]).use(c[1]).charges})
+        fences = self._fence(
+            set(cards) | {c for c in _cards(leaving) if not ledger.books(c[0]).use(c[1]).charges}
+        )
         moves = relocate(ledger, leaving, self._requests, self._policy, self._candidates)
         targets = _cards(move.after for move in moves or ())
-        opened = sum(ledger.books(node).use(uuid).charges.keys() <= uids.keys() for node, uuid in targets)
+        opened = sum(
+            ledger.books(node).use(uuid).charges.keys() <= uids.keys() for node, uuid in targets
+        )
         if moves is None or opened > most_opened:
             for uid in fences:
                 ledger.release(uid)

@@ -67,13 +67,19 @@ class _Run:
     def _retry(self, now_s: int, freed_node: str) -> None:
         """Oldest first. Pods of one shape fit or fail together, so only each line's head is tried."""
         books = self._queue.snapshot.ledger.books(freed_node)
-        heads = [(line[0].created_s, n, shape) for n, (shape, line) in enumerate(self._lines.items())]
+        heads = [
+            (line[0].created_s, n, shape) for n, (shape, line) in enumerate(self._lines.items())
+        ]
         heapq.heapify(heads)
         while heads and books.node:
             _, number, shape = heapq.heappop(heads)
             line = self._lines[shape]
             hopeless = books.cpu_milli + shape.host.cpu_milli > books.node.cpu_milli or any(
-                sum(books.use(card.uuid).compute_room(card) >= ask.compute for card in books.node.cards) < ask.count
+                sum(
+                    books.use(card.uuid).compute_room(card) >= ask.compute
+                    for card in books.node.cards
+                )
+                < ask.count
                 for ask in shape.asks
             )
             if hopeless or not self._queue.offer(line[0], first_time=False):

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
-from gpuctl.objects import names
+from gpuctl.objects import gpus, names
 from gpuctl.objects.dialects import instaslice
 from gpuctl.snapshot.documents import Item
 from gpuctl.snapshot.dump import Dump
@@ -15,7 +15,7 @@ _LIVE = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _INSTASLICE = f"{instaslice.GROUP}/v1alpha1"
 
 
-async def read_cluster(client: Client) -> Dump:
+async def read_cluster(client: Client, *, ledger: bool = False) -> Dump:
     """Only pods are required. Whatever else is missing or forbidden becomes a warning."""
     dump = Dump()
 
@@ -35,6 +35,7 @@ async def read_cluster(client: Client) -> Dump:
         optional(paths.gpunodes(), names.API_VERSION, "GpuNode"),
         optional(paths.gpupods(), names.API_VERSION, "GpuPod"),
         optional(f"/apis/{_INSTASLICE}/instaslices", _INSTASLICE, "Instaslice", quiet=True),
+        *([optional(f"/apis/{gpus.API_VERSION}/gpus", gpus.API_VERSION, "Gpu")] if ledger else []),
     )
     for raw in pods:
         dump.add(Item(paths.pods(), "v1", "Pod", raw))

@@ -67,7 +67,9 @@ class Snapshot:
 
     def fork(self) -> "Snapshot":
         entries = {uid: replace(entry) for uid, entry in self.entries.items()}
-        return replace(self, ledger=self.ledger.fork(), entries=entries, warnings=list(self.warnings))
+        return replace(
+            self, ledger=self.ledger.fork(), entries=entries, warnings=list(self.warnings)
+        )
 
     def candidates(self) -> list[str] | None:
         """The nodes that may take pods, in the form that `place` wants."""

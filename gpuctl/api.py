@@ -1,0 +1,42 @@
+"""What `gpuctl` exports."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from gpuctl.core.booking import Booking as Booking
+from gpuctl.core.booking import Placement as Placement
+from gpuctl.core.ledger import Ledger as Ledger
+from gpuctl.core.placement import place as place
+from gpuctl.core.policies import Offer as Offer
+from gpuctl.core.policies import Policy as Policy
+from gpuctl.core.policies import make_policy as make_policy
+from gpuctl.core.policies import register_policy as register_policy
+from gpuctl.core.refusal import Refused as Refused
+from gpuctl.core.request import Request as Request
+from gpuctl.core.wording import describe as describe
+from gpuctl.errors import InputError as InputError
+from gpuctl.objects.dialects import Context
+from gpuctl.objects.meta import typed
+from gpuctl.objects.pods import Pod
+from gpuctl.snapshot.build import build
+from gpuctl.snapshot.dump import Dump, read_dump
+from gpuctl.snapshot.requests import Requests
+
+
+def load(*paths: str | os.PathLike[str]) -> Ledger:
+    """The nodes and bound pods of whatever `gpuctl simulate` reads. Doubts become warnings."""
+    snapshot = build(read_dump(map(os.fspath, paths)))
+    for warning in snapshot.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return snapshot.ledger
+
+
+def read_request(pod: Mapping[str, Any]) -> Request:
+    """What a Pod, given as parsed JSON or YAML, asks for, in any dialect."""
+    parsed = typed(dict(pod), Pod, "the pod")
+    try:
+        return Requests(Dump(), Context()).read(parsed)
+    except InputError as error:
+        raise InputError(f"{parsed.key}: {error}") from error

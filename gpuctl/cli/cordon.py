@@ -1,0 +1,63 @@
+"""`gpuctl cordon`, `uncordon` and `drain`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from gpuctl.cli import output, sources
+from gpuctl.cli.options import settings_options
+from gpuctl.config.common import AccessSettings
+from gpuctl.text import printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_reason = click.option("--reason", default="", help="Why, for whoever looks next.")
+
+
+def _cards(command: F) -> F:
+    described = "A card's index or UUID. May be repeated; without it, all of the node's cards."
+    command = settings_options(AccessSettings)(command)
+    command = click.option("--gpu", "gpus", metavar="N", multiple=True, help=described)(command)
+    return click.argument("node")(command)
+
+
+def say(line: str) -> None:
+    output.show(printable(line))
+
+
+@click.command()
+@_reason
+@_cards
+def cordon(node: str, gpus: tuple[str, ...], reason: str, **flags: Any) -> None:
+    """Keep new pods off a card. Its tenants stay."""
+    from gpuctl.install.cordon import set_cordon
+
+    sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, reason, say))
+
+
+@click.command()
+@_cards
+def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
+    """Put a cordoned card back in service, and forget its fatal fault."""
+    from gpuctl.install.cordon import set_cordon
+
+    sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, None, say))
+
+
+@click.command()
+@_reason
+@click.option(
+    "--timeout",
+    "timeout_s",
+    metavar="SECONDS",
+    type=click.FloatRange(0, 86400),
+    default=300,
+    help="When to give up and exit 1.  [default: 300]",
+)
+@_cards
+def drain(node: str, gpus: tuple[str, ...], reason: str, timeout_s: float, **flags: Any) -> None:
+    """Cordon a card and evict its tenants, within their disruption budgets."""
+    from gpuctl.install.cordon import drain as empty
+
+    sources.on_cluster(flags, lambda client: empty(client, node, gpus, reason, timeout_s, say))

@@ -1,0 +1,41 @@
+"""`gpuctl explain`."""
+
+from typing import Any
+
+import click
+
+from gpuctl.cli import output, sources
+from gpuctl.cli.options import settings_options
+from gpuctl.cli.plugins import load_policy_plugins
+from gpuctl.config.common import AccessSettings
+
+
+@click.command()
+@click.argument("pod")
+@click.option("-n", "--namespace", help="The pod's namespace; or write NAMESPACE/POD.")
+@click.option("-o", "--output", "form", type=click.Choice(["text", "json"]), default="text")
+@click.option("--policy", metavar="NAME", help="The policy that serve runs with.")
+@sources.from_option
+@settings_options(AccessSettings)
+def explain(
+    pod: str,
+    namespace: str | None,
+    form: str,
+    policy: str | None,
+    files: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Say why a pod waits, who is in its way, and what would help."""
+    from gpuctl.diagnose import explain as diagnosis
+    from gpuctl.report import explanation
+    from gpuctl.snapshot.build import build
+
+    load_policy_plugins()
+    snapshot = build(sources.read(files, flags))
+    entry = diagnosis.find_pod(snapshot, pod, namespace)
+    answer = diagnosis.explain(snapshot, entry, sources.chosen_policy(policy, flags["config"]))
+    if form == "json":
+        output.show_json(answer)
+    else:
+        output.show(explanation.render(answer))
+    output.warn(snapshot.warnings)

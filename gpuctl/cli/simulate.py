@@ -1,0 +1,108 @@
+"""`gpuctl simulate`."""
+
+from typing import Any
+
+import click
+
+from gpuctl.cli import output
+from gpuctl.cli.plugins import load_policy_plugins
+from gpuctl.errors import InputError
+from gpuctl.text import quoted
+
+
+def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, int]:
+    sizes = {}
+    for value in values:
+        name, _equals, size = value.rpartition("=")
+        if not (name and size.isascii() and size.isdigit() and len(size) < 12):
+            raise click.BadParameter(f"{quoted(value)} is not WORKLOAD=N; write such as ml/chat=4")
+        sizes[name] = int(size)
+    return sizes
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, type=click.Path(allow_dash=True))
+@click.option(
+    "-o",
+    "--output",
+    "form",
+    type=click.Choice(["table", "wide", "json", "html"]),
+    default="table",
+    help="wide lists every card and pod, however many.",
+)
+@click.option("--policy", metavar="NAME", help="lookahead (the default), binpack, spread or fgd.")
+@click.option("--compare", is_flag=True, help="Show every policy side by side.")
+@click.option(
+    "--nodes",
+    metavar="PRESET:COUNT",
+    multiple=True,
+    help="Add machines: a preset, such as 8xh100:2, or a machine file.",
+)
+@click.option(
+    "--drain", metavar="NODE", multiple=True, help="Empty a node and place its pods again."
+)
+@click.option(
+    "--scale", metavar="WORKLOAD=N", multiple=True, callback=_sizes, help="Resize a workload."
+)
+@click.option(
+    "--preempt", is_flag=True, help="Show whom waiting pods of high priority would evict."
+)
+@click.option(
+    "--repack", is_flag=True, help="Show the cards and nodes that moving pods would free."
+)
+@click.option(
+    "--usage",
+    metavar="FILE",
+    type=click.Path(allow_dash=True),
+    help="Peak GPU memory by pod. Repack after sizing whole-card pods to it.",
+)
+@click.option(
+    "--headroom",
+    "headroom_percent",
+    metavar="PERCENT",
+    type=click.IntRange(0, 1000),
+    default=20,
+    help="Added to each peak of --usage.  [default: 20]",
+)
+@click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
+@click.option("--topology", metavar="NODE", help="Print only the links between this node's cards.")
+@click.option("--config", metavar="FILE", type=click.Path(), help="Settings file, for its policy.")
+def simulate(form: str, topology: str | None, config: str | None, **asked: Any) -> None:
+    """Rebuild the ledger from dumps, place what is waiting, and report.
+
+    A FILE is the output of `kubectl get nodes,gpunodes,pods -A -o json`, any other JSON or YAML of
+    nodes, pods and workloads, a trace CSV, a folder of these, or - for standard input.
+    """
+    from gpuctl.cli.sources import chosen_policy
+    from gpuctl.simulator import main
+
+    if not asked["files"] and not asked["nodes"]:
+        raise click.UsageError("Give a FILE, such as the output of `kubectl get pods -A -o json`.")
+    load_policy_plugins()
+    asked["policy"] = chosen_policy(asked["policy"], config)
+    report = main.simulate(
+        main.Question(**asked), lambda policy: lambda pods: output.with_progress(pods, policy)
+    )
+    if topology is not None and form not in ("json", "html"):
+        _show_topology(report, topology)
+    elif form == "json":
+        output.show_json(report)
+    elif form == "html":
+        from gpuctl.report import page
+
+        output.show_page(page.render(report))
+    else:
+        from gpuctl.report import terminal
+
+        output.show(terminal.render(report, everything=form == "wide"))
+    output.warn(report["warnings"], None if form == "wide" else 20)
+
+
+def _show_topology(report: dict[str, Any], name: str) -> None:
+    from gpuctl.report import grids, terminal
+
+    linked = {node["name"]: node for node in report["nodes"] if "links" in node}
+    if name not in linked:
+        fix = f"it has those of {', '.join(list(linked)[:8])}" if linked else "add its GpuNode"
+        raise InputError(f"--topology {quoted(name)}: the input has no links of that node; {fix}")
+    output.show("\n".join(terminal.table(grids.links(linked[name]))[1:]))

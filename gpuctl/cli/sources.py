@@ -1,0 +1,61 @@
+"""Where a command gets its cluster and its policy from."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from gpuctl.kube.client import Client
+    from gpuctl.snapshot.dump import Dump
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def from_option(command: F) -> F:
+    described = "Read this dump and not the cluster. May be repeated."
+    kind = click.Path(allow_dash=True)
+    return click.option(
+        "--from", "files", metavar="FILE", multiple=True, type=kind, help=described
+    )(command)
+
+
+def chosen_policy(flag: str | None, config: str | None) -> str:
+    """The schema is slow to load, so it is consulted only if there is a file to check."""
+    from gpuctl.core.policies import DEFAULT_POLICY
+
+    if config or os.environ.get("GPUCTL_CONFIG"):
+        from gpuctl.config.load import load
+        from gpuctl.config.serve import ServeSettings
+
+        flag = load(ServeSettings, {"config": config, "policy": flag}).policy
+    return flag or os.environ.get("GPUCTL_POLICY") or DEFAULT_POLICY
+
+
+def on_cluster(flags: Mapping[str, Any], work: Callable[["Client"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from gpuctl.config.common import AccessSettings
+    from gpuctl.config.load import load
+    from gpuctl.kube.access import find_access
+    from gpuctl.kube.client import Client
+
+    settings = load(AccessSettings, flags)
+
+    async def connected() -> T:
+        async with Client(find_access(settings.kubeconfig, settings.context)) as client:
+            return await work(client)
+
+    return asyncio.run(connected())
+
+
+def read(files: Sequence[str], flags: Mapping[str, Any], *, ledger: bool = False) -> "Dump":
+    if files:
+        from gpuctl.snapshot.dump import read_dump
+
+        return read_dump(files)
+    from gpuctl.snapshot.live import read_cluster
+
+    return on_cluster(flags, lambda client: read_cluster(client, ledger=ledger))

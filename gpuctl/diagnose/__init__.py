@@ -1,0 +1,1 @@
+"""`status`, `explain` and `audit`: questions about a cluster, live or dumped."""

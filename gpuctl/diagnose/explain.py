@@ -1,0 +1,105 @@
+"""`gpuctl explain`: why one pod waits, and what would help."""
+
+import difflib
+
+from gpuctl.core.booking import Booking, Placement
+from gpuctl.core.moves import make_room
+from gpuctl.core.placement import place
+from gpuctl.core.refusal import Refusal
+from gpuctl.diagnose.remedies import smaller_requests
+from gpuctl.errors import InputError
+from gpuctl.objects.meta import Json
+from gpuctl.report.document import VERSION, encode_move, encode_place
+from gpuctl.snapshot.model import BOUND, PENDING, Entry, Snapshot
+from gpuctl.snapshot.queue import Queue
+from gpuctl.text import quoted
+
+
+def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> Entry:
+    """`name` may be ``NAMESPACE/NAME``. Without a namespace, it must be unique."""
+    entries = snapshot.entries.values()
+    if "/" in name and not any(entry.key == name for entry in entries):
+        name = name.removeprefix("pod/").removeprefix("pods/")
+    wanted = f"{namespace}/{name}" if namespace and "/" not in name else name
+    found = {entry.key: entry for entry in entries if wanted in (entry.key, entry.name)}
+    if len(found) > 1:
+        raise InputError(
+            f"{quoted(name)} is ambiguous; write one of {', '.join(sorted(found)[:8])}"
+        )
+    if not found:
+        near = difflib.get_close_matches(
+            wanted, [e.key for e in entries if e.state != BOUND], 3, 0.5
+        )
+        fix = f"did you mean {' or '.join(near)}?" if near else "check its name and namespace"
+        raise InputError(f"there is no pod {quoted(wanted)} that waits or runs; {fix}")
+    return next(iter(found.values()))
+
+
+def explain(snapshot: Snapshot, entry: Entry, policy_name: str) -> Json:
+    """The pods that are ahead of it in the queue are placed first, as in `simulate`."""
+    answer: Json = {"nearest": None, "smaller": [], "moves": None, "where": None}
+    request, ledger = entry.request, snapshot.ledger
+    if entry.state == PENDING and request is not None:
+        queue = Queue(snapshot, policy_name)
+        for ahead in snapshot.waiting():
+            if ahead is entry:
+                break
+            queue.offer(ahead)
+        outcome, policy = queue.judge(entry), queue.policies.for_request(request)
+        if isinstance(outcome, Placement):
+            queue.book(entry, outcome)
+        elif outcome.nearest.node:
+            answer["nearest"] = _nearest(snapshot, outcome.nearest)
+            answer["smaller"] = list(
+                smaller_requests(
+                    ledger, request, lambda r: place(ledger, r, queue.candidates, policy)
+                )
+            )
+            movable = {u: e.request for u, e in snapshot.entries.items() if e.request and e.movable}
+            if outcome.nearest.code.eviction_could_help and (
+                plan := make_room(ledger, request, movable, policy, queue.candidates)
+            ):
+                answer["moves"] = [encode_move(ledger, move) for move in plan.moves]
+                answer["where"] = encode_place(ledger, Booking.of(request, plan.placement))
+    if booking := ledger.booking(entry.uid):
+        answer["where"] = encode_place(ledger, booking)
+    held = snapshot.gpupods.get(entry.uid)
+    return {
+        "version": VERSION,
+        "namespace": entry.namespace,
+        "name": entry.name,
+        "state": entry.state,
+        "code": entry.code,
+        "reason": entry.reason or (held.message if held else None) or None,
+        **answer,
+        "warnings": snapshot.warnings,
+    }
+
+
+def _nearest(snapshot: Snapshot, refusal: Refusal) -> Json:
+    books, card = snapshot.ledger.books(refusal.node), refusal.card
+    on_card = card is not None and not refusal.code.about_host
+    uses = [books.use(card.uuid)] if card and on_card else list(books.uses.values())
+    holders = []
+    for uid in dict.fromkeys(uid for use in uses for uid in use.charges):
+        charges = [use.charges[uid] for use in uses if uid in use.charges]
+        entry = snapshot.entries[uid]
+        holders.append(
+            {
+                "pod": entry.key,
+                "state": "terminating" if entry.terminating else entry.state,
+                "memoryMiB": sum(charge.memory_mib for charge in charges) or None,
+                "compute": sum(charge.compute for charge in charges),
+                "cpuMilli": books.bookings[uid].host.cpu_milli,
+            }
+        )
+    return {
+        "node": refusal.node,
+        "index": card.index if card and on_card else None,
+        "model": (card.model or None) if card and on_card else None,
+        "wanted": refusal.wanted,
+        "free": refusal.free,
+        "holders": sorted(holders, key=lambda each: each["pod"])
+        if refusal.code.eviction_could_help
+        else [],
+    }
