@@ -27,7 +27,7 @@ from gpuctl.snapshot.requests import Requests
 
 def load(*paths: str | os.PathLike[str]) -> Ledger:
     """The nodes and bound pods of whatever `gpuctl simulate` reads. Doubts become warnings."""
-    snapshot = build(read_dump(map(os.fspath, paths)))
+    snapshot = build(read_dump(os.fspath(path) for path in paths))
     for warning in snapshot.warnings:
         warnings.warn(warning, stacklevel=2)
     return snapshot.ledger

@@ -106,7 +106,7 @@ def _node(
     devices = []
     for card, cause in zip(node.cards, causes, strict=False):
         use, cause = books.use(card.uuid), _cause(books, card, cause)
-        device = {
+        device: Json = {
             "index": card.index,
             "uuid": _uuid(node.name, card.uuid),
             "model": card.model or None,

@@ -16,7 +16,7 @@ class Grid(NamedTuple):
 
 
 def by_card(report: Json) -> Grid:
-    rows = [
+    rows: list[tuple[Cell, ...]] = [
         (
             node["name"],
             card["index"],

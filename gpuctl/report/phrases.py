@@ -60,7 +60,7 @@ def findings(report: Json) -> list[str]:
         not best["wholeCards"] and best["compute"] and f"{best['compute']} compute",
         best["migProfile"] and f"a {best['migProfile']} slice",
     ]
-    lines.append(f"Largest request that fits now: {', or '.join(filter(None, fits)) or 'none'}.")
+    lines.append(f"Largest request that fits now: {', or '.join(x for x in fits if x) or 'none'}.")
     if repack := report.get("repack"):
         sizing = f" after resizing {counted(len(repack['resized']), 'pod')}" * bool(
             repack["resized"]
@@ -68,7 +68,8 @@ def findings(report: Json) -> list[str]:
         lines.append(
             f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
             f"{counted(repack['cardsInUse'], 'card')} in use and "
-            f"{counted(repack['nodesFreed'], 'node')}, with {counted(len(repack['moves']), 'move')}."
+            f"{counted(repack['nodesFreed'], 'node')}, "
+            f"with {counted(len(repack['moves']), 'move')}."
         )
     return lines
 

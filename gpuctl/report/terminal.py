@@ -125,10 +125,11 @@ def _card(card: Json, placed: set[str], mixed: bool) -> Iterator[str]:
         "measuredMemoryMiB" in card and f"{card['measuredMemoryMiB']:,} MiB in use",
         note,
     ]
-    words += [f"({', '.join(filter(None, remarks))})"] if any(remarks) else []
+    words += [f"({', '.join(x for x in remarks if x)})"] if any(remarks) else []
     margin = 6 + _BAR + 2 + len(figures) + 1
     first, *rest = wrap(" ".join(words), " " * margin, "") or [""]
-    yield f"  {card['index']:>3} {_bar(card['bookedShare'], colour)}{figures} {first[margin:]}".rstrip()
+    bar = _bar(card["bookedShare"], colour)
+    yield f"  {card['index']:>3} {bar}{figures} {first[margin:]}".rstrip()
     yield from rest
 
 

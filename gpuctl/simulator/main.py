@@ -60,7 +60,7 @@ def simulate(question: Question, progress: Callable[[str], Progress] = lambda _:
     extras = run(snapshot, question.policy)
     if question.repack or peaks_mib:
         extras["repack"] = repack(snapshot, peaks_mib, question.headroom_percent)
-    report = document(snapshot) | {"policy": question.policy} | extras
+    report: Json = document(snapshot) | {"policy": question.policy} | extras
     if question.compare:
         rows[question.policy] = _row(question.policy, report["summary"], extras)
         report["comparison"] = [rows[name] for name in policy_names()]

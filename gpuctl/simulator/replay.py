@@ -65,7 +65,7 @@ class _Run:
             self.steps.append((now_s, self._used / FULL_COMPUTE, self._waiting))
 
     def _retry(self, now_s: int, freed_node: str) -> None:
-        """Oldest first. Pods of one shape fit or fail together, so only each line's head is tried."""
+        """Oldest first. Pods of one shape fail together, so only each line's head is tried."""
         books = self._queue.snapshot.ledger.books(freed_node)
         heads = [
             (line[0].created_s, n, shape) for n, (shape, line) in enumerate(self._lines.items())
