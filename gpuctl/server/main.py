@@ -14,7 +14,6 @@ from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
 from gpuctl.kube.events import Events
 from gpuctl.objects.entries import encode_entries
-from gpuctl.server import secure
 from gpuctl.server.adoption import Adopter
 from gpuctl.server.binding import Binder
 from gpuctl.server.feed import Feed
@@ -24,6 +23,7 @@ from gpuctl.server.metrics import Metrics
 from gpuctl.server.preemptor import Preemptor
 from gpuctl.server.protocol import Extender
 from gpuctl.server.retries import Retries
+from gpuctl.server.secure.ports import serve_tls
 from gpuctl.server.view import ClusterView
 from gpuctl.serving.http import listening, probe_routes, split_address
 from gpuctl.serving.rounds import Rounds
@@ -51,7 +51,11 @@ async def main(settings: ServeSettings) -> None:
             preemptor.refused,
         ]
 
+        uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()
+
         def ready() -> str | None:
+            if uses_tls and not tls_open.is_set():
+                return "it has no certificate yet"
             # A standby is ready too: it answers the webhook, and a rollout waits for it.
             return None if settings.replica_name and view.synced else leadership.problem()
 
@@ -88,7 +92,8 @@ async def main(settings: ServeSettings) -> None:
         ):
             group.create_task(feed.run())
             group.create_task(leadership.run())
-            group.create_task(secure.run(settings, client, view, metrics.registry))
+            if uses_tls:
+                group.create_task(serve_tls(settings, client, view, metrics.registry, tls_open))
             for work in (tidy, wake, preempt):
                 group.create_task(rounds.repeat(work, _ROUND_S))
             group.create_task(rounds.repeat(adopt, _ROUND_S, hurried=True))

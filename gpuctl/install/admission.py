@@ -1,0 +1,159 @@
+"""How the API server is told to call gpuctl, and to protect what gpuctl writes."""
+
+import json
+from collections.abc import Iterator
+
+from gpuctl.install.options import Options, resource
+from gpuctl.install.workloads import USAGE_PORT, WEBHOOK_PORT
+from gpuctl.objects import installation, names, variables
+from gpuctl.objects.meta import Json
+
+_API = "admissionregistration.k8s.io/v1"
+_SYSTEM_NAMESPACES = ("kube-system", "gpu-operator", "nvidia-gpu-operator")
+
+
+def admission(options: Options) -> Iterator[Json]:
+    yield from _record_policy(options)
+    yield from _agent_policy(options)
+    yield _webhooks(options)
+    service = {"namespace": options.namespace, "name": installation.SERVICE, "port": USAGE_PORT}
+    yield resource(
+        "apiregistration.k8s.io/v1/APIService",
+        installation.USAGE_API_SERVICE,
+        "scheduler",
+        spec={
+            "group": installation.USAGE_GROUP,
+            "version": installation.USAGE_VERSION,
+            "service": service,
+            "groupPriorityMinimum": 100,
+            "versionPriority": 100,
+        },
+    )
+
+
+def _rule(operation: str, *resources: str, group: str = "") -> Json:
+    return {
+        "apiGroups": [group],
+        "apiVersions": ["*"],
+        "operations": [operation],
+        "resources": list(resources),
+    }
+
+
+def _starts_with(variable: str, prefixes: tuple[str, ...]) -> str:
+    return f"{json.dumps(list(prefixes))}.exists(p, {variable}.startsWith(p))"
+
+
+def _asks_for(prefixes: tuple[str, ...]) -> str:
+    named = " || ".join(
+        f"c.?resources.?{field}.orValue({{}}).exists(r, {_starts_with('r', prefixes)})"
+        for field in ("limits", "requests")
+    )
+    lists = "object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])"
+    return f"({lists}).exists(c, {named})"
+
+
+def _webhooks(options: Options) -> Json:
+    """Only a pod that needs gpuctl is held up by its outage."""
+
+    def outside(*namespaces: str) -> Json:
+        return {
+            "key": "kubernetes.io/metadata.name",
+            "operator": "NotIn",
+            "values": list(namespaces),
+        }
+
+    def hook(path: str, failure_policy: str, condition: str, *selectors: Json) -> Json:
+        service = {"namespace": options.namespace, "name": installation.SERVICE}
+        return {
+            "name": f"{path.strip('/')}.{names.GROUP}",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "failurePolicy": failure_policy,
+            "reinvocationPolicy": "IfNeeded",
+            "timeoutSeconds": 10 if failure_policy == "Fail" else 3,
+            "clientConfig": {"service": service | {"port": WEBHOOK_PORT, "path": path}},
+            "rules": [_rule("CREATE", "pods")],
+            "namespaceSelector": {"matchExpressions": [outside(options.namespace), *selectors]},
+            "matchConditions": [{"name": "concerned", "expression": condition}],
+        }
+
+    foreign = tuple(prefix for prefix in names.GPU_RESOURCE_PREFIXES if prefix != names.PREFIX)
+    annotated = "'alibabacloud.com/gpu-count' in object.metadata.?annotations.orValue({})"
+    opted_in = {"key": installation.TRANSLATE_LABEL, "operator": "In", "values": ["true"]}
+    hooks = [
+        hook(installation.TRANSLATE_PATH, "Fail", f"{_asks_for(foreign)} || {annotated}", opted_in),
+        hook(installation.ADMIT_PATH, "Fail", _asks_for((names.PREFIX,))),
+    ]
+    if options.hide_gpus:
+        guarded = {"key": installation.SEE_GPUS_LABEL, "operator": "NotIn", "values": ["true"]}
+        hooks.append(
+            hook(installation.HIDE_PATH, "Ignore", "true", guarded, outside(*_SYSTEM_NAMESPACES))
+        )
+    return resource(
+        f"{_API}/MutatingWebhookConfiguration", installation.WEBHOOKS, "scheduler", webhooks=hooks
+    )
+
+
+def _policy(name: str, rules: list[Json], condition: str, **body: object) -> Iterator[Json]:
+    spec = {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": rules},
+        "matchConditions": [{"name": "caller", "expression": condition}],
+        **body,
+    }
+    yield resource(f"{_API}/ValidatingAdmissionPolicy", name, "admission", spec=spec)
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    yield resource(f"{_API}/ValidatingAdmissionPolicyBinding", name, "admission", spec=binding)
+
+
+def _record_policy(options: Options) -> Iterator[Json]:
+    """A record in a new pod is harmless, because it cannot name that pod's UID."""
+    guarded = _starts_with("k", (names.ALLOCATION, *variables.PINS.values()))
+    annotations = "dyn({}).metadata.?annotations.orValue({{}})"
+    same = "k in variables.old && k in variables.new && variables.old[k] == variables.new[k]"
+    yield from _policy(
+        "gpuctl-records",
+        [
+            _rule("UPDATE", "pods", "pods/status"),
+            _rule("CREATE", "pods/binding", "bindings"),
+        ],
+        f"request.userInfo.username != '{options.user('scheduler')}'",
+        variables=[
+            {"name": "new", "expression": annotations.format("object")},
+            {
+                "name": "old",
+                "expression": f"oldObject == null ? {{}} : {annotations.format('oldObject')}",
+            },
+        ],
+        validations=[
+            {
+                "expression": " && ".join(
+                    f"variables.{side}.all(k, !{guarded} || ({same}))" for side in ("new", "old")
+                ),
+                "message": f"only gpuctl may change {names.ALLOCATION} and the device annotations",
+                "reason": "Forbidden",
+            }
+        ],
+    )
+
+
+def _agent_policy(options: Options) -> Iterator[Json]:
+    """RBAC cannot keep an agent to its own node, but its token names that node."""
+    own = "request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([])"
+    yield from _policy(
+        "gpuctl-agents",
+        [
+            _rule("UPDATE", "nodes/status"),
+            _rule("CREATE", "gpunodes", group=names.GROUP),
+            _rule("UPDATE", "gpunodes/status", group=names.GROUP),
+        ],
+        f"request.userInfo.username == '{options.user('agent')}'",
+        validations=[
+            {
+                "expression": f"object.metadata.name in {own}",
+                "message": "an agent may describe only its own node",
+                "reason": "Forbidden",
+            }
+        ],
+    )

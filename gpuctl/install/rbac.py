@@ -1,0 +1,128 @@
+"""What each program may do: exactly the calls that it makes."""
+
+from collections.abc import Iterator
+
+from gpuctl.install.options import Options, resource
+from gpuctl.objects import installation, names
+from gpuctl.objects.meta import Json
+
+TLS_SECRET = "gpuctl-tls"
+
+_RBAC = "rbac.authorization.k8s.io"
+_LEASES = "coordination.k8s.io"
+_READ = "get list watch"
+
+
+def _rule(group: str, resources: str, verbs: str, *only: str) -> Json:
+    rule = {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+    return rule | ({"resourceNames": list(only)} if only else {})
+
+
+def rbac(options: Options) -> Iterator[Json]:
+    events = _rule("", "events", "create")
+    yield from _account(
+        options,
+        "scheduler",
+        everywhere=[
+            events,
+            _rule("", "nodes", "list watch"),
+            _rule("", "pods", f"{_READ} patch"),
+            _rule("", "pods/binding pods/eviction", "create"),
+            _rule("policy", "poddisruptionbudgets", "list watch"),
+            _rule(names.GROUP, "gpunodes", "list watch"),
+            _rule(names.GROUP, "gpupods", "get"),
+            _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
+            _rule(
+                "admissionregistration.k8s.io",
+                "mutatingwebhookconfigurations",
+                f"{_READ} patch",
+                installation.WEBHOOKS,
+            ),
+            _rule(
+                "apiregistration.k8s.io",
+                "apiservices",
+                f"{_READ} patch",
+                installation.USAGE_API_SERVICE,
+            ),
+        ],
+        at_home=[
+            _rule(_LEASES, "leases", "create"),  # RBAC cannot limit a creation by name
+            _rule(_LEASES, "leases", "get update", names.SCHEDULER_LEASE),
+            _rule("", "secrets", "create"),
+            _rule("", "secrets", f"{_READ} update", TLS_SECRET),
+        ],
+    )
+    for role in ("system:kube-scheduler", "system:volume-scheduler"):
+        yield _binding(options, "scheduler", f"gpuctl-{role.removeprefix('system:')}", role)
+    reader = "extension-apiserver-authentication-reader"
+    yield _binding(options, "scheduler", "gpuctl-authentication-reader", reader, "kube-system")
+
+    yield from _account(
+        options,
+        "controller",
+        everywhere=[
+            events,
+            _rule("", "nodes", _READ),
+            _rule("", "pods", "get patch delete"),
+            _rule(names.GROUP, "gpunodes gpupods", "list watch delete"),
+            _rule(names.GROUP, "gpunodes/status", "patch"),
+        ],
+        at_home=[
+            _rule(_LEASES, "leases", "list watch create delete"),
+            _rule(_LEASES, "leases", "get update", names.CONTROLLER_LEASE),
+        ],
+    )
+    # Before 1.33, the kubelet's list of pods has no permission of its own.
+    kubelet = "nodes/pods" if options.release[0] >= 33 else "nodes/proxy"
+    yield from _account(
+        options,
+        "agent",
+        everywhere=[
+            events,
+            _rule("", "nodes", "list watch"),
+            _rule("", "nodes/status", "patch"),
+            _rule("", f"{kubelet} namespaces", "get"),
+            _rule("", "pods", _READ),
+            _rule("", "pods/eviction", "create"),
+            _rule(names.GROUP, "gpunodes", "list watch create"),
+            _rule(names.GROUP, "gpupods", f"{_READ} create delete"),
+            _rule(names.GROUP, "gpunodes/status gpupods/status", "patch"),
+        ],
+        at_home=[_rule(_LEASES, "leases", "create patch")],
+    )
+    viewer = [
+        _rule("", "nodes pods", "get list"),
+        _rule(names.GROUP, "gpunodes gpupods", _READ),
+        _rule(installation.USAGE_GROUP, "gpus", _READ),
+    ]
+    yield resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-viewer", "viewer", rules=viewer)
+
+
+def _account(
+    options: Options, component: str, everywhere: list[Json], at_home: list[Json]
+) -> Iterator[Json]:
+    name, namespace = f"gpuctl-{component}", options.namespace
+    yield resource("v1/ServiceAccount", name, component, namespace)
+    yield resource(f"{_RBAC}/v1/ClusterRole", name, component, rules=everywhere)
+    yield _binding(options, component, name, name)
+    yield resource(f"{_RBAC}/v1/Role", name, component, namespace, rules=at_home)
+    yield _binding(options, component, name, name, namespace)
+
+
+def _binding(
+    options: Options, component: str, name: str, role: str, namespace: str | None = None
+) -> Json:
+    kind = "Role" if namespace else "ClusterRole"
+    account = {
+        "kind": "ServiceAccount",
+        "name": f"gpuctl-{component}",
+        "namespace": options.namespace,
+    }
+    return resource(
+        f"{_RBAC}/v1/{kind}Binding",
+        name,
+        component,
+        namespace,
+        roleRef={"apiGroup": _RBAC, "kind": kind, "name": role},
+        subjects=[account],
+    )
