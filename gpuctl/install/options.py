@@ -28,7 +28,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.release[0] < OLDEST_MINOR:
             raise InputError(
-                f"--kubernetes-version is {self.kubernetes_version}; gpuctl needs 1.{OLDEST_MINOR} or later"
+                f"--kubernetes-version is {self.kubernetes_version}; "
+                f"gpuctl needs 1.{OLDEST_MINOR} or later"
             )
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace):
             raise InputError(

@@ -88,7 +88,7 @@ def _implied(ask: Ask, slice_mib: Mapping[str, int]) -> Iterator[tuple[str, str]
     yield names.GPU, str(ask.count)
     if ask.exclusive:
         yield names.COMPUTE, str(ask.compute * ask.count)
-    if ask.mig in slice_mib:
+    if ask.mig is not None and ask.mig in slice_mib:
         yield names.MEMORY, f"{slice_mib[ask.mig] * ask.count}Mi"
 
 

@@ -151,7 +151,8 @@ def _selector(request: web.Request, name: str) -> Selector:
             if parts is None or (key == "fieldSelector" and parts[1] not in _FIELDS):
                 raise ApiError(
                     400,
-                    f"{key} {quoted(term)} is not supported; use a label, {' or '.join(_FIELDS)}, with =",
+                    f"{key} {quoted(term)} is not supported; "
+                    f"use = with a label, {' or '.join(_FIELDS)}",
                 )
             path = _FIELDS[parts[1]] if key == "fieldSelector" else ("metadata", "labels", parts[1])
             rules.append((path, parts[2] != "!=", parts[3]))

@@ -1,0 +1,280 @@
+"""The generated manifests, running as pods under their own service accounts."""
+
+import base64
+import json
+import socket
+import ssl
+import subprocess
+
+import pytest
+import urllib3
+import yaml
+
+from gpuctl.kube import paths
+from tests.testbed import auditor
+from tests.testbed.cluster import ApiFailure
+from tests.testbed.installed import NAMESPACE, ROOT, executable, install, ready_pods
+from tests.testbed.specs import container, pod
+from tests.testbed.waiting import eventually
+from tests.testbed.world import on_node
+
+GPUS = "/apis/usage.gpuctl.io/v1alpha1/gpus"
+SERVE_USER = f"system:serviceaccount:{NAMESPACE}:gpuctl-scheduler"
+
+
+@pytest.fixture(scope="module")
+def installed(new_cluster, tmp_path_factory):
+    settings = tmp_path_factory.mktemp("install") / "settings.yaml"
+    settings.write_text("tlsLifetimeSeconds: 45\n")
+    cluster = new_cluster(kubelets=2)
+    install(cluster, "--emulate", "4xt4", "--hide-gpus", "--config", settings)
+    return cluster
+
+
+@pytest.fixture
+def cluster(installed):
+    yield installed
+    installed.delete(paths.pods("default"))
+
+
+def plain(name, limits=None, namespace="default", annotations=None, **fields):
+    """As its author wrote it, with no thought of gpuctl's scheduler."""
+    made = container(gpu=None, **fields) | {"resources": {"limits": limits or {}}}
+    spec = pod(name, made, namespace=namespace, annotations=annotations)
+    del spec["spec"]["schedulerName"]
+    return spec
+
+
+def served(cluster, name, namespace="default"):
+    devices = cluster.record(name, namespace)["containers"]["main"]
+    uuids = ",".join(device["uuid"] for device in devices)
+    assert cluster.output(name, namespace=namespace) == f"{uuids}/{devices[0]['memoryMiB']}"
+    return [(device["memoryMiB"], device["compute"]) for device in devices]
+
+
+def refusal(cluster, spec):
+    with pytest.raises(ApiFailure) as failure:
+        cluster.create_pod(spec)
+    return str(failure.value)
+
+
+def test_the_executable_needs_no_python(installed):
+    done = subprocess.run(
+        [executable(), "simulate", ROOT / "examples/pods.json", "-o", "html"],
+        env={},
+        capture_output=True,
+    )
+    assert b"<h1>" in done.stdout, done.stderr
+
+
+def test_memory_alone_is_enough_and_bad_requests_get_the_fix_32_50(cluster):
+    cluster.create_pod(plain("share", {"gpuctl.io/memory": "4Gi"}))
+    assert served(cluster, "share") == [(4096, 0)]
+    assert "as in 8Gi" in refusal(cluster, plain("bytes", {"gpuctl.io/memory": "8"}))
+    assert "write 1 to 100" in refusal(cluster, plain("much", {"gpuctl.io/compute": "150"}))
+    pinned = plain("pinned", {"gpuctl.io/gpu": "1"})
+    pinned["spec"]["nodeName"] = "node-1"
+    assert "nodeSelector" in refusal(cluster, pinned)
+
+
+def test_other_systems_pods_run_unchanged_where_the_namespace_opts_in(cluster):
+    cluster.add_namespace("legacy", {"gpuctl.io/translate": "true"})
+    hami = {"nvidia.com/gpu": "2", "nvidia.com/gpumem": "3000", "nvidia.com/gpucores": "30"}
+    spec = plain("hami", hami, "legacy", {"nvidia.com/use-gputype": "t4"})
+    spec["spec"]["schedulerName"] = "hami-scheduler"
+    cluster.create_pod(spec)
+    cluster.create_pod(plain("whole", {"nvidia.com/gpu": "1"}, "legacy"))
+    assert served(cluster, "hami", "legacy") == [(3000, 30)] * 2
+    assert served(cluster, "whole", "legacy") == [(14972, 100)]
+    untouched = cluster.create_pod(plain("elsewhere", {"nvidia.com/gpu": "1"}))
+    assert untouched["spec"]["schedulerName"] == "default-scheduler"
+    cluster.delete(paths.pods("legacy"))
+
+
+def test_a_quota_caps_gpu_memory_and_counts_whole_cards(cluster):
+    cluster.add_namespace("capped")
+    hard = {"requests.gpuctl.io/memory": "6Gi", "requests.gpuctl.io/compute": "99"}
+    quotas = paths.path("/api/v1", "resourcequotas", "capped")
+    cluster.post(quotas, {"metadata": {"name": "gpu"}, "spec": {"hard": hard}})
+    eventually(lambda: cluster.get(f"{quotas}/gpu")["status"].get("used"))
+    cluster.create_pod(plain("first", {"gpuctl.io/memory": "4Gi"}, "capped"))
+    assert "exceeded quota" in refusal(
+        cluster, plain("more", {"gpuctl.io/memory": "4Gi"}, "capped")
+    )
+    assert "exceeded quota" in refusal(cluster, plain("whole", {"gpuctl.io/gpu": "1"}, "capped"))
+    cluster.delete(paths.pods("capped"))
+
+
+def test_no_pod_chooses_its_own_devices_48_49(cluster):
+    everything = {"NVIDIA_VISIBLE_DEVICES": "all", "GPUCTL_MEMORY_MIB": "99999"}
+    maps = paths.path("/api/v1", "configmaps", "default")
+    cluster.post(maps, {"metadata": {"name": "all"}, "data": everything})
+    env = [{"name": name, "value": value} for name, value in everything.items()]
+    env_from = [{"configMapRef": {"name": "all"}}]
+    cluster.create_pod(plain("sly", {"gpuctl.io/memory": "1Gi"}, env=env, envFrom=env_from))
+    cluster.create_pod(plain("none", envFrom=env_from))
+    assert served(cluster, "sly") == [(1024, 0)]
+    assert cluster.output("none").startswith("void/")
+    assert "asks for no GPU" in refusal(cluster, plain("peek", env=env))
+
+    copy = cluster.pod("sly")
+    copy["metadata"] = {
+        "name": "copy",
+        "namespace": "default",
+        "annotations": copy["metadata"]["annotations"],
+    }
+    del copy["spec"]["nodeName"], copy["status"]
+    cluster.create_pod(copy)
+    assert served(cluster, "copy") == [(1024, 0)]
+
+    for path in ("", "/status"):
+        for key, value in (
+            (auditor.RECORD, "{}"),
+            (auditor.RECORD, None),
+            ("devices.gpuctl.io/main", "all"),
+        ):
+            with pytest.raises(ApiFailure, match="only gpuctl may change"):
+                cluster.patch(
+                    paths.pods("default", "sly") + path, {"metadata": {"annotations": {key: value}}}
+                )
+    cluster.patch(paths.pods("default", "sly"), {"metadata": {"annotations": {"mine": "yes"}}})
+
+
+def test_kubectl_shows_and_watches_the_cards(cluster):
+    watch = cluster.start("watch", [cluster.tools / "bin/kubectl", "get", "gpus", "-w"])
+    eventually(lambda: watch.log.count("Tesla T4") == 8)
+    cluster.create_pod(plain("seen", {"gpuctl.io/memory": "2Gi"}))
+    eventually(lambda: "2048/14972" in watch.log and "default/seen" in watch.log)
+    watch.kill()
+    assert "Tesla T4" in cluster.kubectl("get", "gpunodes").stdout
+    eventually(
+        lambda: (
+            cluster.kubectl("get", "gpupods").stdout.partition("node-")[2].split()[1:3]
+            == ["Holding", "2048"]
+        )
+    )
+    one = cluster.kubectl("get", "gpu", "node-1-gpu2", "-o", "json").stdout
+    assert json.loads(one)["spec"]["index"] == 2
+    assert len(cluster.items(f"{GPUS}?fieldSelector=spec.nodeName=node-2")) == 4
+    rows = cluster.gpuctl("status", "--by", "pod", "-o", "csv").stdout.splitlines()
+    assert rows[1].startswith("default,seen,bound,node-")
+
+
+def test_the_usage_api_refuses_the_unauthorised_and_the_forged(cluster):
+    assert "Forbidden" in cluster.kubectl("get", "gpus", "--as=ann", check=False).stderr
+    cluster.kubectl(
+        "create", "clusterrolebinding", "bo", "--clusterrole=gpuctl-viewer", "--user=bo"
+    )
+    eventually(lambda: "node-1-gpu0" in cluster.kubectl("get", "gpus", "--as=bo").stdout)
+
+    url = f"https://{ready_pods(cluster, 'scheduler')[0]['status']['podIP']}:9444{GPUS}"
+    admin = {"X-Remote-User": "admin", "X-Remote-Group": "system:masters"}
+
+    def status(certificate, headers):
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if certificate:
+            context.load_cert_chain(
+                *(cluster.state / f"pki/{certificate}.{end}" for end in ("crt", "key"))
+            )
+        with urllib3.PoolManager(ssl_context=context, cert_reqs="CERT_NONE", retries=False) as pool:
+            try:
+                return pool.request("GET", url, headers=headers).status
+            except (urllib3.exceptions.SSLError, urllib3.exceptions.ProtocolError):
+                return "no handshake"
+
+    with pytest.warns(urllib3.exceptions.InsecureRequestWarning):
+        assert status(None, admin) == 401
+        assert status("admin", admin) == "no handshake"
+        assert status("front-proxy-client", {"X-Remote-User": "ann"}) == 403
+        assert status("front-proxy-client", admin) == 200
+
+
+def test_the_certificate_rotates_without_a_restart(cluster):
+    replicas = ready_pods(cluster, "scheduler")
+
+    def certificates():
+        return {ssl.get_server_certificate((each["status"]["podIP"], 9443)) for each in replicas}
+
+    before = certificates()
+    eventually(lambda: certificates().isdisjoint(before), every_s=1)
+    secret = cluster.get(paths.path("/api/v1", "secrets", NAMESPACE, "gpuctl-tls"))
+    context = ssl.create_default_context(cadata=base64.b64decode(secret["data"]["ca.crt"]).decode())
+    with socket.create_connection((replicas[0]["status"]["podIP"], 9443)) as raw:
+        context.wrap_socket(raw, server_hostname=f"gpuctl.{NAMESPACE}.svc").close()
+    assert (
+        cluster.create_pod(plain("after", {"gpuctl.io/gpu": "1"}))["spec"]["schedulerName"]
+        == "gpuctl"
+    )
+    now = ready_pods(cluster, "scheduler")
+    assert [c["restartCount"] for each in now for c in each["status"]["containerStatuses"]] == [
+        0
+    ] * 4
+
+
+def test_audit_finds_a_planted_double_booking(cluster):
+    for name in ("one", "two"):
+        spec = plain(name, {"gpuctl.io/memory": "10Gi"})
+        spec["spec"] |= on_node(1)
+        cluster.create_pod(spec)
+        served(cluster, name)
+    eventually(lambda: cluster.gpuctl("audit").stderr == "")
+    record = cluster.record("two") | {"containers": cluster.record("one")["containers"]}
+    planted = f"{auditor.RECORD}={json.dumps(record)}"
+    cluster.kubectl("annotate", "pod", "two", planted, "--overwrite", f"--as={SERVE_USER}")
+    done = cluster.gpuctl("audit", "-o", "json", check=False)
+    assert done.returncode == 1
+    findings = {each["check"]: each["pods"] for each in json.loads(done.stdout)["findings"]}
+    assert findings["overbooked"] == ["default/one", "default/two"]
+    assert findings["hand-off"] == ["default/two"]
+
+
+def test_deleting_the_active_replica_loses_nothing(cluster):
+    examples = list(yaml.safe_load_all((ROOT / "examples/playground.yaml").read_text()))
+    cluster.kubectl("apply", "-f", ROOT / "examples/playground.yaml")
+    for number in range(4):
+        cluster.create_pod(plain(f"early-{number}", {"gpuctl.io/memory": "3Gi"}))
+    holder = cluster.get(paths.leases(NAMESPACE, "gpuctl-scheduler"))["spec"]["holderIdentity"]
+    cluster.delete(paths.pods(NAMESPACE, holder.partition("_")[0]), grace_s=5)
+    for number in range(4):
+        eventually(
+            lambda n=number: cluster.create_pod(plain(f"late-{n}", {"gpuctl.io/memory": "3Gi"}))
+        )
+    for name in [f"{when}-{number}" for when in ("early", "late") for number in range(4)]:
+        assert served(cluster, name) == [(3072, 0)]
+    assert all(cluster.record(each["metadata"]["name"]) for each in examples)
+    assert auditor.overbooked(cluster.items(paths.pods()), cluster.items(paths.gpunodes())) == []
+    eventually(lambda: cluster.gpuctl("audit").stderr == "")
+
+
+def test_a_node_is_released_once_its_pods_have_left(cluster):
+    spec = plain("tenant", {"gpuctl.io/memory": "1Gi"})
+    spec["spec"] |= on_node(2)
+    cluster.create_pod(spec)
+    served(cluster, "tenant")
+    blocked = cluster.gpuctl("node", "release", "node-2", "--dry-run", check=False)
+    assert (blocked.returncode, "default/tenant" in blocked.stdout) == (1, True)
+    assert "default/tenant evicted" in cluster.gpuctl("drain", "node-2").stdout
+    cluster.gpuctl("node", "release", "node-2")
+    assert cluster.find(paths.gpunodes("node-2")) is None
+    allocatable = cluster.get(paths.nodes("node-2"))["status"]["allocatable"]
+    assert "gpuctl.io/memory" not in allocatable
+    eventually(
+        lambda: (
+            cluster.get(paths.nodes("node-2"))["status"]["allocatable"].get("gpuctl.io/gpu", "0")
+            == "0"
+        )
+    )
+
+
+def test_an_outage_refuses_only_gpuctls_pods_52(cluster):
+    cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=0")
+    eventually(
+        lambda: "unavailable" in cluster.kubectl("get", "--raw", GPUS, check=False).stderr.lower()
+    )
+    assert "admit.gpuctl.io" in refusal(cluster, plain("gpu", {"gpuctl.io/gpu": "1"}))
+    cluster.create_pod(plain("cpu"))
+    assert "GPUs" in cluster.gpuctl("status").stdout
+    assert "serve's ledger" in cluster.gpuctl("audit").stderr
+    cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=1")
+    eventually(lambda: cluster.create_pod(plain("gpu", {"gpuctl.io/gpu": "1"})))
