@@ -8,8 +8,7 @@ from gpuctl.core import mig, topology
 from gpuctl.core.booking import Charge, Grant, charges
 from gpuctl.core.books import NodeBooks
 from gpuctl.core.inventory import Card, Node
-from gpuctl.core.ranking import size_of
-from gpuctl.core.request import Ask, Role
+from gpuctl.core.request import Ask, Role, size_of
 
 _SEARCH_STEPS = 20_000
 """Packing a pod's containers is NP-hard. Past this many trials the node counts as too tight."""

@@ -8,8 +8,8 @@ import numpy as np
 from gpuctl.core.assignment import Assigner, needs_search
 from gpuctl.core.booking import Placement
 from gpuctl.core.ledger import Ledger
-from gpuctl.core.policies import DEFAULT_POLICY, Policy, make_policy
-from gpuctl.core.ranking import Ranking, make_offer, price_cards
+from gpuctl.core.policies import DEFAULT_POLICY, Offer, Policy, make_policy
+from gpuctl.core.ranking import Ranking, price
 from gpuctl.core.refusal import Code, Refusal, Refused
 from gpuctl.core.request import Request
 from gpuctl.core.screen import Rows, Sieve
@@ -94,7 +94,7 @@ def _on_node(
         rows = Rows(table, np.array([row]))
         sieves = [Sieve.of(table, ask, shape.cards) for ask in asks]
         costs = [
-            price_cards(policy, make_offer(rows, shape, sieve), sieve.fitting(rows))[0].tolist()
+            price(policy, Offer(rows, shape, sieve, sieve.fitting(rows)))[0][0].tolist()
             for sieve in sieves
         ]
     assigner = Assigner(books, node, packs=policy.packs, nvlink=shape.cards.nvlink)

@@ -12,9 +12,8 @@ from gpuctl.core.inventory import FULL_COMPUTE, Card
 from gpuctl.core.ledger import Ledger
 from gpuctl.core.placement import place
 from gpuctl.core.policies import Policy
-from gpuctl.core.ranking import leading
 from gpuctl.core.refusal import Code
-from gpuctl.core.request import Ask, Request
+from gpuctl.core.request import Ask, Request, leading
 from gpuctl.core.screen import judge
 from gpuctl.core.table import Kind
 

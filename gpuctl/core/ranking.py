@@ -11,7 +11,7 @@ from gpuctl.core.fit import Constraints
 from gpuctl.core.inventory import FULL_COMPUTE
 from gpuctl.core.policies import Offer, Policy
 from gpuctl.core.refusal import Code
-from gpuctl.core.request import Ask, Request, Shape
+from gpuctl.core.request import Ask, Request, Shape, leading
 from gpuctl.core.screen import Rows, Sieve
 from gpuctl.core.table import Bools, Floats, Ints, Table, map_distinct
 
@@ -32,6 +32,7 @@ class Ranking:
 
     @staticmethod
     def of(table: Table, request: Request, policy: Policy) -> "Ranking":
+        policy.prepare()
         key = (request.shape, request.constraints, policy)
         ranking = table.derived(key, lambda: Ranking(table, *key))
         ranking._refresh()
@@ -55,15 +56,18 @@ class Ranking:
         self.costs[row] = np.inf
 
     def _refresh(self) -> None:
-        table = self._table
-        if self._epoch != self._policy.epoch:
-            self._epoch, self._version = self._policy.epoch, 0
-        if self._version != table.version:
-            stale = (table.stamps > self._version).nonzero()[0]
-            if len(stale):
-                for rows, asks in screen.by_meaning(table, stale, self._shape):
-                    self.costs[rows.index] = self._price(rows, asks)
-            self._version = table.version
+        table, epoch = self._table, self._policy.epoch
+        if self._version == table.version and self._epoch == epoch:
+            return
+        # Where the pod did not fit, only a gain of room can change that.
+        stale = self.costs < np.inf
+        if self._epoch == epoch:
+            stale &= table.stamps > self._version
+        if table.last_gain > self._version:
+            stale |= table.gain_stamps > self._version
+        self._version, self._epoch = table.version, epoch
+        for rows, asks in screen.by_meaning(table, stale.nonzero()[0], self._shape):
+            self.costs[rows.index] = self._price(rows, asks)
 
     def _price(self, rows: Rows, asks: tuple[Ask, ...]) -> Floats:
         shape = self._shape
@@ -75,8 +79,7 @@ class Ranking:
         if self._rules is not None:
             fits &= screen.constraint_codes(rows.table, self._rules)[rows.index] == Code.FITS
         if not asks:
-            offer = Offer(rows, shape, None, np.zeros_like(rows.cards[:, fields.KIND]))
-            return np.where(fits, np.fmin(self._policy.node_costs(offer), _LARGEST_COST), np.inf)
+            return np.where(fits, price(self._policy, Offer(rows, shape))[1], np.inf)
 
         lead = leading(asks)
         for ask in asks:
@@ -95,13 +98,13 @@ class Ranking:
         return np.where(fits, costs, np.inf)
 
     def _price_lead(self, rows: Rows, sieve: Sieve, usable: Bools) -> Floats:
-        offer = make_offer(rows, self._shape, sieve)
-        cards = self.card_costs[rows.index] = price_cards(self._policy, offer, usable)
+        cards, nodes = price(self._policy, Offer(rows, self._shape, sieve, usable))
+        self.card_costs[rows.index] = cards
         count = sieve.least_cards
         if count > cards.shape[1]:
             return np.full(len(cards), np.inf)
         cheapest = cards.min(axis=1) if count == 1 else np.sort(cards)[:, :count].sum(axis=1)
-        costs: Floats = cheapest + np.fmin(self._policy.node_costs(offer), _LARGEST_COST)
+        costs: Floats = cheapest + nodes
         return costs
 
     def _tiers(self, rows: Rows, sieve: Sieve, usable: Bools, linkage: Ints | None) -> Ints | None:
@@ -129,24 +132,15 @@ class Ranking:
         if self.tiers is None:
             self.tiers = np.zeros(len(self.costs), np.int64)
             # Rows priced before any node had links were unlinked, and so may belong in a tier.
-            if len(rows.index) < len(rows.table.rows) and self._version:
-                self._version = 0
+            if (self.costs < np.inf).any():
+                self._epoch -= 1
                 self._refresh()
         self.tiers[rows.index] = tiers
 
 
-def leading(asks: tuple[Ask, ...]) -> Ask:
-    """The container by which a pod is priced: its largest."""
-    return asks[0] if len(asks) == 1 else max(asks, key=size_of)
-
-
-def size_of(ask: Ask) -> tuple[int, int, int]:
-    return ask.count * ask.exclusive, ask.memory_on(1 << 15) * ask.count, ask.compute
-
-
-def make_offer(rows: Rows, shape: Shape, sieve: Sieve) -> Offer:
-    return Offer(rows, shape, sieve.ask, sieve.wanted_mib[rows.cards[:, fields.KIND]])
-
-
-def price_cards(policy: Policy, offer: Offer, usable: Bools) -> Floats:
-    return np.where(usable, np.fmin(policy.card_costs(offer), _LARGEST_COST), np.inf)
+def price(policy: Policy, offer: Offer) -> tuple[Floats, Floats]:
+    """By card, infinite where the ask does not fit, and by node."""
+    cards, nodes = policy.prices(offer)
+    if offer.ask is not None:
+        cards = np.where(offer.usable, np.fmin(cards, _LARGEST_COST), np.inf)
+    return cards, np.fmin(nodes, _LARGEST_COST)

@@ -129,3 +129,12 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+def leading(asks: tuple[Ask, ...]) -> Ask:
+    """The container by which a pod is priced: its largest."""
+    return asks[0] if len(asks) == 1 else max(asks, key=size_of)
+
+
+def size_of(ask: Ask) -> tuple[int, int, int]:
+    return ask.count * ask.exclusive, ask.memory_on(1 << 15) * ask.count, ask.compute

@@ -4,6 +4,7 @@ For a pod with one GPU container on distinct cards the answer is exact. For any 
 necessary condition, and `gpuctl.core.assignment` has the last word.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +16,15 @@ from gpuctl.core.booking import peak
 from gpuctl.core.inventory import UNLIMITED
 from gpuctl.core.refusal import Code
 from gpuctl.core.request import Ask, CardFilter, HostNeeds, Role, Shape
-from gpuctl.core.table import Bools, Ints, Kind, Table, map_distinct
+from gpuctl.core.table import (
+    EMPTY_LEVEL,
+    LEVELS_PER_COMPUTE,
+    Bools,
+    Ints,
+    Kind,
+    Table,
+    map_distinct,
+)
 
 NO_PLACE = -1
 _BATCH_ROWS = 1024  # keeps the arrays of one step in the processor's cache
@@ -73,6 +82,18 @@ def judge(kind: Kind, ask: Ask, accepted: CardFilter) -> tuple[Code, int]:
     return Code.FITS if kind.in_service else Code.UNHEALTHY, wanted_mib
 
 
+@functools.lru_cache(maxsize=16_384)
+def level_on(kind: Kind, ask: Ask, accepted: CardFilter) -> int:
+    """The levels that the ask takes of such a card; 0 if it cannot use it, or books no amount."""
+    code, wanted_mib = judge(kind, ask, accepted)
+    if code != Code.FITS:
+        return 0
+    by_memory = -(-wanted_mib * EMPTY_LEVEL // kind.memory_mib) if kind.memory_mib else 0
+    if ask.memory_mib is None and ask.mig is None:
+        by_memory = ask.memory_percent * LEVELS_PER_COMPUTE
+    return min(max(by_memory, ask.compute * LEVELS_PER_COMPUTE), EMPTY_LEVEL)
+
+
 class Sieve:
     """One ask, judged against each kind of card in a table."""
 
@@ -80,7 +101,7 @@ class Sieve:
         self.ask = ask
         self.accepted = accepted
         self.least_cards = ask.count if ask.distinct and ask.mig is None else 1
-        self.codes = self.wanted_mib = self._bar_mib = np.zeros(0, np.int64)
+        self.codes = self.wanted_mib = self.levels = self._bar_mib = np.zeros(0, np.int64)
 
     @staticmethod
     def of(table: Table, ask: Ask, accepted: CardFilter) -> "Sieve":
@@ -88,6 +109,7 @@ class Sieve:
         if len(sieve.codes) != len(table.kinds.values):
             verdicts = [judge(kind, ask, accepted) for kind in table.kinds.values[1:]]
             sieve.codes, sieve.wanted_mib = np.array([(Code.TOO_FEW_CARDS, 0), *verdicts]).T
+            sieve.levels = np.array([level_on(kind, ask, accepted) for kind in table.kinds.values])
             sieve._bar_mib = np.where(sieve.codes == Code.FITS, sieve.wanted_mib, UNLIMITED)
         return sieve
 

@@ -146,6 +146,14 @@ class Table:
             self._derived.move_to_end(key)
         return value
 
+    def current(self, key: Hashable, epoch: int, make: Callable[[], T]) -> T:
+        """Like `derived`, but made again for each epoch and whenever a new kind of card appears."""
+        made: dict[tuple[int, int], T] = self.derived(key, dict)
+        if (stamp := (epoch, len(self.kinds.values))) not in made:
+            made.clear()
+            made[stamp] = make()
+        return made[stamp]
+
     def _card(self, card: Card, kind: int, books: NodeBooks, closed: int) -> tuple[int, ...]:
         use, size_mib = books.use(card.uuid), card.memory_mib
         layout = 0

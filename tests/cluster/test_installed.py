@@ -186,8 +186,8 @@ def test_the_usage_api_refuses_the_unauthorised_and_the_forged(cluster):
     with pytest.warns(urllib3.exceptions.InsecureRequestWarning):
         assert status(None, admin) == 401
         assert status("admin", admin) == "no handshake"
-        assert status("front-proxy-client", {"X-Remote-User": "ann"}) == 403
-        assert status("front-proxy-client", admin) == 200
+        assert status("front-proxy", {"X-Remote-User": "ann"}) == 403
+        assert status("front-proxy", admin) == 200
 
 
 def test_the_certificate_rotates_without_a_restart(cluster):

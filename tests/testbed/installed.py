@@ -36,7 +36,7 @@ def executable():
 
 
 def write_image(archive):
-    """No Python is in it: only the executable, the C library and, to spare a second image, kube-scheduler."""
+    """The executable, the C library and, to spare a second image, kube-scheduler. No Python."""
     program = executable()
     needed = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", program], text=True))
     folder = next(Path(path).parent for path in needed if path.endswith("libc.so.6"))

@@ -7,12 +7,14 @@ import numpy as np
 
 from gpuctl.core import table as fields
 from gpuctl.core.request import Request
-from gpuctl.core.table import Floats, Ints
+from gpuctl.core.table import Bools, Floats, Ints
 
 if TYPE_CHECKING:
     from gpuctl.core.ledger import Ledger
-    from gpuctl.core.request import Ask, Shape
-    from gpuctl.core.screen import Rows
+    from gpuctl.core.request import Shape
+    from gpuctl.core.screen import Rows, Sieve
+
+_NONE: Bools = np.zeros((0, 0), np.bool_)
 
 
 class Offer:
@@ -22,13 +24,26 @@ class Offer:
     out of service has nothing free.
     """
 
-    __slots__ = ("ask", "rows", "shape", "wanted_memory_mib")
+    __slots__ = ("_sieve", "ask", "rows", "shape", "usable")
 
-    def __init__(self, rows: "Rows", shape: "Shape", ask: "Ask | None", wanted_mib: Ints) -> None:
-        self.rows = rows
-        self.shape = shape
-        self.ask = ask  # the container being priced; None for a pod that needs no GPU
-        self.wanted_memory_mib = wanted_mib  # of each card
+    def __init__(
+        self, rows: "Rows", shape: "Shape", sieve: "Sieve | None" = None, usable: Bools = _NONE
+    ) -> None:
+        self.rows, self.shape, self._sieve = rows, shape, sieve
+        self.ask = sieve.ask if sieve else None  # the container being priced, if it needs a GPU
+        self.usable = usable  # the cards where it fits
+
+    @property
+    def wanted_memory_mib(self) -> Ints:
+        kinds = self.rows.cards[:, fields.KIND]
+        return self._sieve.wanted_mib.take(kinds) if self._sieve else np.zeros_like(kinds)
+
+    @property
+    def wanted_levels(self) -> Ints:
+        """Internal, and indexed ``[card, node]``."""
+        assert self._sieve is not None
+        levels: Ints = self._sieve.levels.take(self.rows.by_card[fields.KIND])
+        return levels
 
     @property
     def wanted_compute(self) -> int:
@@ -86,6 +101,13 @@ class Policy:
     def node_costs(self, offer: Offer) -> Floats:
         """The price of putting the pod on each node, ``[node]``."""
         return np.zeros(len(offer.memory_mib))
+
+    def prices(self, offer: Offer) -> tuple[Floats, Floats]:
+        """Both of the above. A policy whose two prices share their work overrides this instead."""
+        return self.card_costs(offer) if offer.ask else np.zeros(0), self.node_costs(offer)
+
+    def prepare(self) -> None:
+        """Called before each decision: the moment to change `epoch`."""
 
     def observe(self, ledger: "Ledger", request: Request) -> None:
         """Learn from a pod. Called once for each pod, bound or waiting, before it is placed."""

@@ -1,7 +1,145 @@
-"""The default policy."""
+"""The default policy: the place that leaves the least GPU stranded, if pods come as they have."""
 
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gpuctl.core import table as fields
+from gpuctl.core.ledger import Ledger
+from gpuctl.core.policies import filling, forecast
+from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.binpack import Binpack
+from gpuctl.core.policies.demand import History
+from gpuctl.core.policies.forecast import Forecast, Weights
+from gpuctl.core.policies.usable import LEVELS, MOST_EMPTIES, usable_tables
+from gpuctl.core.request import Request
+from gpuctl.core.table import EMPTY_LEVEL, Floats, Kind, Table
+
+_CARDS_PER_REFRESH = 12  # a refresh prices every node again, so a large cluster has fewer
+_SIZES_EVERY = 4  # refreshes
+_GRID_OFFSETS = np.array([0, filling.GPU_STEPS * filling.HOST_STEPS])[:, None, None]
 
 
-class Lookahead(Binpack):
+class _Tables(NamedTuple):
+    cards: Floats
+    """The cost of a card, by ``[kind, CPU rank, level]``."""
+    worth: Floats
+    """By ``[kind, level]``."""
+    groups: Floats
+    """The worth of a node's empty cards, by ``[kind, CPU rank, how many]``."""
+
+
+class Lookahead(Policy):
+    """Each state of a node has a cost, and a pod goes where it raises the cost least.
+
+    Learning takes tens of milliseconds, so it advances a step with each decision.
+    """
+
     name = "lookahead"
+    weights: ClassVar[Weights] = Weights()
+
+    def __init__(self) -> None:
+        self._history, self._ledger = History(), Ledger()
+        self._forecast: Forecast | None = None
+        self._by_kind: dict[Kind, _Tables] = {}
+        self._learning: Iterator[None] | None = None
+        self._refreshed_at = self._sized_at = self._due_at = 0
+
+    def observe(self, ledger: Ledger, request: Request) -> None:
+        self._ledger = ledger
+        self._history.add(request.shape)
+
+    def prepare(self) -> None:
+        seen = self._history.seen
+        if self._learning is None and seen <= self._due_at:
+            return
+        # At first, and after a restart's flood of pods, what is known is too stale to go on with.
+        at_once = seen <= 256 or seen > 4 * self._refreshed_at
+        if self._learning is None:
+            self._learning = self._learn(seen)
+        for _ in self._learning:
+            if not at_once:
+                return
+        self._learning = None
+
+    def _learn(self, seen: int) -> Iterator[None]:
+        table, counts = self._ledger.table(), dict(self._history.counts)
+        period = max(int(np.count_nonzero(table.cards[:, fields.KIND])) // _CARDS_PER_REFRESH, 8)
+        self._refreshed_at, self._due_at = seen, seen + min(seen, period) - 1
+        sizes = self._forecast.sizes if self._forecast else None
+        if sizes is None or seen >= self._sized_at + min(
+            self._sized_at, max(_SIZES_EVERY * period, 512)
+        ):
+            self._sized_at = seen
+            sizes = yield from forecast.learn_sizes(counts, table, self.weights)
+        learnt = yield from forecast.learn_scarcity(counts, table, sizes, self.weights)
+        by_kind = {}
+        for kind in list(table.kinds.values):
+            yield
+            by_kind[kind] = self._price_kind(learnt, kind)
+        self._forecast, self._by_kind = learnt, by_kind
+        self.epoch += 1
+
+    def _price_kind(self, learnt: Forecast, kind: Kind) -> _Tables:
+        levels = np.arange(LEVELS, dtype=np.float64)
+        worth = levels if kind.mig else learnt.sizes.worth.get(kind.memory_mib, levels)
+        cards, groups = usable_tables(learnt.demand, learnt.weights, learnt.cpu_steps, kind)
+        return _Tables(self.weights.waste * (levels - worth) - cards, worth, groups)
+
+    def _tables(self, learnt: Forecast, table: Table) -> _Tables:
+        """A fork of the ledger numbers its kinds in its own way."""
+        parts = [self._by_kind.get(k) or self._price_kind(learnt, k) for k in table.kinds.values]
+        return _Tables(*(np.stack(part).ravel() for part in zip(*parts, strict=True)))
+
+    def prices(self, offer: Offer) -> tuple[Floats, Floats]:
+        learnt, rows, ask, host = self._forecast, offer.rows, offer.ask, offer.shape.host
+        if learnt is None:
+            return Binpack().prices(offer)
+        table, sizes = rows.table, learnt.sizes
+        tables = table.current(self, self.epoch, lambda: self._tables(learnt, table))
+
+        # The first axis of these is before and after; `free` has CPU and memory in front of that.
+        kinds, levels = rows.by_card[fields.KIND], rows.by_card[fields.LEVEL]
+        needs = np.array([[[0], [host.cpu_milli]], [[0], [host.memory_bytes]]])
+        free = np.maximum(rows.hosts.T[fields.FREE_CPU : fields.FREE_BYTES + 1, None] - needs, 0)
+        ranks = learnt.cpu_steps.searchsorted(free[0], "right")
+        blocks = kinds * (len(learnt.cpu_steps) + 1) + ranks[:, None]
+        cells = blocks * LEVELS + levels
+        standing = tables.cards.take(cells)
+        costs = standing.sum(axis=1)
+        by_kind = kinds * LEVELS + levels
+        worths = tables.worth.take(by_kind)
+        gpu = worths.sum(axis=0) + np.zeros((2, 1))
+        empties = np.minimum(rows.hosts[:, fields.EMPTY_CARDS], MOST_EMPTIES) + np.zeros(
+            (2, 1), np.int64
+        )
+
+        card_costs = standing[1]
+        if ask is not None:
+            taken = np.minimum(offer.wanted_levels, levels)
+            card_costs = tables.cards.take(cells[1] - taken) - card_costs
+            card_costs += self.weights.tightness * (levels - taken)
+            # The node's own terms are worked out for the best card, as if the others were like it.
+            best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
+            best = best * len(best) + np.arange(len(best))
+            gpu[1] += ask.count * (
+                tables.worth.take(by_kind.take(best) - taken.take(best)) - worths.take(best)
+            )
+            empties[1] -= ask.count * (levels.take(best) == EMPTY_LEVEL)
+
+        costs -= tables.groups.take(blocks[:, 0] * (MOST_EMPTIES + 1) + np.maximum(empties, 0))
+        across = np.minimum(free / sizes.host_steps[:, None, None], filling.HOST_STEPS - 1e-6)
+        costs -= sizes.cpu_blocks.take(
+            (across[0] * (forecast.CPU_STEPS / filling.HOST_STEPS) + 1e-3).astype(np.int64)
+        )
+        down = np.minimum(np.maximum(gpu / sizes.gpu_step, 0), filling.GPU_STEPS - 1e-6)
+        row, column = down.astype(np.int64), across.astype(np.int64)
+        down -= row
+        across -= column
+        corner, below, right, both = sizes.leftover.take(
+            row * filling.HOST_STEPS + column + _GRID_OFFSETS, axis=1
+        )
+        leftover = corner + below * down + (right + both * down) * across
+        costs += leftover[0] + leftover[1]
+        return card_costs.T, costs[1] - costs[0] + 1e-6 * gpu[0]  # ties go to the fuller node

@@ -73,5 +73,6 @@ def _context(material: Material, client_cas: str) -> ssl.SSLContext:
         context.load_cert_chain(certificate, key, password=b"")  # never prompt for one
     if client_cas:
         context.load_verify_locations(cadata=client_cas)
+        context.verify_mode = ssl.CERT_OPTIONAL  # else the ssl module hides the checked subject
         context.client_cas = client_cas
     return context
