@@ -174,6 +174,8 @@ class _Agent:
         if node is None:
             raise RunError(f"there is no Node {self._settings.node_name}; check --node-name")
         disabled = set(gpunode.spec.get("disabledDevices") or ()) if gpunode else self._disabled
+        if disabled != self._disabled:
+            log.info("cordoned cards=%s", sorted(disabled))
         for uuid in self._disabled - disabled:
             self._cards.health.pardon(uuid)
         self._disabled = disabled
