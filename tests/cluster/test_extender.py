@@ -84,13 +84,13 @@ def test_a_burst_fills_every_card_and_the_rest_is_told_why(cluster, serve):
     add_nodes(cluster, serve, a=(4,), b=(4,))
     refused = serve.metric("gpuctl_binds_total", result="refused")
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(cluster.create_pod, (pod(f"burst-{n}", memory="5Gi") for n in range(25))))
-    eventually(lambda: len(bound_pods(cluster)) == 24)
-    (left,) = {f"burst-{n}" for n in range(25)} - {
+        list(pool.map(cluster.create_pod, (pod(f"burst-{n}", memory="6Gi") for n in range(17))))
+    eventually(lambda: len(bound_pods(cluster)) == 16)
+    (left,) = {f"burst-{n}" for n in range(17)} - {
         p["metadata"]["name"] for p in bound_pods(cluster)
     }
-    assert "has 1024 MiB free, 4096 MiB short" in why_waiting(cluster, left)
-    assert "4096 MiB short" in " ".join(cluster.gpuctl("explain", left).stdout.split())
+    assert "has 4096 MiB free, 2048 MiB short" in why_waiting(cluster, left)
+    assert "2048 MiB short" in " ".join(cluster.gpuctl("explain", left).stdout.split())
     assert serve.metric("gpuctl_binds_total", result="refused") == refused
 
 

@@ -1,4 +1,4 @@
-"""Replicas as the manifests arrange them: a kube-scheduler that campaigns, and a `serve` beside it."""
+"""Replicas as in the manifests: a kube-scheduler that campaigns, and a `serve` beside it."""
 
 import os
 import signal

@@ -38,6 +38,25 @@ _DISCOVERY: dict[str, Json] = {
         "resources": [_RESOURCE],
     },
 }
+# The API server builds what kubectl knows of our resources from this form.
+_AGGREGATED_TYPE = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+_AGGREGATED_RESOURCE = {
+    "resource": "gpus",
+    "singularResource": "gpu",
+    "responseKind": {"group": USAGE_GROUP, "version": USAGE_VERSION, "kind": "Gpu"},
+    "scope": "Cluster",
+    "verbs": _RESOURCE["verbs"],
+}
+_AGGREGATED_VERSION = {
+    "version": USAGE_VERSION,
+    "resources": [_AGGREGATED_RESOURCE],
+    "freshness": "Current",
+}
+_AGGREGATED = {
+    "apiVersion": "apidiscovery.k8s.io/v2",
+    "kind": "APIGroupDiscoveryList",
+    "items": [{"metadata": {"name": USAGE_GROUP}, "versions": [_AGGREGATED_VERSION]}],
+}
 _FIELDS = {"metadata.name": ("metadata", "name"), "spec.nodeName": ("spec", "nodeName")}
 
 Handler = Callable[[web.Request, Json], Awaitable[web.StreamResponse]]
@@ -84,6 +103,9 @@ class UsageApi:
     async def _discover(self, request: web.Request, caller: Json) -> web.Response:
         attributes = {"nonResourceAttributes": {"path": request.path, "verb": "get"}}
         await self._require(caller, attributes, f"get {request.path}")
+        if request.path == "/apis" and _AGGREGATED_TYPE in request.headers.get("Accept", ""):
+            body = msgspec.json.encode(_AGGREGATED)
+            return web.Response(body=body, headers={"Content-Type": _AGGREGATED_TYPE})
         return _json({"apiVersion": "v1"} | _DISCOVERY[request.path])
 
     async def _gpus(self, request: web.Request, caller: Json) -> web.StreamResponse:
