@@ -20,7 +20,9 @@ T = TypeVar("T")
 # `Table.cards[row, field, position]`. Positions past a node's last card have kind 0 and no room.
 KIND, MEMORY_MIB, FREE_MIB, FREE_COMPUTE, ROOM, TENANTS, LAYOUT, LEVEL = range(8)
 # `Table.hosts[row, field]`. A vacant row has FREE_PODS -1.
-FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CLOSED, EMPTY_CARDS = range(9)
+FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CARDS, CLOSED, EMPTY_CARDS = range(
+    10
+)
 OPEN, AGENT_SILENT, UNSETTLED = range(3)  # values of CLOSED
 _CARD_FIELDS, _HOST_FIELDS = LEVEL + 1, EMPTY_CARDS + 1
 _NO_CARD = (0, 0, 0, 0, -1, 0, 0, 0)
@@ -186,6 +188,7 @@ class Table:
                 node.memory_bytes,
                 self.systems.number(node.system),
                 self.topologies.number(links) if links else 0,
+                len(node.cards),
             ),
         )
         self.node_stamps[row] = self.version

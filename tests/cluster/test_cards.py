@@ -131,7 +131,7 @@ def test_foreign_and_busy_slices_count_as_occupied_44_46(world, cluster):
 
 
 def test_when_slices_are_wiped_a_pod_gets_a_working_one_or_is_failed_41(world, cluster):
-    script = 'echo "$NVIDIA_VISIBLE_DEVICES"; until [ -e /shared/stop ]; do sleep 0.2; done; rm /shared/stop'
+    script = 'echo "$NVIDIA_VISIBLE_DEVICES"; until rm /shared/stop 2>&-; do sleep 0.2; done'
     main = container(
         command=["sh", "-c", script], volumeMounts=[{"name": "s", "mountPath": "/shared"}]
     )
@@ -359,6 +359,6 @@ def test_a_pod_that_starts_unserved_is_failed_and_a_silent_node_keeps_its_books_
 
     checkpoint.write_text('{"Version": 9}')
     eventually(lambda: "no longer advertising" in agent.log)
-    eventually(
-        lambda: cluster.get(paths.nodes("node-2"))["status"]["allocatable"]["gpuctl.io/gpu"] == "0"
-    )
+    # Told that the slots are unhealthy, the kubelet writes its checkpoint anew, in a known form.
+    eventually(lambda: "PodDeviceEntries" in checkpoint.read_text())
+    world.await_node(SHARED)

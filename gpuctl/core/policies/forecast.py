@@ -20,29 +20,32 @@ CPU_STEPS = 1024
 _MOST_CARD_SIZES = 6
 _MOST_NODE_TYPES = 32
 _LARGE_NODE_CARDS = 4
+_MOST_NO_GPU_SHARE = 1 / 3
 
 
 class Weights(Struct, frozen=True):
     waste: float = 1.0
     """Room on a card that the sizes seen cannot fill."""
-    cpu: float = 0.35
-    memory: float = 0.1
+    cpu: float = 0.22
+    memory: float = 0.08
     """GPU that a node would be left with when it runs out of CPU, or of memory."""
-    scarcity: float = 0.018
+    scarcity: float = 0.006
     """GPU that a shape could use, the more so the less of the cluster it can use."""
-    groups: float = 6.0
+    groups: float = 7.0
     """How much more that counts for pods of several cards, which a single share can shut out."""
-    unseen: float = 5e-5
+    unseen: float = 2e-5
     """The share of pods assumed to want a whole large node, before any has come."""
-    cpu_blocks: float = 0.054
+    empty_nodes: float = 0.45
+    """For each card of a node whose cards are all empty."""
+    cpu_blocks: float = 0.4
     """CPU that is still in pieces large enough for the pods that need no GPU."""
-    tightness: float = 0.02
+    tightness: float = 0.06
     """Room left on the chosen card."""
-    scarcity_power: float = 1.3
-    no_gpu_pods: float = 0.4
+    scarcity_power: float = 1.6
+    no_gpu_pods: float = 0.3
     """How much pods without a GPU count in filling a node, since they can go elsewhere."""
-    stop_chance: float = 0.1
-    small_shares: float = 1.3
+    stop_chance: float = 0.07
+    small_shares: float = 1.4
     """Shares under a quarter of a card count more: they still get in when the cluster is full."""
 
 
@@ -130,7 +133,8 @@ def _cpu_blocks(demand: Demand, largest_milli: float) -> Floats:
     commonest = np.argsort(-shares, kind="stable")[:32]
     free = np.arange(CPU_STEPS + 1)[:, None] * (largest_milli / CPU_STEPS)
     blocks: Floats = (free // sizes[commonest] * sizes[commonest]) @ shares[commonest]
-    return blocks
+    # It takes many such pods for one of them to miss the room that another has left.
+    return blocks * min(float(demand.share[wanted].sum()), _MOST_NO_GPU_SHARE) ** 2
 
 
 def learn_scarcity(
@@ -159,7 +163,7 @@ def learn_scarcity(
 
 def _whole_nodes(table: Table) -> list[Shape]:
     """For each common type of large node, a pod that needs nearly all of one."""
-    cards = (table.cards[:, fields.KIND] > 0).sum(axis=1)
+    cards = table.hosts[:, fields.CARDS]
     large = cards >= _LARGE_NODE_CARDS
     columns = (cards, table.cards[:, fields.KIND, 0], table.hosts[:, fields.CPU])
     types: dict[tuple[int, ...], int] = {}
@@ -169,7 +173,7 @@ def _whole_nodes(table: Table) -> list[Shape]:
         Shape(
             asks=(Ask(count=count),),
             cards=CardFilter(models=(table.kinds.values[kind].model,), matching="exact"),
-            host=HostNeeds(cpu_milli * 95 // 100 if cpu_milli < UNLIMITED else 0),
+            host=HostNeeds(cpu_milli * 9 // 10 if cpu_milli < UNLIMITED else 0),
         )
         for count, kind, cpu_milli in sorted(types, key=lambda each: -types[each])[
             :_MOST_NODE_TYPES

@@ -129,6 +129,7 @@ class Lookahead(Policy):
             empties[1] -= ask.count * (levels.take(best) == EMPTY_LEVEL)
 
         costs -= tables.groups.take(blocks[:, 0] * (MOST_EMPTIES + 1) + np.maximum(empties, 0))
+        costs -= self.weights.empty_nodes * empties * (empties == rows.hosts[:, fields.CARDS])
         across = np.minimum(free / sizes.host_steps[:, None, None], filling.HOST_STEPS - 1e-6)
         costs -= sizes.cpu_blocks.take(
             (across[0] * (forecast.CPU_STEPS / filling.HOST_STEPS) + 1e-3).astype(np.int64)
