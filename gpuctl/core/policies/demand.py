@@ -40,6 +40,12 @@ class Demand:
         self.share: Floats = np.fromiter(counts.values(), np.float64, len(counts))
         self.share /= self.share.sum() or 1
         self.cards: Ints = np.array([ask.count if ask else 0 for ask, _ in self._asks], np.int64)
+        self.in_mib = np.array([bool(ask and ask.memory_mib) for ask, _ in self._asks], np.bool_)
+        """Whether it asks for an amount of memory, and not for a part of any card."""
+        self.share_in_mib = float(
+            self.share[self.in_mib].sum() / (self.share[self.cards > 0].sum() or 1)
+        )
+        """Among the pods that need a GPU."""
         self.cpu_milli: Ints = np.array([shape.host.cpu_milli for shape in counts], np.int64)
         self.memory_bytes: Ints = np.array([shape.host.memory_bytes for shape in counts], np.int64)
 

@@ -33,14 +33,17 @@ class Weights(Struct, frozen=True):
     """GPU that a shape could use, the more so the less of the cluster it can use."""
     groups: float = 7.0
     """How much more that counts for pods of several cards, which a single share can shut out."""
-    unseen: float = 2e-5
-    """The share of pods assumed to want a whole large node, before any has come."""
+    unseen: float = 0.1
+    """How many pods are assumed to have wanted each type of large node whole, unseen."""
     empty_nodes: float = 0.45
     """For each card of a node whose cards are all empty."""
     cpu_blocks: float = 0.4
     """CPU that is still in pieces large enough for the pods that need no GPU."""
     tightness: float = 0.06
     """Room left on the chosen card."""
+    scarcity_in_mib: float = 0.3
+    tightness_in_mib: float = 0.3
+    """For pods that ask in MiB, to which not all cards are alike, these replace the two above."""
     scarcity_power: float = 1.6
     no_gpu_pods: float = 0.3
     """How much pods without a GPU count in filling a node, since they can go elsewhere."""
@@ -59,6 +62,7 @@ class Sizes(Struct):
     gpu_step: float
     host_steps: Floats
     cpu_blocks: Floats
+    mean_card_mib: float
 
 
 class Forecast(Struct):
@@ -122,7 +126,10 @@ def learn_sizes(
         populations[1:].sum() * EMPTY_LEVEL / max(hosts[:, 0].sum(dtype=np.float64), 1)
     )
     blocks = _cpu_blocks(demand, float(largest[0])) * levels_per_milli * weights.cpu_blocks
-    return Sizes(worth, np.concatenate(cells, axis=1), gpu_step, host_steps, blocks)
+    mean_card_mib = (
+        populations @ [kind.memory_mib for kind in kinds] / max(populations[1:].sum(), 1)
+    )
+    return Sizes(worth, np.concatenate(cells, axis=1), gpu_step, host_steps, blocks, mean_card_mib)
 
 
 def _cpu_blocks(demand: Demand, largest_milli: float) -> Floats:
@@ -140,8 +147,7 @@ def _cpu_blocks(demand: Demand, largest_milli: float) -> Floats:
 def learn_scarcity(
     counts: Mapping[Shape, float], table: Table, sizes: Sizes, weights: Weights
 ) -> Generator[None, None, Forecast]:
-    pods = sum(counts.values())
-    unseen = dict.fromkeys(_whole_nodes(table), weights.unseen * pods)
+    unseen = dict.fromkeys(_whole_nodes(table), weights.unseen)
     yield
     demand = Demand(unseen | dict(counts))
     kinds: Sequence[Kind] = ()
@@ -157,7 +163,8 @@ def learn_scarcity(
     free = table.cards[:, fields.LEVEL].sum()
     rarity = (free + 1) / (usable.supply(demand, steps, table, kinds) + EMPTY_LEVEL)
     of_shapes = asked / (asked.sum() or 1) * np.minimum(rarity**weights.scarcity_power, 1e4)
-    of_shapes *= weights.scarcity * np.where(demand.cards > 1, weights.groups, 1)
+    of_shapes *= np.where(demand.in_mib, weights.scarcity_in_mib, weights.scarcity)
+    of_shapes *= np.where(demand.cards > 1, weights.groups, 1)
     return Forecast(sizes, demand, of_shapes, steps)
 
 

@@ -28,6 +28,8 @@ class _Tables(NamedTuple):
     """By ``[kind, level]``."""
     groups: Floats
     """The worth of a node's empty cards, by ``[kind, CPU rank, how many]``."""
+    room: Floats
+    """The cost of leaving room on the chosen card, by ``[kind, level]``."""
 
 
 class Lookahead(Policy):
@@ -85,7 +87,17 @@ class Lookahead(Policy):
         levels = np.arange(LEVELS, dtype=np.float64)
         worth = levels if kind.mig else learnt.sizes.worth.get(kind.memory_mib, levels)
         cards, groups = usable_tables(learnt.demand, learnt.weights, learnt.cpu_steps, kind)
-        return _Tables(self.weights.waste * (levels - worth) - cards, worth, groups)
+        # To pods that ask by memory, a level of a large card is more than one of a small card.
+        size = (
+            kind.memory_mib / learnt.sizes.mean_card_mib
+            if kind.memory_mib and learnt.sizes.mean_card_mib
+            else 1
+        )
+        weights, in_mib = self.weights, learnt.demand.share_in_mib
+        scale = 1 + in_mib * (size - 1)
+        tightness = (1 - in_mib) * weights.tightness + in_mib * weights.tightness_in_mib
+        costs = scale * (weights.waste * (levels - worth) - cards)
+        return _Tables(costs, worth, groups, scale * tightness * levels)
 
     def _tables(self, learnt: Forecast, table: Table) -> _Tables:
         """A fork of the ledger numbers its kinds in its own way."""
@@ -119,13 +131,12 @@ class Lookahead(Policy):
         if ask is not None:
             taken = np.minimum(offer.wanted_levels, levels)
             card_costs = tables.cards.take(cells[1] - taken) - card_costs
-            card_costs += self.weights.tightness * (levels - taken)
+            left = by_kind - taken
+            card_costs += tables.room.take(left)
             # The node's own terms are worked out for the best card, as if the others were like it.
             best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
             best = best * len(best) + np.arange(len(best))
-            gpu[1] += ask.count * (
-                tables.worth.take(by_kind.take(best) - taken.take(best)) - worths.take(best)
-            )
+            gpu[1] += ask.count * (tables.worth.take(left.take(best)) - worths.take(best))
             empties[1] -= ask.count * (levels.take(best) == EMPTY_LEVEL)
 
         costs -= tables.groups.take(blocks[:, 0] * (MOST_EMPTIES + 1) + np.maximum(empties, 0))
