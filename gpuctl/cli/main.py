@@ -1,6 +1,8 @@
 """The `gpuctl` command."""
 
+import gc
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -56,4 +58,11 @@ def gpuctl() -> None:
 
 
 def main() -> None:
-    gpuctl(prog_name="gpuctl")
+    # The arrays are small, so NumPy's extra threads would only spin beside the real work.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Nearly all that is made lives long, and the default would spend a third of a run collecting.
+    gc.set_threshold(50_000, 20, 100)
+    try:
+        gpuctl(prog_name="gpuctl")
+    finally:
+        gc.freeze()  # spares the collection at exit

@@ -35,12 +35,30 @@ def place(
     if policy is None:
         name = request.policy or DEFAULT_POLICY
         policy = table.derived(name, lambda: make_policy(name))
+    return _best(table, request, allowed, policy) or Shortfalls.of(table, request).summary(allowed)
+
+
+def find(
+    ledger: Ledger, request: Request, candidates: Iterable[str] | None, policy: Policy
+) -> Placement | None:
+    """`place` without the reasons, which cost more than the decision."""
+    if request.constraints is not None and request.constraints.gates:
+        return None
+    table = ledger.table()
+    return _best(
+        table, request, None if candidates is None else _allowed(table, candidates), policy
+    )
+
+
+def _best(
+    table: Table, request: Request, allowed: Bools | None, policy: Policy
+) -> Placement | None:
     ranking = Ranking.of(table, request, policy)
     while (row := ranking.cheapest(allowed)) is not None:
         if placement := _on_node(table, row, request, policy, ranking):
             return placement
         ranking.strike(row)
-    return Shortfalls.of(table, request).summary(allowed)
+    return None
 
 
 def rank(

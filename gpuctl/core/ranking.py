@@ -10,7 +10,6 @@ from gpuctl.core import table as fields
 from gpuctl.core.fit import Constraints
 from gpuctl.core.inventory import FULL_COMPUTE
 from gpuctl.core.policies import Offer, Policy
-from gpuctl.core.refusal import Code
 from gpuctl.core.request import Ask, Request, Shape, leading
 from gpuctl.core.screen import Rows, Sieve
 from gpuctl.core.table import Bools, Floats, Ints, Table, map_distinct
@@ -73,11 +72,12 @@ class Ranking:
         shape = self._shape
         if shape.needs_gpu and not asks:
             return np.full(len(rows.index), np.inf)
-        fits = np.ones(len(rows.index), np.bool_)
-        for _, _, wanted, free in screen.host_limits(rows, shape.host):
-            fits &= free >= wanted
-        if self._rules is not None:
-            fits &= screen.constraint_codes(rows.table, self._rules)[rows.index] == Code.FITS
+        fits = screen.host_fits(rows, shape.host)
+        if (
+            self._rules is not None
+            and (barred := screen.barred(rows.table, self._rules)) is not None
+        ):
+            fits &= ~barred[rows.index]
         if not asks:
             return np.where(fits, price(self._policy, Offer(rows, shape))[1], np.inf)
 

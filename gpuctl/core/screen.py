@@ -199,18 +199,41 @@ def host_limits(rows: Rows, host: HostNeeds) -> Iterator[tuple[Code, str, int, I
         yield Code.OTHER_RESOURCE, name, amount, rows.table.free_other(name)[rows.index]
 
 
+def host_fits(rows: Rows, host: HostNeeds) -> Bools:
+    """Whether all of `host_limits` are met."""
+    hosts = rows.hosts
+    fits: Bools = hosts[:, fields.FREE_PODS] >= host.pods
+    fits &= hosts[:, fields.FREE_CPU] >= host.cpu_milli
+    fits &= hosts[:, fields.FREE_BYTES] >= host.memory_bytes
+    for name, amount in host.other:
+        fits &= rows.table.free_other(name)[rows.index] >= amount
+    return fits
+
+
 class _Verdicts:
     def __init__(self, rows: int) -> None:
         self.codes = np.zeros(rows, np.int8)
+        self.barred: Bools | None = None
         self.version = 0
 
 
-def constraint_codes(table: Table, constraints: fit.Constraints) -> NDArray[np.int8]:
-    """`fit.check` for every row, worked out again only for nodes that have themselves changed."""
+def _verdicts(table: Table, constraints: fit.Constraints) -> _Verdicts:
+    """Worked out again only for nodes that have themselves changed."""
     verdicts = table.derived(constraints, lambda: _Verdicts(len(table.stamps)))
-    if verdicts.version != table.version:
+    if verdicts.version < table.last_node_change:
         for row in (table.node_stamps > verdicts.version).nonzero()[0].tolist():
             node = table.books[row].node
             verdicts.codes[row] = fit.check(constraints, node)[0] if node else Code.NO_NODES
-        verdicts.version = table.version
-    return verdicts.codes
+        closed = (verdicts.codes != Code.FITS) & (verdicts.codes != Code.NO_NODES)
+        verdicts.barred, verdicts.version = closed if closed.any() else None, table.version
+    return verdicts
+
+
+def constraint_codes(table: Table, constraints: fit.Constraints) -> NDArray[np.int8]:
+    """`fit.check` for every row."""
+    return _verdicts(table, constraints).codes
+
+
+def barred(table: Table, constraints: fit.Constraints) -> Bools | None:
+    """The nodes that the constraints rule out; None if there are none."""
+    return _verdicts(table, constraints).barred

@@ -84,7 +84,7 @@ def _reach(
     fitting = accepted & enough(sieve.fitting(rows))
     beside = np.zeros(len(rows.index), np.bool_)
     for host in needs:
-        beside |= np.all([free >= n for _, _, n, free in screen.host_limits(rows, host)], axis=0)
+        beside |= screen.host_fits(rows, host)
     return accepted.astype(np.int64) + fitting + (fitting & beside[:, None])
 
 

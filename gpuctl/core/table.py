@@ -79,7 +79,7 @@ class Table:
         self.stamps: Ints = np.zeros(0, np.int64)  # the version at a row's last change
         self.node_stamps: Ints = np.zeros(0, np.int64)  # the same, for its `Node` alone
         self.gain_stamps: Ints = np.zeros(0, np.int64)  # the same, leaving out new bookings
-        self.last_gain = 0
+        self.last_gain = self.last_node_change = 0
         self.kinds = Interned(Kind())
         self.systems = Interned("")
         self.topologies: Interned[topology.Topology | None] = Interned(None)
@@ -191,7 +191,7 @@ class Table:
                 len(node.cards),
             ),
         )
-        self.node_stamps[row] = self.version
+        self.node_stamps[row] = self.last_node_change = self.version
 
     def _occupy(self, name: str) -> int:
         if self._vacant:
@@ -215,7 +215,7 @@ class Table:
         self.cards[row].T[:] = _NO_CARD
         self.hosts[row] = 0
         self.hosts[row, FREE_PODS] = -1
-        self.stamps[row] = self.node_stamps[row] = self.version
+        self.stamps[row] = self.node_stamps[row] = self.last_node_change = self.version
 
     def _resize(self, rows: int, width: int) -> None:
         used, _, used_width = self.cards.shape

@@ -45,6 +45,7 @@ def explain(snapshot: Snapshot, entry: Entry, policy_name: str) -> Json:
             if ahead is entry:
                 break
             queue.offer(ahead)
+        queue.policies.observe(ledger, request)
         outcome, policy = queue.judge(entry), queue.policies.for_request(request)
         if isinstance(outcome, Placement):
             queue.book(entry, outcome)

@@ -1,6 +1,5 @@
 """A whole simulation, from files to the report's document."""
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -34,15 +33,12 @@ class Question:
 
 def simulate(question: Question, progress: Callable[[str], Progress] = lambda _: iter) -> Json:
     make_policy(question.policy)  # a wrong name is refused before a long read
-    gc.disable()  # nearly all that is made lives to the end, and collecting would take a third
     peaks_mib = read_peaks(question.usage) if question.usage else None
     dump = read_dump(question.files)
     snapshot = build(
         dump, new_nodes(question.nodes, [*dump.nodes, *dump.trace.nodes]), question.scale
     )
     del dump
-    gc.freeze()
-    gc.enable()
     drain(snapshot, question.drain)
 
     def run(on: Snapshot, policy: str) -> Json:

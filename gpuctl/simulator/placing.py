@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterable
 
 from gpuctl.core.preemption import Victims, plan_preemption
-from gpuctl.core.refusal import Code
+from gpuctl.core.refusal import Refused
 from gpuctl.objects.budgets import violations
 from gpuctl.snapshot.model import BOUND, PENDING, Entry, Snapshot
 from gpuctl.snapshot.queue import Queue
 
 Progress = Callable[[list[Entry]], Iterable[Entry]]
-
-_EVICTION_HELPS = {code.label for code in Code if code.eviction_could_help}
 
 
 def place_waiting(
@@ -23,11 +21,11 @@ def place_waiting(
     for entry in progress(snapshot.waiting()):
         if queue.offer(entry) or not preempt or entry.request is None:
             continue
-        if entry.preempts and entry.code in _EVICTION_HELPS and entry.request.priority > lowest:
-            evicted += _preempt(queue, entry, evicted)
-    for entry in evicted:
-        if entry.request is not None:
-            queue.offer(entry, first_time=False)
+        if entry.preempts and entry.request.priority > lowest:
+            outcome = queue.judge(entry)
+            if isinstance(outcome, Refused) and outcome.nearest.code.eviction_could_help:
+                evicted += _preempt(queue, entry, evicted)
+    queue.close()
 
 
 def _preempt(queue: Queue, entry: Entry, evicted: list[Entry]) -> list[Entry]:

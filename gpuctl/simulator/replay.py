@@ -27,10 +27,12 @@ def replay(snapshot: Snapshot, policy_name: str, progress: Progress = iter) -> J
             f"--replay needs a trace CSV with creation_time and deletion_time, and {who}; "
             "add those columns, or leave the flag out"
         )
-    run = _Run(Queue(snapshot, policy_name))
+    queue = Queue(snapshot, policy_name)
+    run = _Run(queue)
     for entry in progress(sorted(arrivals, key=lambda each: each.created_s or 0)):
         run.arrive(entry)
     run.advance(float("inf"))
+    queue.close()
     gpus = sum(len(node.cards) for node in snapshot.ledger.nodes())
     return _figures([e.waited_s for e in arrivals if e.waited_s is not None], run.steps, gpus)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpuctl.core import wording
 from gpuctl.core.booking import Booking, Placement
-from gpuctl.core.placement import place
+from gpuctl.core.placement import find, place
 from gpuctl.core.policies import Policies
 from gpuctl.core.refusal import Refused
 from gpuctl.core.request import Request
@@ -19,7 +19,7 @@ class Queue:
     def __init__(self, snapshot: Snapshot, policy_name: str) -> None:
         self.snapshot, self.policies = snapshot, Policies(policy_name)
         self.candidates = snapshot.candidates()
-        self._worded: tuple[Refused | None, str] = (None, "")
+        self._worded: dict[int, tuple[Refused, str]] = {}  # pods of one shape share a refusal
         ledger = snapshot.ledger
         relevant = [
             entry
@@ -31,25 +31,35 @@ class Queue:
             self.policies.observe(ledger, request)
         self._described = any(node.name not in snapshot.unseen_nodes for node in ledger.nodes())
 
-    def judge(self, entry: Entry, *, first_time: bool = True) -> Placement | Refused:
+    def judge(self, entry: Entry) -> Placement | Refused:
         """Where it would go. A refusal is noted on the entry."""
         request, ledger = entry.request, self.snapshot.ledger
         assert request is not None
-        if first_time:
-            self.policies.observe(ledger, request)
         outcome = place(ledger, request, self.candidates, self.policies.for_request(request))
         if isinstance(outcome, Refused):
-            if outcome is not self._worded[0]:
-                self._worded = outcome, wording.describe(outcome) if self._described else _NO_NODES
-            entry.code, entry.reason = outcome.nearest.code.label, self._worded[1]
+            known, reason = self._worded.get(id(outcome), (None, ""))
+            if known is not outcome:
+                reason = wording.describe(outcome) if self._described else _NO_NODES
+                self._worded[id(outcome)] = outcome, reason
+            entry.code, entry.reason = outcome.nearest.code.label, reason
         return outcome
 
     def offer(self, entry: Entry, *, first_time: bool = True) -> bool:
         """Book it if it fits."""
-        outcome = self.judge(entry, first_time=first_time)
-        if isinstance(outcome, Placement):
-            self.book(entry, outcome)
-        return isinstance(outcome, Placement)
+        request, ledger = entry.request, self.snapshot.ledger
+        assert request is not None
+        if first_time:
+            self.policies.observe(ledger, request)
+        placement = find(ledger, request, self.candidates, self.policies.for_request(request))
+        if placement is not None:
+            self.book(entry, placement)
+        return placement is not None
+
+    def close(self) -> None:
+        """Say why each remaining pod waits, in terms of the final state that the report shows."""
+        for entry in self.snapshot.waiting():
+            if isinstance(outcome := self.judge(entry), Placement):  # evictions have left room
+                self.book(entry, outcome)
 
     def book(self, entry: Entry, placement: Placement) -> None:
         assert entry.request is not None

@@ -129,7 +129,9 @@ def learn_sizes(
     mean_card_mib = (
         populations @ [kind.memory_mib for kind in kinds] / max(populations[1:].sum(), 1)
     )
-    return Sizes(worth, np.concatenate(cells, axis=1), gpu_step, host_steps, blocks, mean_card_mib)
+    return Sizes(
+        worth, np.concatenate(cells, axis=1), gpu_step, host_steps, blocks, float(mean_card_mib)
+    )
 
 
 def _cpu_blocks(demand: Demand, largest_milli: float) -> Floats:

@@ -20,7 +20,7 @@ _MOST_RANKS = 64
 
 def cpu_steps(demand: Demand) -> Ints:
     """The amounts of CPU at which another shape starts to fit."""
-    steps = np.unique(demand.cpu_milli[demand.cards > 0])
+    steps = np.array(sorted(set(demand.cpu_milli[demand.cards > 0].tolist())), np.int64)
     if len(steps) > _MOST_RANKS:
         steps = steps[np.linspace(0, len(steps) - 1, _MOST_RANKS).round().astype(np.int64)]
     return steps
