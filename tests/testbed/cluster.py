@@ -191,6 +191,11 @@ class Cluster:
     def get(self, path):
         return self.call("GET", path)
 
+    def lines(self, path):
+        """The lines of a streamed reply, such as a watch."""
+        with self._pool.request("GET", self.server + path, preload_content=False) as reply:
+            yield from reply
+
     def find(self, path):
         """None if there is no such object."""
         return self._unless_missing("GET", path)

@@ -1,0 +1,117 @@
+"""A burst through a real kube-scheduler: ``python -m benchmarks.burst``."""
+
+import argparse
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tabulate import tabulate
+
+from benchmarks import synthetic, workloads
+from gpuctl.kube import paths
+from tests.testbed import specs
+from tests.testbed.cluster import Cluster
+from tests.testbed.processes import free_port
+from tests.testbed.waiting import eventually
+
+
+def each(function, items):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(function, items))
+
+
+def queue(cluster, pods):
+    """No scheduler has the pods' profile yet, so they all wait."""
+    cluster.restart_scheduler({})
+    cluster.delete(paths.pods("default"))
+    each(cluster.create_pod, pods)
+
+
+def pods_per_second(cluster, config, count):
+    """From the first bind to the last."""
+    path = f"{paths.pods('default')}?watch=true&fieldSelector=spec.nodeName!="
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cluster.restart_scheduler, config)
+        times = [time.perf_counter() for _ in zip(range(count), cluster.lines(path), strict=False)]
+    return (count - 1) / (times[-1] - times[0])
+
+
+def rate(nodes, count, rounds):
+    with Cluster() as cluster:
+        cluster.install_crds()
+        names = [f"n{number}" for number in range(nodes)]
+        each(lambda name: cluster.add_node(name, synthetic.cards(name), cpu="192"), names)
+        pods = [
+            {**pod, "metadata": {"name": pod["metadata"]["name"], "namespace": "default"}}
+            for pod in synthetic.waiting(count)
+        ]
+        rates, refused = {"stock": [], "null": [], "gpuctl": []}, 0
+        for _ in range(rounds):
+            queue(cluster, pods)
+            rates["stock"].append(
+                pods_per_second(cluster, {"profiles": [{"schedulerName": "gpuctl"}]}, count)
+            )
+            queue(cluster, pods)
+            port = free_port()
+            command = [sys.executable, "-m", "benchmarks.null_extender", port, cluster.kubeconfig]
+            null = cluster.start("null", command, port=port).ready()
+            rates["null"].append(
+                pods_per_second(cluster, cluster.scheduler_config(null.url), count)
+            )
+            null.kill()
+            queue(cluster, pods)
+            serve = cluster.serve()
+            rates["gpuctl"].append(
+                pods_per_second(cluster, cluster.scheduler_config(serve.url), count)
+            )
+            refused += serve.metric("gpuctl_binds_total", result="refused")
+            serve.kill()
+    rows = [
+        [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(rates['gpuctl']) / sum(found):.2f}"]
+        for name, found in rates.items()
+    ]
+    print(tabulate(rows, ["Scheduler", "Pods a second", "gpuctl / this"], tablefmt="rst"))
+    print(f"Binds refused: {refused:.0f} of {count * rounds}\n", flush=True)
+
+
+def packing():
+    """The burst above fills a tenth of its cluster, so packing is compared on one that overflows."""
+    nodes, shapes = workloads.generated(seed=1, nodes=150)
+    with Cluster() as cluster:
+        cluster.install_crds()
+
+        def add(node):
+            cards = specs.devices(node.name, len(node.cards), node.cards[0].memory_mib)
+            cluster.add_node(node.name, cards, cpu=f"{node.cpu_milli}m")
+
+        each(add, nodes)
+        for number, shape in enumerate(each for each in shapes if each.asks):
+            (ask,) = shape.asks
+            limits = {"gpu": ask.count, "compute": ask.count * ask.compute}
+            cluster.create_pod(specs.pod(f"p{number:05}", cpu=f"{shape.host.cpu_milli}m", **limits))
+
+        def booked_percent(*command, text=None):
+            summary = json.loads(cluster.gpuctl(*command, "-o", "json", text=text).stdout)[
+                "summary"
+            ]
+            return 100 * summary["bookedGpus"] / summary["gpus"]
+
+        dump = cluster.kubectl("get", "nodes,gpunodes,pods", "-A", "-o", "json").stdout
+        simulated = booked_percent("simulate", "-", text=dump)
+        cluster.schedule_with(cluster.serve())
+        eventually(
+            lambda: all(p["status"].get("conditions") for p in cluster.items(paths.pods())),
+            every_s=2,
+        )
+        print(f"Allocated: {booked_percent('status'):.2f}% live, {simulated:.2f}% simulated")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    rate(options.nodes, options.pods, options.rounds)
+    packing()
