@@ -76,7 +76,7 @@ def rate(nodes, count, rounds):
 
 
 def packing():
-    """The burst above fills a tenth of its cluster, so packing is compared on one that overflows."""
+    """The burst above leaves its cluster mostly empty, so this one is made to overflow."""
     nodes, shapes = workloads.generated(seed=1, nodes=150)
     with Cluster() as cluster:
         cluster.install_crds()

@@ -206,7 +206,6 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=55)
     with Cluster(kubelets=2) as testbed:
         done = fault_run(testbed, **vars(parser.parse_args()))
-    print(
-        f"Faults: {dict(done.struck)}\nPods: {dict(done.outcomes)}\nViolations: {sorted(done.violations)}"
-    )
+    print(f"Faults: {dict(done.struck)}\nPods: {dict(done.outcomes)}")
+    print(f"Violations: {sorted(done.violations)}")
     raise SystemExit(bool(done.violations))

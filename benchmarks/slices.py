@@ -1,4 +1,4 @@
-"""MIG placement against first fit, with arrivals and departures: ``python -m benchmarks.slices``."""
+"""MIG placement against first fit, as pods come and go: ``python -m benchmarks.slices``."""
 
 import heapq
 

@@ -78,17 +78,28 @@ def rank(
     return [(table.names[row], ranks[i]) for i, row in enumerate(rows[order].tolist())]
 
 
-def refusal_codes(ledger: Ledger, request: Request, names: Iterable[str]) -> list[int]:
+def refusal_codes(ledger: Ledger, request: Request, names: Iterable[str]) -> Ints:
     """The `Code` of each named node, all of which must have refused. Unknown nodes have no GPU."""
     table = ledger.table()
-    codes = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU)
-    found: list[int] = codes[_rows(table, names)].tolist()
-    return found
+    codes: Ints = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU)[_rows(table, names)]
+    return codes
+
+
+class Candidates(tuple[str, ...]):
+    """Names that are used for several calls in a row, and so are looked up only once."""
+
+    looked_up: tuple[Table, int, Ints] | None = None
 
 
 def _rows(table: Table, names: Iterable[str]) -> Ints:
     """Row numbers; -1 for a name that has none."""
-    return np.fromiter(map(table.rows.get, names, repeat(-1)), np.int64)
+    memo = names.looked_up if isinstance(names, Candidates) else None
+    if memo is not None and memo[:2] == (table, table.last_node_change):
+        return memo[2]
+    rows = np.fromiter(map(table.rows.get, names, repeat(-1)), np.int64)
+    if isinstance(names, Candidates):
+        names.looked_up = table, table.last_node_change, rows
+    return rows
 
 
 def _allowed(table: Table, names: Iterable[str]) -> Bools:

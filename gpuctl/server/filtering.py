@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 
+import numpy as np
 from msgspec import Struct
 
 from gpuctl.core import wording
 from gpuctl.core.booking import Booking
 from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import rank, refusal_codes
+from gpuctl.core.placement import Candidates, rank, refusal_codes
 from gpuctl.core.refusal import Code, Refused
 from gpuctl.core.request import Request
 from gpuctl.errors import InputError, RunError
@@ -51,7 +52,7 @@ class Filter:
         if pod.uid in view.claims and not view.is_hold(pod.uid):
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
 
-        entry = view.meet(pod)
+        entry, nodes = view.meet(pod), Candidates(nodes)
         entry.pod = pod
         view.observe(request)
         policy = view.policies.for_request(request)
@@ -110,11 +111,9 @@ def _refuse(ledger: Ledger, request: Request, nodes: Sequence[str], refused: Ref
     nearest = refused.nearest
     verdict = Verdict(nearest.code.label)
     codes = refusal_codes(ledger, request, nodes)
-    present = set(codes)
-    for code in present:
-        named = compress(nodes, map(code.__eq__, codes)) if len(present) > 1 else nodes
+    for code in np.bincount(codes).nonzero()[0].tolist():
         reasons = verdict.failed if _RESOLVABLE[code] else verdict.unresolvable
-        reasons.update(zip(named, repeat(_BRIEFS[code])))
+        reasons.update(zip(compress(nodes, (codes == code).tobytes()), repeat(_BRIEFS[code])))
     for reasons in (verdict.failed, verdict.unresolvable):
         if nearest.node in reasons:
             reasons[nearest.node] = wording.describe_node(nearest)

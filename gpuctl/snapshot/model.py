@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gpuctl.core.booking import Booking
 from gpuctl.core.ledger import Ledger
+from gpuctl.core.placement import Candidates
 from gpuctl.core.request import Request
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.gpupods import GpuPod
@@ -71,11 +72,11 @@ class Snapshot:
             self, ledger=self.ledger.fork(), entries=entries, warnings=list(self.warnings)
         )
 
-    def candidates(self) -> list[str] | None:
+    def candidates(self) -> Candidates | None:
         """The nodes that may take pods, in the form that `place` wants."""
         if not self.unseen_nodes:
             return None
-        return [node.name for node in self.ledger.nodes() if node.name not in self.unseen_nodes]
+        return Candidates(n.name for n in self.ledger.nodes() if n.name not in self.unseen_nodes)
 
     def waiting(self) -> list[Entry]:
         return [each for each in self.entries.values() if each.state == PENDING and each.request]

@@ -1,0 +1,76 @@
+"""What releases have stored. The samples beside this file never change; add new ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gpuctl.agent.health import Health
+from gpuctl.agent.kubelet.checkpoint import UnknownCheckpoint, read_checkpoint
+from gpuctl.agent.slices import Slices
+from gpuctl.agent.stamp import read_stamp
+from tests.running import cards, run, simulate
+
+HERE = Path(__file__).parent
+
+
+def test_the_record_the_gpunode_and_the_gpupod():
+    report = simulate(HERE / "objects-1.yaml")
+    assert report["warnings"] == []
+    assert (
+        report["pods"][0]["devices"][0].items()
+        >= {
+            "uuid": "GPU-a",
+            "memoryMiB": 9728,
+            "compute": 14,
+            "mig": {"profile": "1g.10gb", "start": 6, "size": 1},
+            "measuredMemoryMiB": 900,
+            "utilization": 7,
+        }.items()
+    )
+    assert (
+        cards(report)[1].items()
+        >= {
+            "healthy": False,
+            "disabled": True,
+            "fault": "fan",
+            "foreignMemoryMiB": 128,
+            "enforcement": "cgroup",
+        }.items()
+    )
+    assert run("audit", "--from", HERE / "objects-1.yaml").exit_code == 0
+
+
+def test_the_settings():
+    stored = yaml.safe_load((path := HERE / "settings-1.yaml").read_text())
+    assert yaml.safe_load(run("dump-config", "--config", path).stdout).items() >= stored.items()
+
+
+def test_the_agents_files():
+    assert len(Slices(HERE / "slices-1.json", None, None, None, None)) == 1
+    assert [Health(HERE / "faults-1.json", 60, ()).fault(uuid) for uuid in ("GPU-a", "GPU-b")] == [
+        "Xid 79",
+        "Xid 94",
+    ]
+
+
+@pytest.mark.parametrize("shape", ["current", "flat IDs", "no wrapper", "unknown"])
+def test_the_stamp_in_every_shape_of_checkpoint_23(shape, tmp_path):
+    stored = json.loads((HERE / "checkpoint-1.json").read_text())
+    if shape != "current":
+        stored["Data"]["PodDeviceEntries"][0]["DeviceIDs"] = ["slot-3"]
+    stored = {"no wrapper": stored["Data"], "unknown": {"Entries": []}}.get(shape, stored)
+    assert read_checkpoint(tmp_path) == {}
+    (tmp_path / "device-plugins").mkdir()
+    (tmp_path / "device-plugins/kubelet_internal_checkpoint").write_text(json.dumps(stored))
+    if shape == "unknown":
+        with pytest.raises(UnknownCheckpoint):
+            read_checkpoint(tmp_path)
+        return
+    entry = read_checkpoint(tmp_path)["u", "main"]
+    assert (entry.ids, read_stamp(("u", "main"), entry).devices[0].mig_uuid) == (
+        {"slot-3"},
+        "MIG-1",
+    )
+    assert "another container" in read_stamp(("u", "other"), entry).refusal
