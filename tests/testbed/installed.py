@@ -93,7 +93,8 @@ def install(cluster, *flags):
     def serving():
         gpus = cluster.items("/apis/usage.gpuctl.io/v1alpha1/gpus")
         healthy = {gpu["spec"]["nodeName"] for gpu in gpus if gpu["status"]["health"] == "Healthy"}
-        return len(healthy) == cluster.kubelets and len(ready_pods(cluster, "scheduler")) == 2
+        replicas = len(ready_pods(cluster, "scheduler"))
+        return (len(healthy), replicas) == (cluster.kubelets, 2) and cluster.kubectl("get", "gpus")
 
     eventually(serving, "the installation", limit_s=240, every_s=1)
 
