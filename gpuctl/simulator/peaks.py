@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuctl.errors import InputError
 from gpuctl.objects import quantity
 from gpuctl.snapshot import text
-from gpuctl.snapshot.table import header_and_rows
+from gpuctl.snapshot.table import header_and_rows, plain_number
 from gpuctl.text import quoted
 
 _MOST_MIB = 2**21  # a larger figure can only be bytes
@@ -78,7 +78,14 @@ def _csv(content: bytes, label: str) -> Iterator[tuple[str, int]]:
         row = dict(zip(header, cells, strict=False))
         if row[figures[0]]:
             key = "/".join(filter(None, (row.get("namespace"), row[pod])))
-            yield key, _mib(row[figures[0]], unit_bytes, f"{label}, line {line}")
+            place, cell = f"{label}, line {line}", row[figures[0]]
+            try:
+                figure = (
+                    cell if "gib" in figures[0] and "," not in cell else plain_number(cell) or cell
+                )
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from error
+            yield key, _mib(figure, unit_bytes, place)
 
 
 def _prometheus(content: bytes, label: str) -> Iterator[tuple[str, int]]:

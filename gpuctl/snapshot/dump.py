@@ -1,6 +1,7 @@
 """Everything that was read, sorted by kind, with one copy of each object."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -20,11 +21,13 @@ from gpuctl.objects.pods import Pod, PodSpec
 from gpuctl.snapshot import text
 from gpuctl.snapshot.documents import Item, read_items
 from gpuctl.snapshot.trace import Trace, is_csv, read_trace
+from gpuctl.text import quoted
 
 T = TypeVar("T", bound=Object)
 
 WORKLOAD_KINDS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
+_BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *WORKLOAD_KINDS)}
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
 
 
@@ -95,6 +98,8 @@ class Dump:
         elif kind == "PodDisruptionBudget":
             budget = _decode(item, Budget)
             self._keep(self.budgets, _key(budget), budget)
+        elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", kind.lower())):
+            raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
 
     def _keep(self, table: dict[Any, T], key: object, new: T) -> None:
         """The newer copy wins, whichever came first. A cluster's copy outranks a manifest."""

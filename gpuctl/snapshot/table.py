@@ -10,6 +10,7 @@ from gpuctl.errors import InputError
 from gpuctl.text import quoted
 
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{0,20})?([eE][+-]?[0-9]{1,2})?")
+_AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([, \u00a0\u202f'][0-9]{3})+(\.0*)?")
 
 
@@ -43,13 +44,22 @@ def header_and_rows(
     return header, found
 
 
+def plain_number(cell: str) -> str | None:
+    """``8.0``, ``8,0``, ``1,000`` or ``1E+03`` as Python writes numbers; None if it is none."""
+    if _AMBIGUOUS.fullmatch(cell):
+        raise InputError(
+            f"{quoted(cell)} may be a fraction or thousands; write it without the point"
+        )
+    plain = re.sub(r"[^0-9.]", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
+    return plain if _NUMBER.fullmatch(plain) else None
+
+
 def whole(cell: str, column: str, most: int = 2**50) -> int:
-    """``8``, ``8.0``, ``8,0``, ``1,000`` or ``1E+03``."""
+    value: int | Decimal | None
     if len(cell) < 16 and cell.isascii() and cell.isdigit():
-        value = Decimal(cell)
+        value = int(cell)
     else:
-        plain = re.sub(r"[^0-9.]", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
-        value = Decimal(plain) if _NUMBER.fullmatch(plain) else Decimal("0.5")
-    if value > most or value % 1:
+        value = Decimal(plain) if (plain := plain_number(cell)) else None
+    if value is None or value > most or value % 1:
         raise InputError(f"{column} is {quoted(cell)}; write a whole number from 0 to {most}")
     return int(value)

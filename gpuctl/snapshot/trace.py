@@ -15,7 +15,7 @@ from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import MAX_CARDS, numbered
 from gpuctl.objects.quantity import MIB
 from gpuctl.snapshot.table import header_and_rows, whole
-from gpuctl.text import quoted
+from gpuctl.text import counted, quoted
 
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
@@ -55,7 +55,7 @@ def read_trace(content: bytes, label: str, trace: Trace, warnings: list[str]) ->
         )
     # An absent optional column reads the blank cell that is added to each row.
     pick = itemgetter(*(header.index(n) if n in header else -1 for n in (*required, *_OPTIONAL)))
-    count = rounded = 0
+    count, rounded, rows_before = 0, 0, len(trace.rows)
     for count, (line, cells) in enumerate(rows, 1):
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise InputError(
@@ -77,6 +77,9 @@ def read_trace(content: bytes, label: str, trace: Trace, warnings: list[str]) ->
             trace.rows.append(Row(values[0] or f"row-{count}", None, str(error)))
     if not count:
         raise InputError(f"{label} has a header and no rows; save the file again")
+    if unread := [row for row in trace.rows[rows_before:] if row.shape is None]:
+        first = f"{unread[0].name}: {unread[0].problem}"
+        warnings.append(f"{label}: {counted(len(unread), 'invalid row')}, such as {first}")
     if rounded:
         warnings.append(f"{label}: gpu_milli is rounded up to whole percent in {rounded} rows")
 

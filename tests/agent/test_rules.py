@@ -90,9 +90,7 @@ def test_delivery_by_variable_and_by_mount():
 
 
 def test_a_cdi_name_is_on_disk_follows_a_new_slice_and_goes_with_it_41_47(tmp_path):
-    (tmp_path / "nvidia.yaml").write_text(
-        "{cdiVersion: 0.6.0, kind: nvidia.com/gpu, containerEdits: {env: [A=1]}}"
-    )
+    (tmp_path / "nvidia.yaml").write_text("{kind: nvidia.com/gpu, containerEdits: {env: [A=1]}}")
     delivery = Delivery(
         AgentSettings(delivery="cdi", cdi_dirs=(str(tmp_path), str(tmp_path / "run")))
     )
@@ -119,7 +117,7 @@ UID, RUN = "24d2e42d-27ba-4f14-acb1-1df7d54a8e03", "5e" * 32
     [
         f"4:memory:/kubepods/besteffort/pod{UID}/{RUN}",
         f"0::/kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice/cri-containerd-{RUN}.scope",
-        f"0::/../../kubepods-burstable-pod{UID.replace('-', '_')}.slice/crio-{RUN}.scope/{'0' * 64}",
+        f"0::/../../kubepods-pod{UID.replace('-', '_')}.slice/crio-{RUN}.scope/{'0' * 64}",
     ],
 )
 def test_a_process_is_traced_to_its_container_in_either_cgroup_version(line):

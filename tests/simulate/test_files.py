@@ -106,6 +106,8 @@ DEPLOYMENT = (
         (b"\x89PNG\r\n\x1a\n\x00\x00", "UTF-8"),
         ("sn,cpu_milli,gpu,model\nn,1,1,T4\n", "memory_mib is missing"),
         (NODES_CSV + "n2,many,1,1,T4\n", "line 3: cpu_milli is 'many'"),
+        (NODES_CSV + "n2,64.000,1,1,T4\n", "fraction or thousands"),
+        ('{"kind": "pod", "metadata": {"name": "p"}}', "write Pod"),
         (PODS_CSV + "d,1000,10", "line 5"),
     ],
     ids=lambda value: repr(value)[:24],
