@@ -72,12 +72,7 @@ def measure(process):
 
 def main(folder):
     kubeconfig = folder / "kubeconfig"
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": canned_api()}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "users": [{"name": "u", "user": {}}],
-        "current-context": "c",
-    }
+    config = specs.kubeconfig(canned_api())
     kubeconfig.write_text(json.dumps(config))
     gc.disable()
     port = free_port()

@@ -26,6 +26,7 @@ _EVENT_WAIT_MS = 500
 class _Saved(Struct):
     cards: tuple[Card, ...] = ()
     links: Links = ()
+    emulated: str = ""
 
 
 class Cards:
@@ -36,6 +37,8 @@ class Cards:
         state = Path(settings.state_dir)
         self._path = state / "cards.json"
         saved = read_json(self._path, _Saved)
+        if saved.emulated != settings.emulate:  # another machine's cards are not lost ones
+            saved = _Saved()
         slots = settings.slots_per_card
         self.known = {card.uuid: replace(card, slots=slots) for card in saved.cards}
         self.links = saved.links
@@ -97,7 +100,7 @@ class Cards:
             self.links = await self._lanes.call("survey", links, list(known)) if whole else ()
         self.known = known
         self._nodes.clear()
-        write_json(self._path, _Saved(tuple(merged), self.links))
+        write_json(self._path, _Saved(tuple(merged), self.links, self._settings.emulate))
 
     def _read_cards(self) -> dict[str, Card]:
         root, cards = Path(self._settings.cgroup_root), {}

@@ -74,7 +74,8 @@ class _Agent:
         self._kubelet_dir = Path(settings.kubelet_dir)
         self._reports_now: list[GpuPod] = []
         self._suspects: set[str] = set()
-        self._rivals: dict[str, str] | None = None
+        self._withheld: dict[str, str] | None = None  # by card, why it is not ours to offer
+        self._kubelet_answered = False
         self._unable = ""  # why no container can be served
         self._disabled: set[str] = set()
         self._told: dict[str, str] = {}
@@ -133,7 +134,7 @@ class _Agent:
         offered = []
         for uuid, card in self._cards.known.items():
             fault = self._cards.health.fault(uuid) or self._unable
-            fault = fault or (self._rivals or {}).get(uuid, "")
+            fault = fault or (self._withheld or {}).get(uuid, "")
             mig = card.mig and replace(card.mig, occupied=self._slices.occupied.get(uuid, ()))
             foreign_mib = 0 if mig else self._usage.foreign_mib.get(uuid, 0)
             offered.append(
@@ -158,16 +159,22 @@ class _Agent:
         self._plugin.advertise(list(ids), healthy=not self._unable)
 
     async def _look_for_rivals(self) -> None:
-        if self._rivals is None:
-            await self._kubelet.pods()  # no card is offered until a hand-off can work
-        offered, held = await pod_resources(self._kubelet_dir)
-        live = {pod.key for pod in tenants.live(self._around.pods.items)}
-        first, self._rivals = (
-            self._rivals is None,
-            contested(self._cards.known, offered, held, live),
-        )
-        if first:
-            self._rounds.hurry()
+        """Until the kubelet has answered once, no card is offered, and each says why."""
+        earlier = self._withheld
+        try:
+            if not self._kubelet_answered:
+                await self._kubelet.pods()
+            offered, held = await pod_resources(self._kubelet_dir)
+            live = {pod.key for pod in tenants.live(self._around.pods.items)}
+            self._withheld = contested(self._cards.known, offered, held, live)
+            self._kubelet_answered = True
+        except RunError as error:
+            if not self._kubelet_answered:
+                self._withheld = dict.fromkeys(self._cards.known, str(error))
+            raise
+        finally:
+            if self._withheld != earlier:
+                self._rounds.hurry()
 
     async def _publish(self) -> None:
         node, gpunode = self._around.node(), self._around.gpunode()
@@ -182,7 +189,7 @@ class _Agent:
         cards, pods = self._offered(), tenants.live(self._around.pods.items)
         await self._publisher.node_totals(node, totals(cards, pods))
         unread = [c for c in cards if c.mig and c.healthy and c.uuid not in self._slices.occupied]
-        if self._rivals is not None and not unread:
+        if self._withheld is not None and not unread:
             await self._publisher.gpunode(gpunode, cards, self._cards.links, len(self._slices))
             await self._publisher.heartbeat()
 

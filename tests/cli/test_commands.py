@@ -7,6 +7,7 @@ import yaml
 
 import gpuctl
 from tests.running import EXAMPLE, ROOT, run
+from tests.testbed import specs
 from tests.testbed.processes import free_port
 
 
@@ -49,12 +50,7 @@ def test_a_bad_setting_exits_2_and_is_named_30(line, tmp_path):
     ["status", "audit", "explain p", "cordon n", "drain n", "node adopt n", "node release n"],
 )
 def test_without_a_cluster_a_command_says_so_in_one_line(command, tmp_path):
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": f"https://127.0.0.1:{free_port()}"}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "users": [{"name": "u", "user": {}}],
-        "current-context": "c",
-    }
+    config = specs.kubeconfig(f"https://127.0.0.1:{free_port()}")
     (tmp_path / "unreachable").write_text(json.dumps(config))
     for flags in ((), ("--kubeconfig", tmp_path / "unreachable")):
         result = run(*command.split(), *flags)

@@ -9,6 +9,7 @@ import threading
 import aiohttp
 from aiohttp import web
 
+from tests.testbed import specs
 from tests.testbed.processes import free_port
 
 
@@ -23,12 +24,7 @@ class FaultyApi:
         self.deaf = False
         """While set, watches deliver nothing."""
         self.kubeconfig = cluster.state / f"faulty-{self._port}.kubeconfig"
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{self._port}"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "users": [{"name": "u", "user": {}}],
-            "current-context": "c",
-        }
+        config = specs.kubeconfig(f"http://127.0.0.1:{self._port}")
         self.kubeconfig.write_text(json.dumps(config))
 
     def __enter__(self):

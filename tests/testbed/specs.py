@@ -79,3 +79,13 @@ def gpunode(name, cards):
         "metadata": {"name": name},
         "status": {"conditions": [{"type": "Ready", "status": "True"}], "devices": cards},
     }
+
+
+def kubeconfig(server):
+    """With no credentials."""
+    return {
+        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "users": [{"name": "u", "user": {}}],
+        "current-context": "c",
+    }
