@@ -137,10 +137,11 @@ class Run:
     def inspect(self):
         """Audit, and clear away the pods that have ended. Returns the others' names."""
         cluster = self.cluster
+        gpupods = cluster.items(paths.gpupods())  # first, so that their pods' records are there
         pods = cluster.items(paths.pods("default"))
         described = [each for each in cluster.items(paths.gpunodes()) if "status" in each]
         self.violations.update(auditor.overbooked(pods, described))
-        self.violations.update(auditor.mishanded(pods, cluster.items(paths.gpupods())))
+        self.violations.update(auditor.mishanded(pods, gpupods))
         for pod in itertools.filterfalse(auditor.is_live, pods):
             status, record = pod["status"], auditor.record_of(pod)
             for each in (
@@ -157,6 +158,8 @@ class Run:
                     )
             cluster.delete(paths.pods("default", pod["metadata"]["name"]))
             self.outcomes[status.get("reason", status["phase"])] += 1
+            if status["phase"] == "Failed" and "reason" not in status:
+                print(f"{auditor.key(pod)} failed: {status.get('containerStatuses')}", flush=True)
         return [pod["metadata"]["name"] for pod in pods if auditor.is_live(pod)]
 
     def run(self, seed, pod_count, fault_count):

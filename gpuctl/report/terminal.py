@@ -128,7 +128,8 @@ def _card(card: Json, placed: set[str], mixed: bool) -> Iterator[str]:
     words += [f"({', '.join(x for x in remarks if x)})"] if any(remarks) else []
     margin = 6 + _BAR + 2 + len(figures) + 1
     first, *rest = wrap(" ".join(words), " " * margin, "") or [""]
-    bar = _bar(card["bookedShare"], colour)
+    unsized = card["usedMemoryMiB"] and not card["memoryMiB"]
+    bar = f"[{'?' * _BAR}]" if unsized else _bar(card["bookedShare"], colour)
     yield f"  {card['index']:>3} {bar}{figures} {first[margin:]}".rstrip()
     yield from rest
 

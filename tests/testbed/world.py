@@ -80,9 +80,10 @@ class World:
 
 
 def check_invariants(cluster, serve):
+    gpupods = cluster.items(paths.gpupods())  # first, so that their pods' records are there
     pods = cluster.items(paths.pods())
     assert auditor.overbooked(pods, cluster.items(paths.gpunodes())) == []
-    assert auditor.mishanded(pods, cluster.items(paths.gpupods())) == []
+    assert auditor.mishanded(pods, gpupods) == []
 
     def agree():
         ledger = auditor.ledger_books(serve.http("GET", "/ledger").json()["pods"])
