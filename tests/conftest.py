@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import freezegun
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +16,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Looking through the Kubernetes client would load its models, which choke on a fake datetime.
+freezegun.configure(extend_ignore_list=["kubernetes", "_pytest"])
 
 
 def pytest_configure():
