@@ -17,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 # Looking through the Kubernetes client would load its models, which choke on a fake datetime.
-freezegun.configure(extend_ignore_list=["kubernetes", "_pytest"])
+freezegun.configure(extend_ignore_list=["kubernetes"])
 
 
 def pytest_configure():

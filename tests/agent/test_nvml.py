@@ -16,7 +16,7 @@ from tests.agent.test_drivers import make_slice, opened
 
 
 @pytest.mark.parametrize("far_end", [2, 255], ids=["a switch", "unidentified, as in a VM"])
-def test_cards_behind_a_switch_are_all_linked(tmp_path, far_end):
+def test_cards_behind_a_switch_are_all_linked_61(tmp_path, far_end):
     rig = NvmlRig(tmp_path, "8xh100")
     for index in range(8):
         rig.poke(index, "switch_type", far_end)

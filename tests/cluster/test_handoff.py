@@ -1,6 +1,6 @@
 """From a pod's limits to its containers' variables, on real kubelets.
 
-Numbers in test names are those of the field reports in `docs/testing.rst`.
+`docs/testing.rst` explains the numbers in the names of tests.
 """
 
 import json
