@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 from gpuctl.agent.driver.base import Sample
 from gpuctl.core.inventory import Card
 from gpuctl.objects.gpupods import GpuPod
+from gpuctl.objects.quantity import MIB
 
-_MIB = 2**20
 _CARD_LABELS = ("node", "gpu", "uuid", "model")
 _CARD_GAUGES = {
     "gpuctl_card_healthy": "1 if the agent offers the card.",
@@ -53,8 +53,8 @@ class Metrics(Collector):
             sample = samples.get(card.uuid) or Sample(None, None)
             rows[self._node, str(card.index), card.uuid, card.model] = (
                 card.healthy,
-                _times(sample.used_mib, _MIB),
-                card.foreign_memory_mib * _MIB,
+                _times(sample.used_mib, MIB),
+                card.foreign_memory_mib * MIB,
                 _times(sample.utilization, 0.01),
             )
         yield from _families(_CARD_GAUGES, _CARD_LABELS, rows)
@@ -64,8 +64,8 @@ class Metrics(Collector):
                 for device in each.devices:
                     who = (self._node, pod.namespace, pod.name, each.name)
                     rows[*who, device.uuid, device.enforcement] = (
-                        sum(d.memory_mib for d in each.devices if d.uuid == device.uuid) * _MIB,
-                        _times(device.used_memory_mib, _MIB),
+                        sum(d.memory_mib for d in each.devices if d.uuid == device.uuid) * MIB,
+                        _times(device.used_memory_mib, MIB),
                         _times(device.utilization, 0.01),
                     )
         yield from _families(_CONTAINER_GAUGES, _CONTAINER_LABELS, rows)

@@ -15,15 +15,13 @@ from gpuctl.objects import names
 from gpuctl.objects.gpunodes import encode_devices
 from gpuctl.objects.meta import Json, Loose, micro_time
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.quantity import rounded_up
-
-_MIB = 2**20
+from gpuctl.objects.quantity import MIB, rounded_up
 
 
 def totals(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, int]:
     """Never below what bound pods request, or a restarting kubelet would kill them."""
     have = {
-        names.MEMORY: sum(card.memory_mib for card in cards) * _MIB,
+        names.MEMORY: sum(card.memory_mib for card in cards) * MIB,
         names.COMPUTE: len(cards) * FULL_COMPUTE,
     }
     asked = dict.fromkeys(have, 0)
@@ -66,7 +64,7 @@ class Publisher:
             for resource, total in wanted.items()
         ):
             amounts = {
-                resource: f"{total // _MIB}Mi" if total and not total % _MIB else str(total)
+                resource: f"{total // MIB}Mi" if total and not total % MIB else str(total)
                 for resource, total in wanted.items()
             }
             patch = {"status": dict.fromkeys(fields, amounts)}

@@ -31,10 +31,6 @@ class Link(NamedTuple):
     same_numa: bool
 
 
-def is_link_word(word: str) -> bool:
-    return word == "X" or word in _PCIE_CLOSENESS or _NVLINK.fullmatch(word) is not None
-
-
 def strength(word: str) -> tuple[int, int]:
     """NVLinks and PCIe closeness of a word of ``nvidia-smi topo -m``. Unknown is weakest."""
     if match := _NVLINK.fullmatch(word):

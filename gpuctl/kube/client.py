@@ -19,7 +19,6 @@ Params = Mapping[str, str]
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
-STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 _TIMEOUT_S = 15.0
 _CREDENTIALS_S = 60.0

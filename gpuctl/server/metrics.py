@@ -9,9 +9,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpuctl.core.drift import overbookings
+from gpuctl.objects.quantity import MIB
 from gpuctl.server.view import ClusterView, Stage
 
-_MIB = 2**20
 _NODES_PER_BREATH = 100
 _CARD_LABELS = ("node", "gpu", "uuid", "model")
 _CARD_GAUGES = {
@@ -67,7 +67,7 @@ class Metrics(Collector):
             for card in node.cards:
                 use = books.use(card.uuid)
                 serving = card.healthy and not card.disabled and node.ready and node.cards_ready
-                sizes = (card.memory_mib * _MIB, use.memory_mib * _MIB)
+                sizes = (card.memory_mib * MIB, use.memory_mib * MIB)
                 values = (*sizes, use.compute / 100, len(use.charges), serving)
                 cards.append(((node.name, str(card.index), card.uuid, card.model), values))
         waiting = sum(not entry.pod.spec.node_name for entry in view.unplaced.values())
