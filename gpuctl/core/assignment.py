@@ -19,18 +19,31 @@ Costs = Sequence[float]
 
 def needs_search(asks: tuple[Ask, ...]) -> bool:
     """Whether a node can pass the screen and still not fit."""
-    return len(asks) > 1 or any(a.count > 1 and (a.mig or not a.distinct) for a in asks)
+    if len(asks) != 1:
+        return bool(asks)
+    return asks[0].count > 1 and bool(asks[0].mig or not asks[0].distinct)
 
 
 class Assigner:
     """A depth-first search that tries the preferred cards first, so it seldom has to back up."""
 
-    def __init__(self, books: NodeBooks, node: Node, *, packs: bool, nvlink: bool) -> None:
-        self._books, self._node, self._packs, self._nvlink = books, node, packs, nvlink
+    def __init__(
+        self,
+        books: NodeBooks,
+        node: Node,
+        links: topology.Topology | None,
+        *,
+        packs: bool,
+        nvlink: bool,
+    ) -> None:
+        self._books, self._node, self._links = books, node, links
+        self._packs, self._nvlink = packs, nvlink
         self._steps_left = _SEARCH_STEPS
 
     def assign(self, asks: tuple[Ask, ...], costs: Sequence[Costs]) -> tuple[Grant, ...] | None:
         if not needs_search(asks):
+            if asks[0].count == 1 and asks[0].mig is None and self._links is None:
+                return (_share(asks[0], self._node.cards[costs[0].index(min(costs[0]))]),)
             return next(self._options(asks[0], costs[0], []))
         # Long-lived containers first, so that init containers can borrow their cards.
         order = sorted(range(len(asks)), key=lambda i: size_of(asks[i]), reverse=True)
@@ -89,9 +102,8 @@ class Assigner:
         count = ask.count if ask.distinct else 1
         if len(usable) < count:
             return
-        links = topology.of(self._node)
-        seen = set()
-        for chosen in self._sets(ask, count, usable, links, held):
+        links, seen = self._links, set()
+        for chosen in self._sets(ask, count, usable, held):
             self._steps_left -= 1
             if self._steps_left <= 0:
                 return
@@ -121,14 +133,9 @@ class Assigner:
         return [i for _, i in sorted(ranked, key=lambda entry: entry[0])]
 
     def _sets(
-        self,
-        ask: Ask,
-        count: int,
-        usable: list[int],
-        links: topology.Topology | None,
-        held: list[Grant],
+        self, ask: Ask, count: int, usable: list[int], held: list[Grant]
     ) -> Iterator[Sequence[int]]:
-        cards = self._node.cards
+        cards, links = self._node.cards, self._links
         own = {grant.uuid for grant in held}
         if links and count > 1 and (ask.exclusive or self._nvlink):
             borrowed = [i for i in usable if cards[i].uuid in own]

@@ -25,8 +25,9 @@ class Ledger:
         self._books: dict[str, NodeBooks] = {}
         self._bookings: dict[str, Booking] = {}
         self._table = Table()
-        # Whether each changed node may have gained room. In order: ties go to the node added first.
-        self._changed: dict[str, bool] = {}
+        # For each changed node, the cards that were booked, or None if it may have gained room.
+        # In order: ties go to the node added first.
+        self._changed: dict[str, set[str] | None] = {}
         for node in nodes:
             self.set_node(node)
 
@@ -36,7 +37,7 @@ class Ledger:
         if books.node == node:
             return False
         books.node = node
-        self._changed[node.name] = True
+        self._changed[node.name] = None
         return True
 
     def remove_node(self, name: str) -> None:
@@ -54,7 +55,9 @@ class Ledger:
             self.release(booking.uid)
         self._bookings[booking.uid] = booking
         self._books_for(booking.node).add(booking)
-        self._changed.setdefault(booking.node, False)
+        if (booked := self._changed.setdefault(booking.node, set())) is not None:
+            for grant in booking.grants:
+                booked.add(grant.uuid)
 
     def release(self, uid: str) -> Booking | None:
         """Forget a pod. Returns what it held, if anything."""
@@ -97,8 +100,8 @@ class Ledger:
     def table(self) -> Table:
         """The same books as arrays, brought up to date. Internal."""
         if self._changed:
-            for name, gained in self._changed.items():
-                self._table.write(name, self._books.get(name), gained=gained)
+            for name, booked in self._changed.items():
+                self._table.write(name, self._books.get(name), booked)
             self._changed.clear()
         return self._table
 
@@ -112,4 +115,4 @@ class Ledger:
         books = self._books[name]
         if books.node is None and not books.bookings:
             del self._books[name]
-        self._changed[name] = True
+        self._changed[name] = None

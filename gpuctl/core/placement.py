@@ -14,7 +14,13 @@ from gpuctl.core.refusal import Code, Refusal, Refused
 from gpuctl.core.request import Request
 from gpuctl.core.screen import Rows, Sieve
 from gpuctl.core.shortfall import Shortfalls
-from gpuctl.core.table import Bools, Ints, Table
+from gpuctl.core.table import TOPOLOGY, Bools, Ints, Table
+
+
+class Candidates(tuple[str, ...]):
+    """Names that are used for several calls in a row, and so are looked up only once."""
+
+    looked_up: tuple[Table, int, Ints] | None = None
 
 
 def place(
@@ -28,37 +34,41 @@ def place(
     Nothing is booked: pass ``Booking.of(request, placement)`` to `Ledger.book` for that. Without a
     policy, it uses the one that the pod names, or else the default.
     """
-    if request.constraints is not None and request.constraints.gates:
-        return Refused(Refusal(code=Code.GATED, subject=", ".join(request.constraints.gates)), {})
+    if gates := _gates(request):
+        return Refused(Refusal(code=Code.GATED, subject=", ".join(gates)), {})
     table = ledger.table()
-    allowed = None if candidates is None else _allowed(table, candidates)
+    names = candidates if isinstance(candidates, Candidates | None) else Candidates(candidates)
     if policy is None:
         name = request.policy or DEFAULT_POLICY
         policy = table.derived(name, lambda: make_policy(name))
-    return _best(table, request, allowed, policy) or Shortfalls.of(table, request).summary(allowed)
-
-
-def find(
-    ledger: Ledger, request: Request, candidates: Iterable[str] | None, policy: Policy
-) -> Placement | None:
-    """`place` without the reasons, which cost more than the decision."""
-    if request.constraints is not None and request.constraints.gates:
-        return None
-    table = ledger.table()
-    return _best(
-        table, request, None if candidates is None else _allowed(table, candidates), policy
+    return find(ledger, request, names, policy) or Shortfalls.of(table, request).summary(
+        None if names is None else _allowed(table, names)
     )
 
 
-def _best(
-    table: Table, request: Request, allowed: Bools | None, policy: Policy
+def find(
+    ledger: Ledger, request: Request, candidates: Candidates | None, policy: Policy
 ) -> Placement | None:
+    """`place` without the reasons, which cost more than the decision."""
+    if _gates(request):
+        return None
+    table = ledger.table()
+    allowed = _allowed(table, candidates) if candidates and candidates.looked_up else None
     ranking = Ranking.of(table, request, policy)
     while (row := ranking.cheapest(allowed)) is not None:
-        if placement := _on_node(table, row, request, policy, ranking):
+        # The best of all nodes is usually a candidate, and then no other name is looked up.
+        if allowed is None and candidates is not None and table.names[row] not in candidates:
+            allowed = _allowed(table, candidates)
+        elif placement := _on_node(table, row, request, policy, ranking):
             return placement
-        ranking.strike(row)
+        else:
+            ranking.strike(row)
+            allowed = None if candidates is None else _allowed(table, candidates)
     return None
+
+
+def _gates(request: Request) -> tuple[str, ...]:
+    return () if request.constraints is None else request.constraints.gates
 
 
 def rank(
@@ -81,14 +91,10 @@ def rank(
 def refusal_codes(ledger: Ledger, request: Request, names: Iterable[str]) -> Ints:
     """The `Code` of each named node, all of which must have refused. Unknown nodes have no GPU."""
     table = ledger.table()
-    codes: Ints = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU)[_rows(table, names)]
+    codes: Ints = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU.value)[
+        _rows(table, names)
+    ]
     return codes
-
-
-class Candidates(tuple[str, ...]):
-    """Names that are used for several calls in a row, and so are looked up only once."""
-
-    looked_up: tuple[Table, int, Ints] | None = None
 
 
 def _rows(table: Table, names: Iterable[str]) -> Ints:
@@ -126,6 +132,7 @@ def _on_node(
             price(policy, Offer(rows, shape, sieve, sieve.fitting(rows)))[0][0].tolist()
             for sieve in sieves
         ]
-    assigner = Assigner(books, node, packs=policy.packs, nvlink=shape.cards.nvlink)
+    links = table.topologies.values[table.hosts.item(row, TOPOLOGY)]
+    assigner = Assigner(books, node, links, packs=policy.packs, nvlink=shape.cards.nvlink)
     grants = assigner.assign(asks, costs)
     return None if grants is None else Placement(node.name, grants)

@@ -6,7 +6,6 @@ A decision is then one `argmin`, and only the nodes that changed since are price
 import numpy as np
 
 from gpuctl.core import screen, topology
-from gpuctl.core import table as fields
 from gpuctl.core.fit import Constraints
 from gpuctl.core.inventory import FULL_COMPUTE
 from gpuctl.core.policies import Offer, Policy
@@ -15,6 +14,7 @@ from gpuctl.core.screen import Rows, Sieve
 from gpuctl.core.table import Bools, Floats, Ints, Table, map_distinct
 
 _LARGEST_COST = 1e300  # a policy's infinity or NaN is a high price, never a refusal
+_NARROWED_FROM_ROWS = 64  # for fewer, leaving out the unfit costs more than pricing them
 
 
 class Ranking:
@@ -66,46 +66,56 @@ class Ranking:
             stale |= table.gain_stamps > self._version
         self._version, self._epoch = table.version, epoch
         for rows, asks in screen.by_meaning(table, stale.nonzero()[0], self._shape):
-            self.costs[rows.index] = self._price(rows, asks)
+            self._price(rows, asks)
 
-    def _price(self, rows: Rows, asks: tuple[Ask, ...]) -> Floats:
-        shape = self._shape
-        if shape.needs_gpu and not asks:
-            return np.full(len(rows.index), np.inf)
+    def _price(self, rows: Rows, asks: tuple[Ask, ...]) -> None:
+        shape, index = self._shape, rows.index
+        if not asks and shape.needs_gpu:
+            self.costs[index] = np.inf
+            return
         fits = screen.host_fits(rows, shape.host)
-        if (
-            self._rules is not None
-            and (barred := screen.barred(rows.table, self._rules)) is not None
-        ):
-            fits &= ~barred[rows.index]
-        if not asks:
-            return np.where(fits, price(self._policy, Offer(rows, shape))[1], np.inf)
+        if self._rules is not None:
+            barred = screen.barred(rows.table, self._rules)
+            if barred is not None:
+                fits &= ~barred[index]
+        lead = self._screen_cards(rows, asks, fits) if asks else None
+        unfit = len(index) - np.count_nonzero(fits)
+        if unfit == len(index) or (unfit >= _NARROWED_FROM_ROWS and 4 * unfit > len(index)):
+            self.costs[index] = np.inf
+            if unfit < len(index):
+                self._price(Rows(rows.table, index[fits]), asks)
+            return
 
-        lead = leading(asks)
+        if lead is None:
+            costs = price(self._policy, Offer(rows, shape))[1]
+        else:
+            sieve, usable, _ = lead
+            cards, costs = price(self._policy, Offer(rows, shape, sieve, usable))
+            self.card_costs[index] = cards
+            costs = costs + _cheapest(cards, sieve.least_cards)
+            if (tiers := self._tiers(rows, *lead)) is not None:
+                self._set_tiers(rows, tiers)
+        self.costs[index] = np.where(fits, costs, np.inf) if unfit else costs
+
+    def _screen_cards(
+        self, rows: Rows, asks: tuple[Ask, ...], fits: Bools
+    ) -> tuple[Sieve, Bools, Ints | None]:
+        """Clears `fits` where the cards fall short. Returns the leading ask's cards and linkage."""
+        accepted, lead = self._shape.cards, leading(asks)
         for ask in asks:
-            sieve = Sieve.of(rows.table, ask, shape.cards)
+            sieve = Sieve.of(rows.table, ask, accepted)
             usable = sieve.fitting(rows)
-            if len(asks) > 1:
+            # A node with no usable card gets an infinite price anyway.
+            if len(asks) > 1 or sieve.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
                 fits &= usable.sum(axis=1) >= sieve.least_cards
             linkage = sieve.linkage(rows, usable) if sieve.wants_links else None
-            if linkage is not None and shape.cards.nvlink:
+            if linkage is not None and accepted.nvlink:
                 fits &= linkage == topology.JOINED
             if ask is lead:
-                costs = self._price_lead(rows, sieve, usable)
-                self._set_tiers(rows, self._tiers(rows, sieve, usable, linkage))
+                found = sieve, usable, linkage
         if len(asks) > 1:
             fits &= screen.may_fit_together(rows, asks)
-        return np.where(fits, costs, np.inf)
-
-    def _price_lead(self, rows: Rows, sieve: Sieve, usable: Bools) -> Floats:
-        cards, nodes = price(self._policy, Offer(rows, self._shape, sieve, usable))
-        self.card_costs[rows.index] = cards
-        count = sieve.least_cards
-        if count > cards.shape[1]:
-            return np.full(len(cards), np.inf)
-        cheapest = cards.min(axis=1) if count == 1 else np.sort(cards)[:, :count].sum(axis=1)
-        costs: Floats = cheapest + nodes
-        return costs
+        return found
 
     def _tiers(self, rows: Rows, sieve: Sieve, usable: Bools, linkage: Ints | None) -> Ints | None:
         if linkage is not None:
@@ -122,13 +132,11 @@ class Ranking:
             links, free = screen.split_key(rows.table, key)
             return bool(links and free and links.breaks_group(free))
 
-        empty = usable & (rows.cards[:, fields.ROOM] == FULL_COMPUTE)
+        empty = usable & (rows.room.T == FULL_COMPUTE)
         must_open = (usable == empty).all(axis=1, keepdims=True)
         return map_distinct(screen.topology_keys(rows, empty & must_open), breaks_group)
 
-    def _set_tiers(self, rows: Rows, tiers: Ints | None) -> None:
-        if tiers is None:
-            return
+    def _set_tiers(self, rows: Rows, tiers: Ints) -> None:
         if self.tiers is None:
             self.tiers = np.zeros(len(self.costs), np.int64)
             # Rows priced before any node had links were unlinked, and so may belong in a tier.
@@ -136,6 +144,12 @@ class Ranking:
                 self._epoch -= 1
                 self._refresh()
         self.tiers[rows.index] = tiers
+
+
+def _cheapest(cards: Floats, count: int) -> Floats:
+    """For each node, the sum of that many of its lowest prices."""
+    lowest: Floats = np.minimum.reduce(cards, 1) if count == 1 else np.sort(cards)[:, :count].sum(1)
+    return lowest
 
 
 def price(policy: Policy, offer: Offer) -> tuple[Floats, Floats]:

@@ -31,23 +31,31 @@ _BATCH_ROWS = 1024  # keeps the arrays of one step in the processor's cache
 
 
 class Rows:
-    """A copy of some of the table's rows.
+    """A copy of some of the table's rows, for use before the table next changes.
 
-    NumPy is slow along a short axis, so the copy has nodes innermost: `by_card` is indexed
-    ``[field, card, node]``, and `cards` is the same memory indexed like the table.
+    `host` is indexed ``[field, node]``, and the four card fields that every decision reads are
+    indexed ``[card, node]``. `cards` has all fields, indexed like the table, and costs more.
     """
 
-    __slots__ = ("by_card", "hosts", "index", "table")
+    __slots__ = ("_cards", "free_mib", "host", "index", "kinds", "levels", "room", "table")
 
     def __init__(self, table: Table, index: Ints) -> None:
-        self.table = table
-        self.index = index
-        self.by_card: Ints = table.cards.take(index, axis=0).transpose(1, 2, 0).copy()
-        self.hosts: Ints = table.hosts.take(index, axis=0)
+        self.table, self.index, width = table, index, table.width
+        start = fields.HOST_FIELDS
+        copy: Ints = table.columns[: start + 4 * width].take(index, 1)
+        self.host: Ints = copy[:start]
+        self.kinds: Ints = copy[start : start + width]
+        self.free_mib: Ints = copy[start + width : start + 2 * width]
+        self.room: Ints = copy[start + 2 * width : start + 3 * width]
+        self.levels: Ints = copy[start + 3 * width :]
+        self._cards: Ints | None = None
 
     @property
     def cards(self) -> Ints:
-        return self.by_card.transpose(2, 0, 1)
+        if self._cards is None:
+            by_card = self.table.cards.transpose(1, 2, 0).take(self.index, 2)
+            self._cards = by_card.transpose(2, 0, 1)
+        return self._cards
 
 
 def by_meaning(table: Table, index: Ints, shape: Shape) -> Iterator[tuple[Rows, tuple[Ask, ...]]]:
@@ -101,6 +109,7 @@ class Sieve:
         self.ask = ask
         self.accepted = accepted
         self.least_cards = ask.count if ask.distinct and ask.mig is None else 1
+        self.wants_links = self.least_cards > 1 and (ask.exclusive or accepted.nvlink)
         self.codes = self.wanted_mib = self.levels = self._bar_mib = np.zeros(0, np.int64)
 
     @staticmethod
@@ -115,12 +124,11 @@ class Sieve:
 
     def fitting(self, rows: Rows) -> Bools:
         """The cards that have room for the ask now."""
-        cards = rows.by_card
         if self.ask.mig is None:
-            fits = self._bar_mib.take(cards[fields.KIND]) <= cards[fields.FREE_MIB]
-            fits &= cards[fields.ROOM] >= self.ask.compute
+            fits = self._bar_mib[rows.kinds] <= rows.free_mib
+            fits &= rows.room >= self.ask.compute
         else:
-            fits = (self.codes.take(cards[fields.KIND]) == Code.FITS) & (cards[fields.ROOM] >= 0)
+            fits = (self.codes[rows.kinds] == Code.FITS) & (rows.room >= 0)
             fits &= self.mig_losses(rows).T != NO_PLACE
         by_node: Bools = fits.T
         if self.accepted.uuids or self.accepted.excluded_uuids:
@@ -129,7 +137,7 @@ class Sieve:
 
     def named(self, rows: Rows) -> Bools:
         """The cards that the pod's lists of UUIDs allow."""
-        allowed = np.ones(rows.cards[:, fields.KIND].shape, np.bool_)
+        allowed = np.ones(rows.kinds.T.shape, np.bool_)
         for i, row in enumerate(rows.index.tolist()):
             if node := rows.table.books[row].node:
                 allowed[i, : len(node.cards)] = [
@@ -148,10 +156,6 @@ class Sieve:
 
         return map_distinct(rows.cards[:, fields.LAYOUT], loss)
 
-    @property
-    def wants_links(self) -> bool:
-        return self.least_cards > 1 and (self.ask.exclusive or self.accepted.nvlink)
-
     def linkage(self, rows: Rows, usable: Bools) -> Ints:
         """How well NVLink serves each node's best set of usable cards."""
 
@@ -166,7 +170,7 @@ class Sieve:
 def topology_keys(rows: Rows, cards: Bools) -> Ints:
     """For each node, its topology and a set of its cards, in one integer."""
     cards = cards[:, : topology.MAX_CARDS]
-    numbers = rows.hosts[:, fields.TOPOLOGY]
+    numbers = rows.host[fields.TOPOLOGY]
     masks = cards @ (1 << np.arange(cards.shape[1]))
     return np.where(numbers > 0, numbers << topology.MAX_CARDS | masks, 0)
 
@@ -180,31 +184,30 @@ def may_fit_together(rows: Rows, asks: tuple[Ask, ...]) -> Bools:
     """Totals that a pod's containers must meet, which spares most nodes the full search."""
     whole = peak([(ask.role, ask.count * ask.exclusive) for ask in asks])
     shares = [ask for ask in asks if ask.mig is None and ask.role is not Role.INIT]
-    cards = rows.cards
-    room, free_mib = cards[:, fields.ROOM], cards[:, fields.FREE_MIB]
+    room, free_mib = rows.room.T, rows.free_mib.T
     may: Bools = (room == 100).sum(axis=1) >= whole
     may &= room.clip(0).sum(axis=1) >= sum(ask.count * ask.compute for ask in shares)
     may &= free_mib.sum(axis=1) >= sum(ask.count * (ask.memory_mib or 0) for ask in shares)
     return may
 
 
-def host_limits(rows: Rows, host: HostNeeds) -> Iterator[tuple[Code, str, int, Ints]]:
-    """Each host resource that the pod needs: its code and name, how much, and what is free."""
-    yield Code.POD_LIMIT, "pods", host.pods, rows.hosts[:, fields.FREE_PODS]
+def host_limits(table: Table, host: HostNeeds) -> Iterator[tuple[Code, str, int, Ints]]:
+    """Each host resource that the pod needs: its code and name, how much, and what rows have."""
+    yield Code.POD_LIMIT, "pods", host.pods, table.hosts[:, fields.FREE_PODS]
     if host.cpu_milli:
-        yield Code.HOST_CPU, "cpu", host.cpu_milli, rows.hosts[:, fields.FREE_CPU]
+        yield Code.HOST_CPU, "cpu", host.cpu_milli, table.hosts[:, fields.FREE_CPU]
     if host.memory_bytes:
-        yield Code.HOST_MEMORY, "memory", host.memory_bytes, rows.hosts[:, fields.FREE_BYTES]
+        yield Code.HOST_MEMORY, "memory", host.memory_bytes, table.hosts[:, fields.FREE_BYTES]
     for name, amount in host.other:
-        yield Code.OTHER_RESOURCE, name, amount, rows.table.free_other(name)[rows.index]
+        yield Code.OTHER_RESOURCE, name, amount, table.free_other(name)
 
 
 def host_fits(rows: Rows, host: HostNeeds) -> Bools:
     """Whether all of `host_limits` are met."""
-    hosts = rows.hosts
-    fits: Bools = hosts[:, fields.FREE_PODS] >= host.pods
-    fits &= hosts[:, fields.FREE_CPU] >= host.cpu_milli
-    fits &= hosts[:, fields.FREE_BYTES] >= host.memory_bytes
+    free = rows.host
+    fits: Bools = free[fields.FREE_PODS] >= host.pods
+    fits &= free[fields.FREE_CPU] >= host.cpu_milli
+    fits &= free[fields.FREE_BYTES] >= host.memory_bytes
     for name, amount in host.other:
         fits &= rows.table.free_other(name)[rows.index] >= amount
     return fits

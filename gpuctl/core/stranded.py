@@ -78,7 +78,7 @@ def _reach(
         result: Bools = cards & (cards.sum(axis=1, keepdims=True) >= sieve.least_cards)
         return result
 
-    accepted = enough(sieve.codes[rows.cards[:, fields.KIND]] == Code.FITS)
+    accepted = enough(sieve.codes[rows.kinds.T] == Code.FITS)
     if rules is not None:
         accepted &= (screen.constraint_codes(rows.table, rules)[rows.index] == Code.FITS)[:, None]
     fitting = accepted & enough(sieve.fitting(rows))

@@ -1,7 +1,7 @@
 """The ledger as arrays, a row for each node, so that a decision never walks nodes in Python."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,14 +18,14 @@ Bools = NDArray[np.bool_]
 T = TypeVar("T")
 
 # `Table.cards[row, field, position]`. Positions past a node's last card have kind 0 and no room.
-KIND, MEMORY_MIB, FREE_MIB, FREE_COMPUTE, ROOM, TENANTS, LAYOUT, LEVEL = range(8)
+KIND, FREE_MIB, ROOM, LEVEL, MEMORY_MIB, FREE_COMPUTE, TENANTS, LAYOUT = range(8)
 # `Table.hosts[row, field]`. A vacant row has FREE_PODS -1.
 FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CARDS, CLOSED, EMPTY_CARDS = range(
     10
 )
 OPEN, AGENT_SILENT, UNSETTLED = range(3)  # values of CLOSED
-_CARD_FIELDS, _HOST_FIELDS = LEVEL + 1, EMPTY_CARDS + 1
-_NO_CARD = (0, 0, 0, 0, -1, 0, 0, 0)
+CARD_FIELDS, HOST_FIELDS = LAYOUT + 1, EMPTY_CARDS + 1
+_NO_CARD = (0, 0, -1, 0, 0, 0, 0, 0)
 
 EMPTY_LEVEL = 200
 """A card's LEVEL is its room as one number: the lesser of memory and compute, in half percents."""
@@ -73,8 +73,7 @@ class Table:
         self.rows: dict[str, int] = {}
         self.names: list[str] = []
         self.books: list[NodeBooks] = []
-        self.cards: Ints = np.zeros((0, _CARD_FIELDS, 1), np.int64)
-        self.hosts: Ints = np.zeros((0, _HOST_FIELDS), np.int64)
+        self._allocate(0, 1)
         self.version = 0
         self.stamps: Ints = np.zeros(0, np.int64)  # the version at a row's last change
         self.node_stamps: Ints = np.zeros(0, np.int64)  # the same, for its `Node` alone
@@ -91,10 +90,21 @@ class Table:
         self._derived: OrderedDict[Hashable, Any] = OrderedDict()
         self._derived_limit = _CACHE_ENTRIES
 
-    def write(self, name: str, books: NodeBooks | None, *, gained: bool) -> None:
+    def _allocate(self, rows: int, width: int) -> None:
+        self.width = width
+        self.columns: Ints = np.zeros((HOST_FIELDS + CARD_FIELDS * width, rows), np.int64)
+        """The memory behind `hosts` and `cards`. NumPy is slow along a short axis, so a node is a
+        column here: its host fields, and then each card field for all positions."""
+        self.hosts: Ints = self.columns[:HOST_FIELDS].T
+        by_card = self.columns[HOST_FIELDS:].reshape(CARD_FIELDS, width, rows)
+        self.cards: Ints = by_card.transpose(2, 0, 1)
+        self.cards[:, ROOM] = self.hosts[:, FREE_PODS] = -1
+
+    def write(self, name: str, books: NodeBooks | None, booked: Collection[str] | None) -> None:
         """Bring a node's row up to date, adding or vacating it as needed.
 
-        Unless it has `gained`, it has only been booked, so what did not fit there still does not.
+        `booked` names the cards that got new bookings, if nothing else has happened to the node.
+        What did not fit there then still does not.
         """
         self.version += 1
         if books is None or books.node is None:
@@ -112,10 +122,11 @@ class Table:
         closed = AGENT_SILENT if not node.cards_ready else UNSETTLED if books.unsettled else OPEN
         written, empty_cards = self._written[row], 0
         for position, card in enumerate(node.cards):
-            values = self._card(card, kinds[position], books, closed)
-            empty_cards += values[LEVEL] == EMPTY_LEVEL
-            if values != written[position]:
-                self.cards[row, :, position] = written[position] = values
+            if booked is None or closed or card.uuid in booked:
+                values = self._card(card, kinds[position], books, closed)
+                if values != written[position]:
+                    self.cards[row, :, position] = written[position] = values
+            empty_cards += written[position][LEVEL] == EMPTY_LEVEL
         self.hosts[row] = (
             max(node.cpu_milli - books.cpu_milli, 0),
             max(node.memory_bytes - books.memory_bytes, 0),
@@ -127,7 +138,7 @@ class Table:
         for resource, free in self._other.items():
             free[row] = free_other(books, resource)
         self.stamps[row] = self.version
-        if gained:
+        if booked is None:
             self.gain_stamps[row] = self.last_gain = self.version
 
     def free_other(self, resource: str) -> Ints:
@@ -162,20 +173,18 @@ class Table:
         if card.mig is not None and (mig := self.kinds.values[kind].mig) is not None:
             layout = self.layouts.number((mig, use.used_slices(card)))
         tenants = len(use.charges)
-        if closed or card.disabled or not card.healthy:
-            return (kind, size_mib, 0, 0, -1, tenants, layout, 0)
-        if use.exclusive_pods:
-            return (kind, size_mib, 0, 0, -1, tenants, layout, 0)
+        if closed or card.disabled or not card.healthy or use.exclusive_pods:
+            return (kind, 0, -1, 0, size_mib, 0, tenants, layout)
         if not tenants and not card.foreign_memory_mib and card.slots > 0:
-            return (kind, size_mib, size_mib, FULL_COMPUTE, FULL_COMPUTE, 0, layout, EMPTY_LEVEL)
+            return (kind, size_mib, FULL_COMPUTE, EMPTY_LEVEL, size_mib, FULL_COMPUTE, 0, layout)
         free_mib, room = use.free_memory_mib(card), use.compute_room(card)
         compute = max(FULL_COMPUTE - use.compute, 0)
         by_memory = free_mib * EMPTY_LEVEL // size_mib if size_mib else EMPTY_LEVEL
         level = min(by_memory, compute * LEVELS_PER_COMPUTE, EMPTY_LEVEL - 1) if room >= 0 else 0
-        return (kind, size_mib, free_mib, compute, room, tenants, layout, level)
+        return (kind, free_mib, room, level, size_mib, compute, tenants, layout)
 
     def _describe(self, row: int, node: Node) -> None:
-        if len(node.cards) > self.cards.shape[2]:
+        if len(node.cards) > self.width:
             self._resize(len(self.stamps), len(node.cards))
         self.cards[row].T[:] = _NO_CARD
         self._written[row] = [_NO_CARD] * len(node.cards)
@@ -200,7 +209,7 @@ class Table:
         else:
             row = len(self.names)
             if row == len(self.stamps):
-                self._resize(row + max(row // 8, 1), self.cards.shape[2])
+                self._resize(row + max(row // 8, 1), self.width)
             self.names.append(name)
             self.books.append(NodeBooks())
             self._fixed.append((None, [], ()))
@@ -218,14 +227,10 @@ class Table:
         self.stamps[row] = self.node_stamps[row] = self.last_node_change = self.version
 
     def _resize(self, rows: int, width: int) -> None:
-        used, _, used_width = self.cards.shape
-        cards = np.zeros((rows, _CARD_FIELDS, width), np.int64)
-        cards[:, ROOM] = -1
-        cards[:used, :, :used_width] = self.cards
-        hosts = np.zeros((rows, _HOST_FIELDS), np.int64)
-        hosts[:, FREE_PODS] = -1
-        hosts[:used] = self.hosts
-        self.cards, self.hosts = cards, hosts
+        cards, hosts = self.cards, self.hosts
+        used, _, used_width = cards.shape
+        self._allocate(rows, width)
+        self.cards[:used, :, :used_width], self.hosts[:used] = cards, hosts
         padding = np.zeros(rows - used, np.int64)
         self.stamps = np.concatenate([self.stamps, padding])
         self.node_stamps = np.concatenate([self.node_stamps, padding])

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import yaml
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -95,6 +94,8 @@ def _settings(raw: bytes) -> Any:
         if inside or prompt or line.lstrip().startswith("```"):
             pasted.append(line)
             lines[number] = ""
+    import yaml  # slow to load, and a preset does not need it
+
     try:
         settings = yaml.safe_load("\n".join(lines).replace("\xa0", " "))
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from gpuctl.core import stranded
 from gpuctl.core.booking import Booking, peak
@@ -9,6 +10,7 @@ from gpuctl.core.books import NodeBooks
 from gpuctl.core.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
 from gpuctl.core.ledger import Ledger
 from gpuctl.core.moves import Move
+from gpuctl.core.request import Ask
 from gpuctl.objects.entries import encode_grant
 from gpuctl.objects.gpupods import HeldDevice
 from gpuctl.objects.meta import Json
@@ -47,7 +49,7 @@ def document(snapshot: Snapshot) -> Json:
 
 def _listed(snapshot: Snapshot) -> list[Entry]:
     shown = [e for e in snapshot.entries.values() if e.uses_gpu or e.state != BOUND]
-    return sorted(shown, key=lambda entry: (entry.namespace, entry.name))
+    return sorted(shown, key=attrgetter("namespace", "name"))
 
 
 def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
@@ -59,10 +61,9 @@ def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
 def _stranded_share(books: NodeBooks, card: Card, cause: str) -> float:
     """Cards that are out of service are counted apart."""
     assert books.node is not None
-    use = books.use(card.uuid)
     if not cause or books.unsettled or not stranded.in_service(books.node, card):
         return 0.0
-    return 1 - stranded.booked_share(card, use)
+    return 1 - stranded.booked_share(card, books.use(card.uuid))
 
 
 def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None) -> Json:
@@ -81,7 +82,7 @@ def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None)
                 unavailable += node.name not in snapshot.unseen_nodes
             elif not use.charges and not card.foreign_memory_mib:
                 empty += 1
-            if share := _stranded_share(books, card, _cause(books, card, cause)):
+            if share := _stranded_share(books, card, cause):
                 by_cause[_cause(books, card, cause)] += share
     return {
         "gpus": gpus,
@@ -202,16 +203,19 @@ def _pod(snapshot: Snapshot, entry: Entry, cards: Mapping[str, Card]) -> Json:
 def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
     """What GPU pods ask for, which is known even where no node is."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
+    groups: Counter[tuple[str, bool, tuple[Ask, ...]]] = Counter()
+    measured_mib: Counter[str] = Counter()
     for entry, pod in zip(entries, pods, strict=True):
-        if not entry.uses_gpu:
-            continue
-        total = totals[entry.namespace]
-        total["pods"] += 1
-        total["waiting"] += entry.state == PENDING
-        for device in pod["devices"]:
-            if device.get("measuredMemoryMiB") is not None:
-                total["measuredMemoryMiB"] += device["measuredMemoryMiB"]
-        asks = entry.request.shape.asks if entry.request else ()
+        if entry.uses_gpu:
+            asks = entry.request.shape.asks if entry.request else ()
+            groups[entry.namespace, entry.state == PENDING, asks] += 1
+            for device in pod["devices"]:
+                if device.get("measuredMemoryMiB") is not None:
+                    measured_mib[entry.namespace] += device["measuredMemoryMiB"]
+    for (namespace, waiting, asks), count in groups.items():
+        total = totals[namespace]
+        total["pods"] += count
+        total["waiting"] += count * waiting
         for name, amounts in {
             "wholeCards": [(a.role, a.count * a.exclusive) for a in asks],
             "slices": [(a.role, a.count * bool(a.mig)) for a in asks],
@@ -220,7 +224,9 @@ def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
             ],
             "shareCompute": [(a.role, a.count * (a.compute % FULL_COMPUTE)) for a in asks],
         }.items():
-            total[name] += peak(amounts)
+            total[name] += count * peak(amounts)
+    for namespace, amount_mib in measured_mib.items():
+        totals[namespace]["measuredMemoryMiB"] = amount_mib
     return [{"name": name, **totals[name]} for name in sorted(totals)]
 
 

@@ -28,7 +28,7 @@ def header_and_rows(
     def rows() -> Iterator[tuple[int, list[str]]]:
         try:
             for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
+                if any(cells := list(map(str.strip, row))):
                     yield reader.line_num + bool(hint), cells
         except csv.Error as error:
             raise InputError(

@@ -110,13 +110,14 @@ def _node(name: str, cpu_milli: str, memory_mib: str, gpus: str, model: str) -> 
 
 
 def _row(name: str, *cells: str) -> Row:
-    created, deleted, scheduled = (
-        whole(cell, column) if cell else None
-        for cell, column in zip(cells[5:], _OPTIONAL[1:], strict=True)
-    )
+    created, deleted, scheduled = map(_time_s, cells[5:], _OPTIONAL[1:])
     began = created if scheduled is None else scheduled
     lifetime_s = None if deleted is None or began is None else max(deleted - began, 0)
     return Row(name, _shape(*cells[:5]), "", created, lifetime_s)
+
+
+def _time_s(cell: str, column: str) -> int | None:
+    return whole(cell, column) if cell else None
 
 
 @functools.lru_cache(maxsize=4096)

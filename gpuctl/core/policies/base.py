@@ -35,14 +35,14 @@ class Offer:
 
     @property
     def wanted_memory_mib(self) -> Ints:
-        kinds = self.rows.cards[:, fields.KIND]
+        kinds = self.rows.kinds.T
         return self._sieve.wanted_mib.take(kinds) if self._sieve else np.zeros_like(kinds)
 
     @property
     def wanted_levels(self) -> Ints:
         """Internal, and indexed ``[card, node]``."""
         assert self._sieve is not None
-        levels: Ints = self._sieve.levels.take(self.rows.by_card[fields.KIND])
+        levels: Ints = self._sieve.levels[self.rows.kinds]
         return levels
 
     @property
@@ -55,7 +55,7 @@ class Offer:
 
     @property
     def free_memory_mib(self) -> Ints:
-        return self.rows.cards[:, fields.FREE_MIB]
+        return self.rows.free_mib.T
 
     @property
     def free_compute(self) -> Ints:
@@ -67,11 +67,11 @@ class Offer:
 
     @property
     def free_cpu_milli(self) -> Ints:
-        return self.rows.hosts[:, fields.FREE_CPU]
+        return self.rows.host[fields.FREE_CPU, :]
 
     @property
     def free_host_memory_bytes(self) -> Ints:
-        return self.rows.hosts[:, fields.FREE_BYTES]
+        return self.rows.host[fields.FREE_BYTES, :]
 
     @property
     def free_percent(self) -> Floats:

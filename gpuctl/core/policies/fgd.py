@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +18,16 @@ from gpuctl.core.table import EMPTY_LEVEL, Floats, Ints, Table
 _TYPICAL_SHARE = 0.95
 # The paper's score is floor(100 sigmoid(gain in cards)). These gains, in levels, raise it by one.
 _SCORE_STEPS = EMPTY_LEVEL * np.log(np.arange(1, 100) / np.arange(99, 0, -1)) - 1e-9
+
+
+class _Tables(NamedTuple):
+    cpu_steps: Ints
+    fragments: Floats
+    """Of a card, by ``[CPU rank, kind, level]``."""
+    groups: Floats
+    """What pods of several cards can use of a node, by ``[CPU rank, kind, empty cards]``."""
+    ties: Floats
+    """By row: a fixed order that looks random, in steps too small to outweigh a score."""
 
 
 class Fgd(Policy):
@@ -54,42 +65,36 @@ class Fgd(Policy):
         self._demand = Demand(typical)
         self.epoch += 1
 
-    def _tables(self, table: Table) -> tuple[Ints, Floats, Floats, Floats]:
-        """The CPU steps, fragments by card, usable groups by node, and the order of ties."""
+    def _tables(self, table: Table) -> _Tables:
         demand, steps = self._demand, cpu_steps(self._demand)
         pairs = [usable_tables(demand, demand.share, steps, kind) for kind in table.kinds.values]
-        cards, groups = (np.stack(part) for part in zip(*pairs, strict=True))
+        cards, groups = (np.stack(part, axis=1) for part in zip(*pairs, strict=True))
+        counts = np.minimum(np.arange(table.width + 1), MOST_EMPTIES)
         ties = np.arange(len(table.stamps)) * 0.6180339887 % 1 / 2
-        return steps, (np.arange(LEVELS) - cards).ravel(), groups.ravel(), ties
+        return _Tables(steps, np.arange(LEVELS) - cards, groups[..., counts], ties)
 
     def prices(self, offer: Offer) -> tuple[Floats, Floats]:
         rows, table, ask = offer.rows, offer.rows.table, offer.ask
         steps, fragments, groups, ties = table.current(
             self, self.epoch, lambda: self._tables(table)
         )
-        kinds, levels = rows.by_card[fields.KIND], rows.by_card[fields.LEVEL]
-        cpu_milli, empties = rows.hosts[:, fields.FREE_CPU], rows.hosts[:, fields.EMPTY_CARDS]
-        blocks = kinds * (len(steps) + 1)
-        before = blocks + steps.searchsorted(cpu_milli, "right")
-        after = blocks + steps.searchsorted(cpu_milli - offer.shape.host.cpu_milli, "right")
-
-        def in_groups(cells: Ints, empty_cards: Ints) -> Floats:
-            found: Floats = groups.take(cells[0] * (MOST_EMPTIES + 1) + empty_cards, mode="clip")
-            return found
-
-        if len(kinds) > MOST_EMPTIES:
-            empties = np.minimum(empties, MOST_EMPTIES)
-        cells = after * LEVELS + levels
-        untouched = fragments.take(cells)
-        gain = (fragments.take(before * LEVELS + levels) - untouched).sum(axis=0)
-        gain -= in_groups(before, empties)
+        kinds, levels, first = rows.kinds, rows.levels, rows.kinds[0]
+        cpu_milli, empties = rows.host[fields.FREE_CPU], rows.host[fields.EMPTY_CARDS]
+        before = steps.searchsorted(cpu_milli, "right")
+        after = steps.searchsorted(cpu_milli - offer.shape.host.cpu_milli, "right")
+        untouched = fragments[after, kinds, levels]
+        gain = np.add.reduce(fragments[before, kinds, levels] - untouched)
+        gain -= groups[before, first, empties]
         if ask is None:
-            scores = _SCORE_STEPS.searchsorted(gain + in_groups(after, empties))
+            scores = _SCORE_STEPS.searchsorted(gain + groups[after, first, empties])
             return untouched.T, ties[rows.index] - scores
         if ask.exclusive:  # all empty cards are alike, and an empty card ends with no fragment
             gain += ask.count * np.where(levels == EMPTY_LEVEL, untouched, 0).max(axis=0)
-            scores = _SCORE_STEPS.searchsorted(gain + in_groups(after, empties - ask.count))
-            return np.zeros(levels.T.shape), ties[rows.index] - scores
-        gain = gain + untouched - fragments.take(cells - offer.wanted_levels, mode="clip")
-        gain += in_groups(after, empties - (levels == EMPTY_LEVEL))
-        return -_SCORE_STEPS.searchsorted(gain).T / ask.count, ties[rows.index]
+            scores = _SCORE_STEPS.searchsorted(
+                gain + groups[after, first, np.maximum(empties - ask.count, 0)]
+            )
+            return np.zeros(levels.shape).T, ties[rows.index] - scores
+        left = np.maximum(levels - offer.wanted_levels, 0)
+        gain = gain + untouched - fragments[after, kinds, left]
+        gain += groups[after, first, empties - (levels == EMPTY_LEVEL)]
+        return _SCORE_STEPS.searchsorted(gain).T / -ask.count, ties[rows.index]

@@ -134,6 +134,24 @@ def learn_sizes(
     )
 
 
+def host_costs(sizes: Sizes, gpu: Floats, free: Ints) -> Floats:
+    """The terms for CPU and memory, of nodes with that much GPU and `free` of each of the two."""
+    across = np.minimum(free / sizes.host_steps[:, None, None], filling.HOST_STEPS - 1e-6)
+    blocks = sizes.cpu_blocks[
+        (across[0] * (CPU_STEPS / filling.HOST_STEPS) + 1e-3).astype(np.int64)
+    ]
+    down = np.minimum(np.maximum(gpu / sizes.gpu_step, 0), filling.GPU_STEPS - 1e-6)
+    row, column = down.astype(np.int64), across.astype(np.int64)
+    down -= row
+    across -= column
+    column += row * filling.HOST_STEPS
+    column[1] += filling.GPU_STEPS * filling.HOST_STEPS
+    corner, below, right, both = sizes.leftover.take(column, axis=1)
+    leftover = corner + below * down + (right + both * down) * across
+    costs: Floats = leftover[0] + leftover[1] - blocks
+    return costs
+
+
 def _cpu_blocks(demand: Demand, largest_milli: float) -> Floats:
     """By step of free CPU, how much of it the average pod without a GPU could fill."""
     wanted = (demand.cards == 0) & (demand.cpu_milli > 0)

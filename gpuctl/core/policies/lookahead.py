@@ -1,5 +1,6 @@
 """The default policy: the place that leaves the least GPU stranded, if pods come as they have."""
 
+import functools
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
@@ -7,27 +8,28 @@ import numpy as np
 
 from gpuctl.core import table as fields
 from gpuctl.core.ledger import Ledger
-from gpuctl.core.policies import filling, forecast
+from gpuctl.core.policies import forecast
 from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.core.policies.demand import History
 from gpuctl.core.policies.forecast import Forecast, Weights
 from gpuctl.core.policies.usable import LEVELS, MOST_EMPTIES, usable_tables
-from gpuctl.core.request import Request
-from gpuctl.core.table import EMPTY_LEVEL, Floats, Kind, Table
+from gpuctl.core.request import HostNeeds, Request
+from gpuctl.core.table import EMPTY_LEVEL, Floats, Ints, Kind, Table
 
 _CARDS_PER_REFRESH = 12  # a refresh prices every node again, so a large cluster has fewer
 _SIZES_EVERY = 4  # refreshes
-_GRID_OFFSETS = np.array([0, filling.GPU_STEPS * filling.HOST_STEPS])[:, None, None]
 
 
 class _Tables(NamedTuple):
+    """For one kind of card, or for all with that axis added. Then all but `empties` are flat."""
+
     cards: Floats
-    """The cost of a card, by ``[kind, CPU rank, level]``."""
+    """The cost of a card, by ``[CPU rank, kind, level]``."""
     worth: Floats
     """By ``[kind, level]``."""
-    groups: Floats
-    """The worth of a node's empty cards, by ``[kind, CPU rank, how many]``."""
+    empties: Floats
+    """The worth of a node's empty cards, by ``[CPU rank, kind, how many, whether all]``."""
     room: Floats
     """The cost of leaving room on the chosen card, by ``[kind, level]``."""
 
@@ -102,7 +104,11 @@ class Lookahead(Policy):
     def _tables(self, learnt: Forecast, table: Table) -> _Tables:
         """A fork of the ledger numbers its kinds in its own way."""
         parts = [self._by_kind.get(k) or self._price_kind(learnt, k) for k in table.kinds.values]
-        return _Tables(*(np.stack(part).ravel() for part in zip(*parts, strict=True)))
+        cards, worth, groups, room = (np.stack(part, axis=-2) for part in zip(*parts, strict=True))
+        counts = np.arange(table.width + 1)
+        credits = np.outer(np.minimum(counts, MOST_EMPTIES), (0, self.weights.empty_nodes))
+        empties = groups[..., np.minimum(counts, MOST_EMPTIES), None] + credits
+        return _Tables(cards.ravel(), worth.ravel(), empties, room.ravel())
 
     def prices(self, offer: Offer) -> tuple[Floats, Floats]:
         learnt, rows, ask, host = self._forecast, offer.rows, offer.ask, offer.shape.host
@@ -112,46 +118,38 @@ class Lookahead(Policy):
         tables = table.current(self, self.epoch, lambda: self._tables(learnt, table))
 
         # The first axis of these is before and after; `free` has CPU and memory in front of that.
-        kinds, levels = rows.by_card[fields.KIND], rows.by_card[fields.LEVEL]
-        needs = np.array([[[0], [host.cpu_milli]], [[0], [host.memory_bytes]]])
-        free = np.maximum(rows.hosts.T[fields.FREE_CPU : fields.FREE_BYTES + 1, None] - needs, 0)
-        ranks = learnt.cpu_steps.searchsorted(free[0], "right")
-        blocks = kinds * (len(learnt.cpu_steps) + 1) + ranks[:, None]
-        cells = blocks * LEVELS + levels
-        standing = tables.cards.take(cells)
-        costs = standing.sum(axis=1)
-        by_kind = kinds * LEVELS + levels
-        worths = tables.worth.take(by_kind)
-        gpu = worths.sum(axis=0) + np.zeros((2, 1))
-        empties = np.minimum(rows.hosts[:, fields.EMPTY_CARDS], MOST_EMPTIES) + np.zeros(
-            (2, 1), np.int64
+        kinds, levels = rows.kinds, rows.levels
+        free = np.maximum(
+            rows.host[fields.FREE_CPU : fields.FREE_BYTES + 1, None] - _needs(host), 0
         )
+        ranks = learnt.cpu_steps.searchsorted(free[0], "right")
+        grades = kinds * LEVELS + levels
+        cells = grades + (ranks * len(tables.worth))[:, None]
+        standing = tables.cards[cells]
+        costs = np.add.reduce(standing, 1)
+        worths = tables.worth[grades]
+        gpu, empties = np.empty(ranks.shape), np.empty(ranks.shape, np.int64)
+        gpu[:], empties[:] = np.add.reduce(worths), rows.host[fields.EMPTY_CARDS]
 
         card_costs = standing[1]
         if ask is not None:
             taken = np.minimum(offer.wanted_levels, levels)
-            card_costs = tables.cards.take(cells[1] - taken) - card_costs
-            left = by_kind - taken
-            card_costs += tables.room.take(left)
+            left = grades - taken
+            card_costs = tables.cards[cells[1] - taken] - card_costs
+            card_costs += tables.room[left]
             # The node's own terms are worked out for the best card, as if the others were like it.
             best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
             best = best * len(best) + np.arange(len(best))
-            gpu[1] += ask.count * (tables.worth.take(left.take(best)) - worths.take(best))
-            empties[1] -= ask.count * (levels.take(best) == EMPTY_LEVEL)
+            gpu[1] += ask.count * (tables.worth[left.take(best)] - worths.take(best))
+            opened = levels.take(best) == EMPTY_LEVEL
+            empties[1] -= opened if ask.count == 1 else np.minimum(ask.count * opened, empties[1])
 
-        costs -= tables.groups.take(blocks[:, 0] * (MOST_EMPTIES + 1) + np.maximum(empties, 0))
-        costs -= self.weights.empty_nodes * empties * (empties == rows.hosts[:, fields.CARDS])
-        across = np.minimum(free / sizes.host_steps[:, None, None], filling.HOST_STEPS - 1e-6)
-        costs -= sizes.cpu_blocks.take(
-            (across[0] * (forecast.CPU_STEPS / filling.HOST_STEPS) + 1e-3).astype(np.int64)
-        )
-        down = np.minimum(np.maximum(gpu / sizes.gpu_step, 0), filling.GPU_STEPS - 1e-6)
-        row, column = down.astype(np.int64), across.astype(np.int64)
-        down -= row
-        across -= column
-        corner, below, right, both = sizes.leftover.take(
-            row * filling.HOST_STEPS + column + _GRID_OFFSETS, axis=1
-        )
-        leftover = corner + below * down + (right + both * down) * across
-        costs += leftover[0] + leftover[1]
+        untouched = (empties == rows.host[fields.CARDS]).view(np.int8)
+        costs -= tables.empties[ranks, kinds[0], empties, untouched]
+        costs += forecast.host_costs(sizes, gpu, free)
         return card_costs.T, costs[1] - costs[0] + 1e-6 * gpu[0]  # ties go to the fuller node
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs(host: HostNeeds) -> Ints:
+    return np.array([[[0], [host.cpu_milli]], [[0], [host.memory_bytes]]])

@@ -1,0 +1,61 @@
+"""What a ledger has worked out for earlier pods never changes its answer to a later one."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from gpuctl import Booking, Ledger, Placement, make_policy, place
+from tests.making import machine, request
+from tests.testbed.specs import container
+
+PRESETS = ("4xt4", "dgx1-v100", "2xa100-mig")
+
+
+def random_request(draw):
+    cpu = str(draw.choice((1, 6, 20)))
+    return draw.choice(
+        (
+            lambda: request(memory=draw.choice(("6Gi", "14Gi", "99Gi")), cpu=cpu),
+            lambda: request(gpu=draw.choice((1, 3, 4, 8)), cpu=cpu),
+            lambda: request(gpu=2, memory="20Gi", compute=120, cpu=cpu),
+            lambda: request(container(memory="9Gi"), container("b", gpu=3)),
+            lambda: request(annotations={"gpuctl.io/mig": "3g.40gb"}, cpu=cpu),
+            lambda: request(gpu=None, cpu=cpu),
+        )
+    )()
+
+
+def local(outcome):
+    """A refusal also lists the models and profiles of the whole cluster."""
+    if isinstance(outcome, Placement):
+        return outcome
+    return replace(outcome, nearest=replace(outcome.nearest, known=()))
+
+
+@pytest.mark.parametrize(
+    ("policy_name", "count"), [("binpack", 9), ("spread", 9), ("binpack", 120)]
+)
+def test_the_answer_is_that_of_a_ledger_of_the_candidates_alone(policy_name, count):
+    draw, policy = random.Random(count), make_policy(policy_name)
+    names = [f"n{number}" for number in range(count)]
+    ledger = Ledger(
+        replace(machine(PRESETS[number % 3], name), cpu_milli=24_000)
+        for number, name in enumerate(names)
+    )
+    held, seen = [], set()
+    for _ in range(200):
+        if held and draw.random() < 0.15:
+            ledger.release(held.pop(draw.randrange(len(held))))
+        if draw.random() < 0.05:
+            changed = ledger.node(draw.choice(names))
+            ledger.set_node(replace(changed, cards_ready=not changed.cards_ready))
+        wanted = random_request(draw)
+        some = draw.choice((None, sorted(draw.sample(names, 4), key=names.index)))
+        outcome = place(ledger, wanted, some and iter([*some, "unknown"]), policy)
+        assert local(outcome) == local(place(ledger.fork(some), wanted, None, policy))
+        seen.add(type(outcome))
+        if isinstance(outcome, Placement):
+            ledger.book(Booking.of(wanted, outcome))
+            held.append(wanted.uid)
+    assert len(seen) == 2
