@@ -16,6 +16,7 @@ from gpuctl.agent.holdings import holdings
 from gpuctl.agent.kubelet.api import KubeletApi
 from gpuctl.agent.kubelet.checkpoint import UnknownCheckpoint, read_checkpoint
 from gpuctl.agent.kubelet.rpc import DevicePlugin, pod_resources
+from gpuctl.agent.leaving import leave
 from gpuctl.agent.limits import Limits
 from gpuctl.agent.metrics import Metrics
 from gpuctl.agent.publisher import Publisher, totals
@@ -121,7 +122,12 @@ class _Agent:
             group.create_task(repeat(self._set_limits, quick_s, hurried=True))
             group.create_task(repeat(self._watch_memory, quick_s))
             group.create_task(repeat(self._tell_of_faults, quick_s))
-            await repeat(self._publish, min(quick_s, settings.heartbeat_seconds / 2), hurried=True)
+            publish_s = min(quick_s, settings.heartbeat_seconds / 2)
+            try:
+                await repeat(self._publish, publish_s, hurried=True)
+            except asyncio.CancelledError:  # the group's tasks go on serving meanwhile
+                await leave(self._publisher, self._around)
+                raise
 
     def _problem(self) -> str | None:
         if self._unable or not self._plugin.streams:

@@ -85,3 +85,9 @@ class Publisher:
         if not renewed:
             await create_in_namespace(self._client, namespace, paths.leases(namespace), lease)
         self._beat_at = began
+
+    async def resign(self) -> None:
+        """Give up the Lease, so that the controller need not wait out the grace period."""
+        path = paths.leases(self._settings.namespace, names.heartbeat_lease(self._name))
+        with tolerate(404):
+            await self._client.patch(path, {"spec": {"holderIdentity": ""}})

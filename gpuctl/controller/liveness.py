@@ -12,6 +12,8 @@ _LONGEST_SUSPICION = 10  # grace periods; after that, most agents really are dow
 class Liveness:
     def __init__(self, grace_s: float) -> None:
         self.suspects_api_server = False
+        self.stopped: set[str] = set()
+        """Nodes whose agent has said goodbye. Seeing its Lease again takes a node out."""
         self._grace_s = grace_s
         self._seen: dict[str, object] = {}
         self._heard_at: dict[str, float] = {}
@@ -23,10 +25,12 @@ class Liveness:
         if self._seen.get(node, None if news else renewal) != renewal:
             self._heard_at[node] = time.monotonic()
         self._seen[node] = renewal
+        self.stopped.discard(node)
 
     def forget(self, node: str) -> None:
         for table in (self._seen, self._heard_at, self._doubted_at):
             table.pop(node, None)
+        self.stopped.discard(node)
 
     def judge(self, ready: Mapping[str, bool | None], *, connected: bool) -> dict[str, bool]:
         """Given each node's present condition, the ones that must change."""
@@ -51,8 +55,8 @@ class Liveness:
 
         changes = {}
         for node, condition in ready.items():
-            if silent_s[node] > self._grace_s:
-                if condition is not False and not self.suspects_api_server:
+            if (stopped := node in self.stopped) or silent_s[node] > self._grace_s:
+                if condition is not False and (stopped or not self.suspects_api_server):
                     changes[node] = False
             elif not condition and (
                 node in self._heard_at or (condition is None and node in self._seen)

@@ -19,6 +19,7 @@ from gpuctl.kube.events import Events, node_reference
 from gpuctl.kube.lease import Election
 from gpuctl.kube.watch import Watch, by_name
 from gpuctl.objects import names
+from gpuctl.objects.gpunodes import readiness
 from gpuctl.objects.gpupods import GpuPod, parse_gpupod
 from gpuctl.objects.meta import Loose, Object
 from gpuctl.serving.http import listening, probe_routes
@@ -117,6 +118,8 @@ class _Term:
         node = lease.metadata.name.removeprefix(names.HEARTBEAT_PREFIX)
         self._beating.add(node)
         self._liveness.see(node, lease.spec.get("renewTime"), news=self._leases.synced.is_set())
+        if lease.spec.get("holderIdentity") == "":
+            self._liveness.stopped.add(node)
 
     def _lease_gone(self, node: str) -> None:
         self._beating.discard(node)
@@ -124,9 +127,7 @@ class _Term:
             self._liveness.forget(node)
 
     def _gpunode(self, gpunode: Loose) -> None:
-        conditions = gpunode.status.get("conditions") or ()
-        ready = (each.get("status") == "True" for each in conditions if each.get("type") == "Ready")
-        self._ready[gpunode.metadata.name] = next(ready, None)
+        self._ready[gpunode.metadata.name] = readiness(gpunode)
 
     def _gpupod(self, raw: Loose) -> None:
         self._doomed.pop(raw.metadata.uid, None)
@@ -154,20 +155,26 @@ class _Term:
         await asyncio.gather(*(self._set_ready(node, value) for node, value in changes.items()))
 
     async def _set_ready(self, node: str, ready: bool) -> None:
-        silence = f"The agent has been silent for {self._settings.grace_seconds:g} s."
+        if ready:
+            reason, message = "AgentAlive", "The agent renews its Lease."
+        elif node in self._liveness.stopped:
+            reason, message = "AgentStopped", "The agent has given up its Lease."
+        else:
+            reason = "AgentSilent"
+            message = f"The agent has been silent for {self._settings.grace_seconds:g} s."
         condition = {
             "type": "Ready",
             "status": str(ready),
-            "reason": "AgentAlive" if ready else "AgentSilent",
-            "message": "The agent renews its Lease." if ready else silence,
+            "reason": reason,
+            "message": message,
             "lastTransitionTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
         with tolerate(404):
             patch = {"status": {"conditions": [condition]}}
             await self._client.patch(f"{paths.gpunodes(node)}/status", patch)
             log.info("readiness changed node=%s ready=%s", node, ready)
-            if not ready:
-                await self._events.emit(node_reference(node), "GpuAgentSilent", silence)
+            if reason == "AgentSilent":
+                await self._events.emit(node_reference(node), "GpuAgentSilent", message)
 
     async def _clean_up(self) -> None:
         client = self._client

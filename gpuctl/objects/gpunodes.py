@@ -150,3 +150,9 @@ def _device(card: Card) -> _Device:
         enforcement=card.enforcement,
         mig=_mig(card.mig) if card.mig else None,
     )
+
+
+def readiness(gpunode: Loose) -> bool | None:
+    """What the controller last wrote, if anything."""
+    conditions = gpunode.status.get("conditions") or ()
+    return next((c.get("status") == "True" for c in conditions if c.get("type") == "Ready"), None)

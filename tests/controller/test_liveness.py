@@ -49,3 +49,10 @@ def test_a_new_leader_does_not_revive_a_node_by_an_old_lease():
     liveness = Liveness(40)
     liveness.see("n", "long ago", news=False)
     assert liveness.judge({"n": False}, connected=True) == {}
+
+
+def test_an_agent_that_said_goodbye_gets_no_grace_even_while_others_stall(fleet):
+    assert fleet.run(60, silent=fleet.ready) == []
+    fleet.liveness.stopped.add("n1")
+    assert fleet.run(10, silent=fleet.ready) == ["n1"]
+    assert fleet.run(10) == []
