@@ -6,10 +6,13 @@
 import json
 import signal
 
+import grpc
 import pytest
 
 from gpuctl.kube import paths
 from tests.testbed import auditor
+from tests.testbed.proxy import FaultyApi
+from tests.testbed.relay import Relay
 from tests.testbed.specs import container, pod
 from tests.testbed.waiting import eventually
 from tests.testbed.world import World, on_node
@@ -119,6 +122,77 @@ def test_a_frozen_agent_holds_up_only_its_node_and_mixes_up_nothing_7_12(world, 
         world.agents[1].signal(signal.SIGCONT)
     world.check_served("a")
     world.check_served("b")
+
+
+@pytest.fixture
+def relay(world, cluster):
+    with Relay(cluster, 1) as made, world.agent_with(1, "--kubelet-dir", made.folder):
+        made.register()
+        world.await_node(1)
+        yield made
+    world.agents[1].start()
+    world.await_node(1)
+
+
+def test_a_new_agent_carries_on_between_two_calls_for_one_pod(world, cluster, relay):
+    def restart(_):
+        world.agents[1].kill()
+        world.agents[1].start().ready()
+
+    relay.before_allocate += [lambda _: None, restart, restart]
+    cluster.create_pod(mixed(4, **on_node(1)))
+    world.check_served("mixed-4")
+    assert not relay.before_allocate
+
+
+def test_a_pod_that_an_allocate_error_has_failed_misleads_nobody(world, cluster, relay):
+    def fail(context):
+        world.create(mixed(number, **on_node(1)) for number in (2, 3))
+        for number in (2, 3):  # they are waiting at the kubelet when the first pod fails
+            cluster.record(f"mixed-{number}")
+        context.abort(grpc.StatusCode.UNAVAILABLE, "injected")
+
+    relay.before_allocate += [lambda _: None, fail]
+    cluster.create_pod(mixed(1, **on_node(1)))
+    eventually(lambda: world.phase("mixed-1") == "Failed")
+    assert "injected" in cluster.pod("mixed-1")["status"]["message"]
+    world.check_served("mixed-2")
+    world.check_served("mixed-3")
+
+
+def test_the_hand_off_does_not_wait_for_the_agents_watch(world, cluster):
+    cluster.kubectl("create", "serviceaccount", "deaf")
+    grant = ("--clusterrole=cluster-admin", "--serviceaccount=default:deaf")
+    cluster.kubectl("create", "clusterrolebinding", "deaf", *grant)
+    token = cluster.kubectl("create", "token", "deaf").stdout.strip()
+    names = [f"mixed-{number}" for number in range(5)]
+    with FaultyApi(cluster, token) as api, world.agent_with(1, "--kubeconfig", api.kubeconfig):
+        world.await_node(1)
+        api.deaf = True
+        world.create(mixed(number, **on_node(1)) for number in range(5))
+        for name in names:
+            world.check_served(name)
+        assert cluster.items(paths.gpupods()) == []  # it has not heard of them yet
+        api.deaf = False
+        eventually(lambda: all(world.gpupod(name).get("state") == "Holding" for name in names))
+    world.agents[1].start()
+    world.await_node(1)
+
+
+def test_an_agent_that_is_replaced_cleanly_fails_no_pod(world, cluster):
+    agent = world.agents[1]
+    cluster.create_pod(mixed(0, **on_node(1)))
+    cluster.record("mixed-0")
+    agent.signal(signal.SIGTERM)
+    world.create(mixed(number, **on_node(1)) for number in (1, 2))
+    assert agent.wait() == 0
+    assert world.status(1)["conditions"][0]["reason"] == "AgentStopped"
+    cluster.create_pod(mixed(3, **on_node(1)))
+    eventually(lambda: cluster.events("mixed-3", "FailedScheduling"))
+    assert "nodeName" not in cluster.pod("mixed-3")["spec"]
+    agent.start()
+    for number in range(4):
+        world.check_served(f"mixed-{number}")
 
 
 def test_a_record_that_overbooks_or_names_a_foreign_card_never_starts_8_9(world, cluster):

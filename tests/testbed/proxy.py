@@ -16,7 +16,8 @@ from tests.testbed.processes import free_port
 class FaultyApi:
     """Programs that use `kubeconfig` see the real API server, apart from what is asked for here."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, token=None):
+        """An agent needs a `token`, which it also shows to its kubelet."""
         self._cluster, self._port = cluster, free_port()
         self._faults, self._streams = [], set()
         self.held = []
@@ -25,6 +26,7 @@ class FaultyApi:
         """While set, watches deliver nothing."""
         self.kubeconfig = cluster.state / f"faulty-{self._port}.kubeconfig"
         config = specs.kubeconfig(f"http://127.0.0.1:{self._port}")
+        config["users"][0]["user"] = {"token": token} if token else {}
         self.kubeconfig.write_text(json.dumps(config))
 
     def __enter__(self):

@@ -1,5 +1,6 @@
 """All of gpuctl on a cluster with real kubelets."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,18 @@ class World:
         self.serve = cluster.schedule_with(cluster.serve())
         for number in self.agents:
             self.await_node(number)
+
+    @contextlib.contextmanager
+    def agent_with(self, node, *flags):
+        """Restart the node's agent with these flags too. It is down when the block ends."""
+        agent, command = self.agents[node], self.agents[node].command
+        agent.kill()
+        agent.command = [*command, *flags]
+        try:
+            yield agent.start()
+        finally:
+            agent.kill()
+            agent.command = command
 
     def state(self, node):
         return self.cluster.state / f"agent-{node}"
