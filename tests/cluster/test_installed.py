@@ -1,4 +1,7 @@
-"""The generated manifests, running as pods under their own service accounts."""
+"""The generated manifests, running as pods under their own service accounts.
+
+The tests share one installation, and the last four take it apart.
+"""
 
 import base64
 import json
@@ -13,7 +16,7 @@ import yaml
 from gpuctl.kube import paths
 from tests.testbed import auditor
 from tests.testbed.cluster import ApiFailure
-from tests.testbed.installed import NAMESPACE, ROOT, executable, install, ready_pods
+from tests.testbed.installed import NAMESPACE, ROOT, executable, install, manifests, ready_pods
 from tests.testbed.specs import container, pod
 from tests.testbed.waiting import eventually
 from tests.testbed.world import on_node
@@ -278,3 +281,44 @@ def test_an_outage_refuses_only_gpuctls_pods_52(cluster):
     assert "serve's ledger" in cluster.gpuctl("audit").stderr
     cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=1")
     eventually(lambda: cluster.create_pod(plain("gpu", {"gpuctl.io/gpu": "1"})))
+
+
+def test_new_manifests_with_a_supplied_certificate_roll_out_under_running_pods(cluster, tmp_path):
+    eventually(lambda: cluster.create_pod(plain("old", {"gpuctl.io/memory": "1Gi"})))
+    served(cluster, "old")
+    key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mine -days 2 -addext"
+    name = f"subjectAltName=DNS:gpuctl.{NAMESPACE}.svc"
+    subprocess.run(
+        [*command.split(), name, "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    files = [f"--from-file={each}" for each in (key, certificate, f"ca.crt={certificate}")]
+    cluster.kubectl("-n", NAMESPACE, "create", "secret", "generic", "mine", *files)
+    changed = manifests(cluster, "--emulate", "4xt4", "--supplied-tls", "mine")
+    cluster.kubectl("apply", "-f", "-", text=changed)
+    for workload in ("deployment/gpuctl-scheduler", "daemonset/gpuctl-agent"):
+        cluster.kubectl("-n", NAMESPACE, "rollout", "status", workload, "--timeout=240s")
+    replicas = ready_pods(cluster, "scheduler")
+    presented = [ssl.get_server_certificate((each["status"]["podIP"], 9443)) for each in replicas]
+    assert presented == [certificate.read_text()] * 2
+    eventually(lambda: cluster.create_pod(plain("new", {"gpuctl.io/memory": "1Gi"})))
+    assert served(cluster, "new") == [(1024, 0)]
+    eventually(lambda: "default/old" in cluster.kubectl("get", "gpus").stdout)
+    assert cluster.pod("old")["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_uninstalling_leaves_nothing_behind(cluster):
+    cluster.gpuctl("drain", "node-1")
+    cluster.gpuctl("node", "release", "node-1")
+    printed = manifests(cluster, "--emulate", "4xt4", "--supplied-tls", "mine")
+    cluster.kubectl("delete", "--timeout=240s", "-f", "-", text=printed)
+    kinds = cluster.kubectl("api-resources", "--verbs=list", "-o", "name").stdout.split()
+    kinds = ",".join(kind for kind in kinds if not kind.startswith(("events", "componentstatuses")))
+    assert "gpuctl" not in kinds + cluster.kubectl("get", kinds, "-A", "-o", "name").stdout
+    assert "gpuctl" not in str(
+        [node["metadata"]["labels"] for node in cluster.items(paths.nodes())]
+    )
+    after = cluster.create_pod(plain("after", {"gpuctl.io/gpu": "1"}))
+    assert after["spec"]["schedulerName"] == "default-scheduler"

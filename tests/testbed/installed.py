@@ -69,6 +69,10 @@ def write_image(archive):
             tar.addfile(member, io.BytesIO(content))
 
 
+def manifests(cluster, *flags):
+    return cluster.gpuctl("manifests", "--image", IMAGE, "--scheduler-image", IMAGE, *flags).stdout
+
+
 def install(cluster, *flags):
     """Returns once pods can be scheduled. The manifests are applied exactly as printed."""
     write_image(cluster.state / "gpuctl.tar")
@@ -85,8 +89,7 @@ def install(cluster, *flags):
             "import",
             cluster.state / "gpuctl.tar",
         )
-    printed = cluster.gpuctl("manifests", "--image", IMAGE, "--scheduler-image", IMAGE, *flags)
-    cluster.kubectl("apply", "-f", "-", text=printed.stdout)
+    cluster.kubectl("apply", "-f", "-", text=manifests(cluster, *flags))
     for node in nodes:
         cluster.gpuctl("node", "adopt", f"node-{node}")
 
