@@ -1,5 +1,7 @@
 """Showing text that came from a user."""
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot move the cursor or forge a log line."""
@@ -17,3 +19,9 @@ def quoted(value: object, limit: int = 60) -> str:
 def counted(number: int, noun: str) -> str:
     """``1 card``, ``1,200 cards``."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int | None) -> str:
+    """``a, b and 7 more``; with no limit, all of them."""
+    more = f" and {len(names) - most:,} more" if most and len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import socket
-from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
@@ -21,7 +20,7 @@ from gpuctl.kube.watch import Watch, by_name
 from gpuctl.objects import names
 from gpuctl.objects.gpunodes import readiness
 from gpuctl.objects.gpupods import GpuPod, parse_gpupod
-from gpuctl.objects.meta import Loose, Object
+from gpuctl.objects.meta import Loose, Object, second_time
 from gpuctl.serving.http import listening, probe_routes
 from gpuctl.serving.rounds import Rounds
 
@@ -167,7 +166,7 @@ class _Term:
             "status": str(ready),
             "reason": reason,
             "message": message,
-            "lastTransitionTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "lastTransitionTime": second_time(),
         }
         with tolerate(404):
             patch = {"status": {"conditions": [condition]}}

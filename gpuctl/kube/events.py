@@ -2,11 +2,10 @@
 
 import logging
 import time
-from datetime import UTC, datetime
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
-from gpuctl.objects.meta import Json
+from gpuctl.objects.meta import Json, second_time
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class Events:
         if len(self._sent_at) >= _REMEMBERED:
             del self._sent_at[next(iter(self._sent_at))]
         self._sent_at[key] = time.monotonic()
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = second_time()
         event = {
             "metadata": {"generateName": about["name"][:200].rstrip(".-") + "-"},
             "involvedObject": about,

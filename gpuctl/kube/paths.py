@@ -4,6 +4,8 @@ from urllib.parse import quote
 
 from gpuctl.objects import names
 
+LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+
 
 def path(prefix: str, plural: str, namespace: str | None = None, name: str | None = None) -> str:
     scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""

@@ -77,3 +77,8 @@ def _without_nulls(raw: object) -> object:
 def micro_time(moment: datetime | None = None) -> str:
     """RFC 3339 with exactly six fractional digits, as Leases demand. The default is now."""
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def second_time() -> str:
+    """Now, in RFC 3339 without a fraction, as events and conditions have it."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -120,10 +120,6 @@ def read_booking(pod: Pod) -> tuple[Booking, str | None]:
     grants: tuple[Grant, ...] = ()
     problem = None
     try:
-        host = read_host_needs(pod)
-    except InputError:  # its cards are booked all the same
-        host = HostNeeds()
-    try:
         grants = read_record(pod) or ()
         if not covers(grants, _asks(pod, recorded=bool(grants))):
             problem = (
@@ -137,12 +133,20 @@ def read_booking(pod: Pod) -> tuple[Booking, str | None]:
         name=pod.metadata.name,
         node=pod.spec.node_name,
         grants=grants,
-        host=host,
+        host=booked_host(pod),
         priority=pod.spec.priority or 0,
         # Until it starts, the agent guarantees that it gets no card without a record.
         unsettled=problem is not None and pod.started,
     )
     return booking, problem
+
+
+def booked_host(pod: Pod) -> HostNeeds:
+    """A bound pod's cards are booked even if its other requests cannot be read."""
+    try:
+        return read_host_needs(pod)
+    except InputError:
+        return HostNeeds()
 
 
 def _asks(pod: Pod, *, recorded: bool) -> tuple[Ask, ...]:

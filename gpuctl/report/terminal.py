@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import click
 from tabulate import tabulate
@@ -10,7 +10,7 @@ from tabulate import tabulate
 from gpuctl.objects.meta import Json
 from gpuctl.report import grids, phrases
 from gpuctl.report.grids import Grid
-from gpuctl.text import counted, printable
+from gpuctl.text import counted, listed, printable
 
 WIDTH = 100
 
@@ -148,13 +148,8 @@ def _stuck(report: Json, most: int | None) -> Iterator[str]:
     if groups:
         yield from ("", click.style("Not placed", bold=True))
     for state, reason, pods in groups[:most]:
-        names = _names(pods, most and _MOST_NAMES)
+        names = listed(pods, most and _MOST_NAMES)
         yield from (click.style(line, fg="yellow") for line in wrap(f"{names} ({state})"))
         yield from wrap(reason, "    ", "")
     if rest := [pod for _, _, pods in groups[most or len(groups) :] for pod in pods]:
         yield f"and {counted(len(rest), 'more pod')}; add -o wide to see them"
-
-
-def _names(pods: Sequence[str], most: int | None) -> str:
-    more = f" and {len(pods) - most:,} more" if most and len(pods) > most else ""
-    return ", ".join(pods[:most]) + more

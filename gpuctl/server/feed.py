@@ -12,8 +12,6 @@ from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 from gpuctl.server.view import ClusterView
 
-_LIVE = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
-
 
 class Feed:
     def __init__(self, client: Client, view: ClusterView) -> None:
@@ -22,7 +20,12 @@ class Feed:
         self._gpunodes = Mirror(client, paths.gpunodes(), Loose, touched=self._node, key=by_name)
         self.budgets = Mirror(client, paths.budgets(), Budget)
         self.pods = Watch(
-            client, paths.pods(), Pod, changed=view.set_pod, deleted=view.forget, params=_LIVE
+            client,
+            paths.pods(),
+            Pod,
+            changed=view.set_pod,
+            deleted=view.forget,
+            params=paths.LIVE_PODS,
         )
 
     def _node(self, name: str) -> None:

@@ -11,7 +11,7 @@ from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
 from gpuctl.simulator.placing import unbind
 from gpuctl.snapshot.model import Snapshot
-from gpuctl.text import quoted
+from gpuctl.text import listed, quoted
 
 MAX_NEW_NODES = 20_000
 
@@ -57,9 +57,8 @@ def drain(snapshot: Snapshot, names: Iterable[str]) -> None:
                 unbind(snapshot, entry, "gpuctl cannot read its request, so it cannot place it")
                 displaced[uid] = entry
     if bare := sorted(entry.key for entry in displaced.values() if not entry.owner_kind):
-        more = f" and {len(bare) - 3:,} more" if len(bare) > 3 else ""
         snapshot.warnings.append(
-            f"{', '.join(bare[:3])}{more}: no controller would make it again after the drain"
+            f"{listed(bare, 3)}: no controller would make it again after the drain"
         )
     if displaced:
         merged = (displaced | snapshot.entries).values()

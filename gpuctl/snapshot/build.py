@@ -10,22 +10,22 @@ from msgspec.structs import replace
 from gpuctl.core.booking import Booking, Grant
 from gpuctl.core.drift import overbookings
 from gpuctl.core.inventory import FULL_COMPUTE, GPUCTL, Node
-from gpuctl.core.request import HostNeeds, Request, Role
+from gpuctl.core.request import Request, Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Held, foreign_booking
 from gpuctl.objects.dialects.unknown import unknown_requests
 from gpuctl.objects.gpupods import parse_gpupod
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.records import read_booking, read_record
-from gpuctl.objects.requests import read_host_needs, unmodelled_constraints
+from gpuctl.objects.records import booked_host, read_booking, read_record
+from gpuctl.objects.requests import unmodelled_constraints
 from gpuctl.snapshot.dump import BrokenPod, Dump
 from gpuctl.snapshot.inference import infer_grants
 from gpuctl.snapshot.model import BOUND, INVALID, PLACED, Entry, Snapshot
 from gpuctl.snapshot.nodes import read_nodes, unseen_node, with_new_cards
 from gpuctl.snapshot.requests import Requests
 from gpuctl.snapshot.workloads import controller_of, expand
-from gpuctl.text import counted
+from gpuctl.text import counted, listed
 
 _NAMED = 3
 
@@ -136,7 +136,7 @@ class _Builder:
             namespace=pod.namespace,
             name=pod.metadata.name,
             node=name,
-            host=request.shape.host if request else _host_of(pod),
+            host=request.shape.host if request else booked_host(pod),
             priority=self._requests.priority(pod),
         )
         held, problem = None, None
@@ -273,8 +273,7 @@ class _Builder:
                 "add `kubectl get priorityclasses -o json`"
             )
         for note, keys in sorted(self._notes.items()):
-            more = f" and {len(keys) - _NAMED:,} more" if len(keys) > _NAMED else ""
-            warnings.append(f"{', '.join(sorted(keys)[:_NAMED])}{more}: {note}")
+            warnings.append(f"{listed(sorted(keys), _NAMED)}: {note}")
         warnings[:] = dict.fromkeys(warnings)
 
 
@@ -284,9 +283,3 @@ def _names_gpu(pod: Pod) -> bool:
         for _, container in pod.containers()
         for name in (*container.resources.limits, *container.resources.requests)
     )
-
-
-def _host_of(pod: Pod) -> HostNeeds:
-    with contextlib.suppress(InputError):
-        return read_host_needs(pod)
-    return HostNeeds()

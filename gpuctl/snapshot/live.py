@@ -11,7 +11,6 @@ from gpuctl.objects.dialects import instaslice
 from gpuctl.snapshot.documents import Item
 from gpuctl.snapshot.dump import Dump
 
-_LIVE = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _INSTASLICE = f"{instaslice.GROUP}/v1alpha1"
 
 
@@ -29,7 +28,7 @@ async def read_cluster(client: Client, *, ledger: bool = False) -> Dump:
                 dump.warnings.append(f"cannot list {kind}s, so they are left out: {error}")
             return []
 
-    pods = await client.items(paths.pods(), Raw, _LIVE)
+    pods = await client.items(paths.pods(), Raw, paths.LIVE_PODS)
     others = await asyncio.gather(
         optional(paths.nodes(), "v1", "Node"),
         optional(paths.gpunodes(), names.API_VERSION, "GpuNode"),
