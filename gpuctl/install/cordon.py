@@ -90,7 +90,7 @@ async def drain(
                 "the cards stay cordoned, so run the command again"
             )
         await asyncio.sleep(POLL_S)
-    say(f"{node} drained")
+    say(f"{node} GPU {', '.join(gpus)} drained" if gpus else f"{node} drained")
 
 
 def _holds(pod: Pod, uuids: Collection[str]) -> bool:

@@ -35,7 +35,8 @@ async def adopt(client: Client, name: str, say: Say, *, dry_run: bool) -> None:
     _report(f"{name} cannot be adopted yet", blockers, say)
     if not dry_run:
         await client.patch(paths.nodes(name), {"metadata": {"labels": {ENABLED_LABEL: "true"}}})
-    say(f"{name} {'would be' if dry_run else 'is'} labelled {ENABLED_LABEL}=true, to run the agent")
+    tense = "would be" if dry_run and node.metadata.labels.get(ENABLED_LABEL) != "true" else "is"
+    say(f"{name} {tense} labelled {ENABLED_LABEL}=true, to run the agent")
 
 
 async def release(client: Client, name: str, namespace: str, say: Say, *, dry_run: bool) -> None:

@@ -258,6 +258,7 @@ def test_a_node_is_released_once_its_pods_have_left(cluster):
     blocked = cluster.gpuctl("node", "release", "node-2", "--dry-run", check=False)
     assert (blocked.returncode, "default/tenant" in blocked.stdout) == (1, True)
     assert "default/tenant evicted" in cluster.gpuctl("drain", "node-2").stdout
+    assert "node-2 GPU 3 drained" in cluster.gpuctl("drain", "node-2", "--gpu", 3).stdout
     cluster.gpuctl("node", "release", "node-2")
     assert cluster.find(paths.gpunodes("node-2")) is None
     allocatable = cluster.get(paths.nodes("node-2"))["status"]["allocatable"]

@@ -31,3 +31,4 @@ def test_adopt_names_what_is_in_the_way_until_nothing_is(new_cluster):
     cluster.delete(paths.pods("default", "trainer"))
     assert adopt("--dry-run")[:2] == (0, None)
     assert adopt()[:2] == (0, "true")
+    assert adopt("--dry-run")[2].startswith("old is labelled")
