@@ -27,7 +27,7 @@ from gpuctl.core.table import (
 )
 
 NO_PLACE = -1
-_BATCH_ROWS = 1024  # keeps the arrays of one step in the processor's cache
+_BATCH_ROWS = 8192  # bounds the memory of one step; smaller ones cost more in calls
 
 
 class Rows:

@@ -140,7 +140,7 @@ class Binder:
         """Find out what became of reservations that the watch has not confirmed in time."""
         now = time.monotonic()
         claims = self._view.claims.values()
-        due = [c for c in claims if c.stage is Stage.RESERVED and c.deadline <= now]
+        due = [c for c in claims if c.deadline <= now and c.stage is Stage.RESERVED]
         due.sort(key=lambda claim: claim.deadline)
         await asyncio.gather(*map(self._settle, due[:_SETTLED_AT_ONCE]))
 

@@ -223,8 +223,8 @@ class ClusterView:
     def lapse(self) -> None:
         """Drop what has run out of time."""
         now = time.monotonic()
-        for uid, claim in list(self.claims.items()):
-            if claim.stage is not Stage.RESERVED and claim.deadline <= now:
+        for uid in [uid for uid, claim in self.claims.items() if claim.deadline <= now]:
+            if self.is_hold(uid):
                 self.withdraw(uid)
 
     def forget_strangers(self) -> None:
