@@ -37,15 +37,26 @@ def pods_per_second(cluster, config, count):
     return (count - 1) / (times[-1] - times[0])
 
 
+def furnish(cluster, nodes, count):
+    """Adds the nodes. Returns their names, and the pods of a burst."""
+    cluster.install_crds()
+    names = [f"n{number}" for number in range(nodes)]
+    each(lambda name: cluster.add_node(name, synthetic.cards(name), cpu="192"), names)
+    return names, [
+        {**pod, "metadata": {"name": pod["metadata"]["name"], "namespace": "default"}}
+        for pod in synthetic.waiting(count)
+    ]
+
+
+def start_null(cluster):
+    port = free_port()
+    command = [sys.executable, "-m", "benchmarks.null_extender", port, cluster.kubeconfig]
+    return cluster.start("null", command, port=port).ready()
+
+
 def rate(nodes, count, rounds):
     with Cluster() as cluster:
-        cluster.install_crds()
-        names = [f"n{number}" for number in range(nodes)]
-        each(lambda name: cluster.add_node(name, synthetic.cards(name), cpu="192"), names)
-        pods = [
-            {**pod, "metadata": {"name": pod["metadata"]["name"], "namespace": "default"}}
-            for pod in synthetic.waiting(count)
-        ]
+        _, pods = furnish(cluster, nodes, count)
         rates, refused = {"stock": [], "null": [], "gpuctl": []}, 0
         for _ in range(rounds):
             queue(cluster, pods)
@@ -53,9 +64,7 @@ def rate(nodes, count, rounds):
                 pods_per_second(cluster, {"profiles": [{"schedulerName": "gpuctl"}]}, count)
             )
             queue(cluster, pods)
-            port = free_port()
-            command = [sys.executable, "-m", "benchmarks.null_extender", port, cluster.kubeconfig]
-            null = cluster.start("null", command, port=port).ready()
+            null = start_null(cluster)
             rates["null"].append(
                 pods_per_second(cluster, cluster.scheduler_config(null.url), count)
             )
