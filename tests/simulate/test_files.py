@@ -90,7 +90,7 @@ DEPLOYMENT = (
         (LIST[:4000], "line 1"),
         (LIST[:-2], "cut off"),
         (YAML[: YAML.index("- apiVersion", 3000)], "cut off"),
-        (gzip.compress(LIST.encode())[:500], "cut off"),
+        (gzip.compress(LIST.encode(), mtime=0)[:500], "cut off"),
         ("NAME    READY   STATUS\nweb-0   1/1     Running\n", "add `-o json`"),
         ('error: the server doesn\'t have a resource type "gpunodes"', "kubectl wrote"),
         ("[" * 100_000, "limit of 100 levels"),
