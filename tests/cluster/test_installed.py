@@ -70,6 +70,12 @@ def test_the_executable_needs_no_python(installed):
     assert b"<h1>" in done.stdout, done.stderr
 
 
+def test_the_executable_reads_a_kubeconfig(cluster):
+    env = {"KUBECONFIG": str(cluster.kubeconfig)}
+    done = subprocess.run([executable(), "status"], env=env, capture_output=True)
+    assert b"node-1: 4 x Tesla T4" in done.stdout, done.stderr
+
+
 def test_memory_alone_is_enough_and_bad_requests_get_the_fix_32_50(cluster):
     cluster.create_pod(plain("share", {"gpuctl.io/memory": "4Gi"}))
     assert served(cluster, "share") == [(4096, 0)]

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import platform
 import re
 import subprocess
@@ -30,7 +31,8 @@ def executable():
     built, mark = ROOT / "build/testbed/gpuctl", ROOT / "build/testbed/source.sha256"
     if not (built.exists() and mark.exists() and mark.read_text() == digest.hexdigest()):
         command = [sys.executable, ROOT / "packaging/executable.py", built.parent]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        quickly = os.environ | {"PYINSTALLER_ZLIB_COMPRESSION_LEVEL": "1"}
+        subprocess.run(command, check=True, stdout=sys.stderr, env=quickly)
         mark.write_text(digest.hexdigest())
     return built
 
