@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from benchmarks import synthetic, workloads
 from gpuctl.kube import paths
+from gpuctl.server.planner import FEWEST_NODES
 from tests.testbed import specs
 from tests.testbed.cluster import Cluster
 from tests.testbed.processes import free_port
@@ -57,7 +58,7 @@ def start_null(cluster):
 def rate(nodes, count, rounds):
     with Cluster() as cluster:
         _, pods = furnish(cluster, nodes, count)
-        rates, refused = {"stock": [], "null": [], "gpuctl": []}, 0
+        rates, refused, nominated = {"stock": [], "null": [], "gpuctl": []}, 0, 0
         for _ in range(rounds):
             queue(cluster, pods)
             rates["stock"].append(
@@ -75,18 +76,22 @@ def rate(nodes, count, rounds):
                 pods_per_second(cluster, cluster.scheduler_config(serve.url), count)
             )
             refused += serve.metric("gpuctl_binds_total", result="refused")
+            nominated += serve.metric("gpuctl_nominations_total")
             serve.kill()
     rows = [
         [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(rates['gpuctl']) / sum(found):.2f}"]
         for name, found in rates.items()
     ]
     print(tabulate(rows, ["Scheduler", "Pods a second", "gpuctl / this"], tablefmt="rst"))
-    print(f"Binds refused: {refused:.0f} of {count * rounds}\n", flush=True)
+    print(
+        f"Of {count * rounds} pods: {nominated:.0f} nominated, {refused:.0f} binds refused\n",
+        flush=True,
+    )
 
 
 def packing():
     """The burst above leaves its cluster mostly empty, so this one is made to overflow."""
-    nodes, shapes = workloads.generated(seed=1, nodes=150)
+    nodes, shapes = workloads.generated(seed=1, nodes=FEWEST_NODES)
     with Cluster() as cluster:
         cluster.install_crds()
 
@@ -108,12 +113,13 @@ def packing():
 
         dump = cluster.kubectl("get", "nodes,gpunodes,pods", "-A", "-o", "json").stdout
         simulated = booked_percent("simulate", "-", text=dump)
-        cluster.schedule_with(cluster.serve())
+        serve = cluster.schedule_with(cluster.serve())
         eventually(
             lambda: all(p["status"].get("conditions") for p in cluster.items(paths.pods())),
             every_s=2,
         )
         print(f"Allocated: {booked_percent('status'):.2f}% live, {simulated:.2f}% simulated")
+        print(f"Nominated: {serve.metric('gpuctl_nominations_total'):.0f}")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     preemption: Annotated[
         bool, Meta(description="Evict lower priorities when only fragmentation blocks a pod.")
     ] = True
+    plan_ahead: Annotated[
+        bool, Meta(description="In a burst on a large cluster, nominate nodes for queued pods.")
+    ] = True
     replica_name: Annotated[
         str,
         Meta(

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from gpuctl.core import wording
 from gpuctl.core.booking import Booking
-from gpuctl.core.drift import overbookings
 from gpuctl.core.refusal import Refused
 from gpuctl.core.request import Request
 from gpuctl.errors import InputError, RunError
@@ -84,7 +83,7 @@ class Binder:
 
         view.meet(pod)
         view.observe(request)
-        booking = self._checked_hold(pod, node) or self._choose(request, node)
+        booking = view.checked_hold(pod, node) or self._choose(request, node)
         metadata["annotations"] = {
             names.ALLOCATION: encode_record(booking),
             **filled_variables(pod.metadata.annotations, booking.grants),
@@ -118,15 +117,6 @@ class Binder:
             "target": {"kind": "Node", "name": node},
         }
         await self._client.request("POST", f"{path}/binding", binding, timeout_s=_WRITE_S)
-
-    def _checked_hold(self, pod: Pod, node: str) -> Booking | None:
-        """The cards held at filter time, if nothing that they were chosen by has changed since."""
-        claim, books = self._view.claims.get(pod.uid), self._view.ledger.books(node)
-        if claim is None or claim.stage is not Stage.HELD or claim.booking.node != node:
-            return None
-        if claim.basis != (books.node, pod.metadata.annotations):
-            return None
-        return None if books.unsettled or overbookings(books) else claim.booking
 
     def _choose(self, request: Request, node: str) -> Booking:
         policy = self._view.policies.for_request(request)

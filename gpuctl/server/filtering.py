@@ -10,14 +10,15 @@ from msgspec import Struct
 from gpuctl.core import wording
 from gpuctl.core.booking import Booking
 from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import Candidates, rank, refusal_codes
+from gpuctl.core.placement import Candidates, find, rank, refusal_codes
+from gpuctl.core.policies import Policy
 from gpuctl.core.refusal import Code, Refused
 from gpuctl.core.request import Request
 from gpuctl.errors import InputError, RunError
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.requests import has_soft_preferences, read_constraints, read_request
+from gpuctl.objects.requests import read_request
 from gpuctl.server.choice import cards_only, choose
-from gpuctl.server.view import Claim, ClusterView, Stage
+from gpuctl.server.view import ClusterView
 
 _TOP_SCORE = 10
 _BRIEFS = [wording.brief(code) for code in Code]
@@ -36,11 +37,14 @@ class Verdict(Struct):
 class Filter:
     def __init__(self, view: ClusterView, hold_s: float) -> None:
         self._view, self._hold_s = view, hold_s
+        self.call_listeners: list[Callable[[Pod], object]] = []
         self.refusal_listeners: list[Callable[[Pod, Request, Verdict], object]] = []
 
     def filter(self, pod: Pod, nodes: Sequence[str]) -> Verdict:
         """Raises `RunError` where kube-scheduler should simply try again."""
         view = self._view
+        for told in self.call_listeners:
+            told(pod)
         try:
             request = read_request(pod, offline=False)
         except InputError as error:
@@ -53,30 +57,44 @@ class Filter:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
 
         entry, nodes = view.meet(pod), Candidates(nodes)
-        entry.pod = pod
+        only_hinted = nodes == (entry.hint,)  # if that is refused, the full pass follows at once
+        entry.pod, entry.filtered, entry.hint = pod, True, ""
+        deadline = time.monotonic() + self._hold_s
+        if pod.uid in view.planned:
+            node = view.claims[pod.uid].booking.node
+            if node in nodes and (booking := view.checked_hold(pod, node)):
+                view.hold(pod, booking, deadline)
+                return Verdict("placed", [node])
         view.observe(request)
         policy = view.policies.for_request(request)
+        if view.planned and not only_hinted:
+            self._give_way(request, nodes, policy)
         several: list[str] = []
         with view.as_seen_by(request) as ledger:
             outcome, judged = choose(ledger, request, nodes, policy)
             if isinstance(outcome, Refused):
                 verdict = _refuse(ledger, judged, nodes, outcome)
-            elif not entry.lost_bind and self._has_preferences(pod, nodes):
+            elif not entry.lost_bind and view.has_preferences(pod, nodes):
                 several = [name for name, _ in rank(ledger, cards_only(request), nodes, policy)]
 
         if isinstance(outcome, Refused):
             if pod.uid not in view.nominations:
                 view.withdraw(pod.uid)
-            for listener in self.refusal_listeners:
+            for listener in () if only_hinted else self.refusal_listeners:
                 listener(pod, request, verdict)
             return verdict
         if len(several) > 1 and pod.uid not in view.nominations:
             view.withdraw(pod.uid)
             return Verdict("placed", several)
-        basis = (view.ledger.node(outcome.node), pod.metadata.annotations)
-        deadline = time.monotonic() + self._hold_s
-        view.claim(Claim(Stage.HELD, Booking.of(request, outcome), deadline, basis=basis))
+        view.hold(pod, Booking.of(request, outcome), deadline)
         return Verdict("placed", [outcome.node])
+
+    def _give_way(self, request: Request, nodes: Candidates, policy: Policy) -> None:
+        """A pod is never refused for the sake of those behind it in the queue."""
+        with self._view.as_seen_by(request) as ledger:
+            fits = find(ledger, cards_only(request), nodes, policy)
+        for uid in () if fits else list(self._view.planned):
+            self._view.withdraw(uid)
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
         """The policy's choice gets the top score, and the others fall evenly by rank."""
@@ -91,19 +109,6 @@ class Filter:
             last = max(ranked[-1][1], 1) if ranked else 1
             scores |= {name: _TOP_SCORE * (last - place) // last for name, place in ranked}
         return scores
-
-    def _has_preferences(self, pod: Pod, nodes: Sequence[str]) -> bool:
-        if has_soft_preferences(pod):
-            return True
-        view = self._view
-        if not view.discouraging:
-            return False
-        constraints = read_constraints(pod)
-        return any(
-            taint.effect == "PreferNoSchedule" and not constraints.tolerates(taint)
-            for node in filter(None, map(view.ledger.node, view.discouraging.intersection(nodes)))
-            for taint in node.taints
-        )
 
 
 def _refuse(ledger: Ledger, request: Request, nodes: Sequence[str], refused: Refused) -> Verdict:

@@ -20,6 +20,7 @@ from gpuctl.server.feed import Feed
 from gpuctl.server.filtering import Filter
 from gpuctl.server.leadership import Leadership
 from gpuctl.server.metrics import Metrics
+from gpuctl.server.planner import Planner
 from gpuctl.server.preemptor import Preemptor
 from gpuctl.server.protocol import Extender
 from gpuctl.server.retries import Retries
@@ -29,6 +30,7 @@ from gpuctl.serving.http import listening, probe_routes, split_address
 from gpuctl.serving.rounds import Rounds
 
 _ROUND_S = 0.25
+_PLAN_S = 0.1
 _SWEEP_S = 60.0
 
 
@@ -50,6 +52,8 @@ async def main(settings: ServeSettings) -> None:
             lambda pod, request, _: retries.refused(pod, request),
             preemptor.refused,
         ]
+        planner = Planner(client, view, settings.hold_seconds)
+        filtering.call_listeners.append(planner.reached)
 
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()
 
@@ -75,6 +79,10 @@ async def main(settings: ServeSettings) -> None:
             if leadership.is_active():
                 metrics.evictions.inc(await preemptor.preempt())
 
+        async def plan() -> None:
+            if settings.plan_ahead and leadership.is_active():
+                metrics.nominations.inc(await planner.plan())
+
         async def adopt() -> None:
             if leadership.is_active():
                 await adopter.adopt()
@@ -96,6 +104,7 @@ async def main(settings: ServeSettings) -> None:
                 group.create_task(serve_tls(settings, client, view, metrics.registry, tls_open))
             for work in (tidy, wake, preempt):
                 group.create_task(rounds.repeat(work, _ROUND_S))
+            group.create_task(rounds.repeat(plan, _PLAN_S))
             group.create_task(rounds.repeat(adopt, _ROUND_S, hurried=True))
             await rounds.repeat(sweep, _SWEEP_S)
 

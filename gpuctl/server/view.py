@@ -14,11 +14,12 @@ import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gpuctl.core.booking import Booking
+from gpuctl.core.drift import overbookings
 from gpuctl.core.ledger import Ledger
 from gpuctl.core.policies import Policies
 from gpuctl.core.request import Request
@@ -27,7 +28,7 @@ from gpuctl.objects.meta import Loose
 from gpuctl.objects.nodes import NodeObject, read_node
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import lacks_record, read_booking
-from gpuctl.objects.requests import read_request
+from gpuctl.objects.requests import has_soft_preferences, read_constraints, read_request
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,9 @@ class Unplaced:
     watched: bool = False
     met_at: float = field(default_factory=time.monotonic)
     lost_bind: bool = False
+    filtered: bool = False
+    hint: str = ""
+    """The node that the planner nominated, until the pod's next filter call."""
 
 
 class ClusterView:
@@ -77,7 +81,10 @@ class ClusterView:
         """The same, but only where the change may have made room."""
         self.pod_listeners: list[Callable[[Pod], object]] = []
         """Called with each state of a pod that is in `unplaced`."""
+        self.placed_listeners: list[Callable[[str], object]] = []
+        """Called with the UID of a pod that is bound or gone."""
         self.claims: dict[str, Claim] = {}
+        self.planned: set[str] = set()  # the holds of pods that kube-scheduler has yet to reach
         self.nominations: dict[str, Claim] = {}  # the few claims that a higher priority overrides
         self.unplaced: dict[str, Unplaced] = {}
         self.unsettled: dict[str, Pod] = {}  # running, with a missing or unreadable record
@@ -90,6 +97,28 @@ class ClusterView:
     def is_hold(self, uid: str) -> bool:
         """Whether the ledger's entry is tentative: nothing has been written, or is being."""
         return uid in self.claims and self.claims[uid].stage is not Stage.RESERVED
+
+    def checked_hold(self, pod: Pod, node: str) -> Booking | None:
+        """The cards held there, if nothing that they were chosen by has changed since."""
+        claim, books = self.claims.get(pod.uid), self.ledger.books(node)
+        if claim is None or claim.stage is not Stage.HELD or claim.booking.node != node:
+            return None
+        if claim.basis != (books.node, pod.metadata.annotations):
+            return None
+        return None if books.unsettled or overbookings(books) else claim.booking
+
+    def has_preferences(self, pod: Pod, nodes: Iterable[str]) -> bool:
+        """Whether kube-scheduler has a reason of its own to weigh these nodes."""
+        if has_soft_preferences(pod):
+            return True
+        if not self.discouraging:
+            return False
+        constraints = read_constraints(pod)
+        return any(
+            taint.effect == "PreferNoSchedule" and not constraints.tolerates(taint)
+            for node in filter(None, map(self.ledger.node, self.discouraging.intersection(nodes)))
+            for taint in node.taints
+        )
 
     def is_bound(self, uid: str) -> bool:
         return uid in self.labels
@@ -133,10 +162,17 @@ class ClusterView:
             table.pop(uid, None)
         self.terminating.discard(uid)
         self._observed.discard(uid)
+        self._waits_no_more(uid)
         self._enter(uid, None)
+
+    def _waits_no_more(self, uid: str) -> None:
+        self.planned.discard(uid)
+        for listener in self.placed_listeners:
+            listener(uid)
 
     def _set_bound(self, pod: Pod) -> None:
         uid = pod.uid
+        self._waits_no_more(uid)
         booking, problem = read_booking(pod)
         self.labels[uid] = _shared_labels(tuple(pod.metadata.labels.items()))
         if pod.metadata.deletion_timestamp:
@@ -190,15 +226,21 @@ class ClusterView:
     def claim(self, claim: Claim) -> None:
         uid = claim.booking.uid
         self.claims[uid] = claim
+        self.planned.discard(uid)
         self.nominations.pop(uid, None)
         if claim.stage is Stage.NOMINATED:
             self.nominations[uid] = claim
         self._enter(uid, claim.booking)
 
+    def hold(self, pod: Pod, booking: Booking, deadline: float) -> None:
+        basis = (self.ledger.node(booking.node), pod.metadata.annotations)
+        self.claim(Claim(Stage.HELD, booking, deadline, basis=basis))
+
     def withdraw(self, uid: str) -> None:
         """Drop the pod's claim, if it has one."""
         if self.claims.pop(uid, None) is None:
             return
+        self.planned.discard(uid)
         self.nominations.pop(uid, None)
         pod = self.unplaced[uid].pod if uid in self.unplaced else None
         self._enter(uid, read_booking(pod)[0] if pod and pod.spec.node_name else None)
