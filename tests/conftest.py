@@ -28,6 +28,13 @@ def pytest_configure():
     os.environ["KUBECONFIG"] = "/nonexistent/kubeconfig"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left with one at the end."""
+    first = ["test_installed", "test_extender", "test_cards", "test_handoff", "test_faults"]
+    places = {f"cluster/{name}": place for place, name in enumerate(first)}
+    items.sort(key=lambda item: places.get(f"{item.path.parent.name}/{item.path.stem}", len(first)))
+
+
 @pytest.fixture(scope="module")
 def new_cluster():
     """``new_cluster(kubelets=N)`` starts a cluster that lasts until the end of the module."""
