@@ -76,7 +76,7 @@ def rate(nodes, count, rounds):
                 pods_per_second(cluster, cluster.scheduler_config(serve.url), count)
             )
             refused += serve.metric("gpuctl_binds_total", result="refused")
-            nominated += serve.metric("gpuctl_nominations_total")
+            nominated += serve.metric("gpuctl_planned_pods_total")
             serve.kill()
     rows = [
         [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(rates['gpuctl']) / sum(found):.2f}"]
@@ -119,7 +119,7 @@ def packing():
             every_s=2,
         )
         print(f"Allocated: {booked_percent('status'):.2f}% live, {simulated:.2f}% simulated")
-        print(f"Nominated: {serve.metric('gpuctl_nominations_total'):.0f}")
+        print(f"Nominated: {serve.metric('gpuctl_planned_pods_total'):.0f}")
 
 
 if __name__ == "__main__":

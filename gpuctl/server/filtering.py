@@ -8,17 +8,16 @@ import numpy as np
 from msgspec import Struct
 
 from gpuctl.core import wording
-from gpuctl.core.booking import Booking
+from gpuctl.core.booking import Booking, Placement
 from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import Candidates, find, rank, refusal_codes
-from gpuctl.core.policies import Policy
+from gpuctl.core.placement import Candidates, rank, refusal_codes
 from gpuctl.core.refusal import Code, Refused
 from gpuctl.core.request import Request
 from gpuctl.errors import InputError, RunError
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
 from gpuctl.server.choice import cards_only, choose
-from gpuctl.server.view import ClusterView
+from gpuctl.server.view import ClusterView, Unplaced
 
 _TOP_SCORE = 10
 _BRIEFS = [wording.brief(code) for code in Code]
@@ -60,41 +59,42 @@ class Filter:
         only_hinted = nodes == (entry.hint,)  # if that is refused, the full pass follows at once
         entry.pod, entry.filtered, entry.hint = pod, True, ""
         deadline = time.monotonic() + self._hold_s
-        if pod.uid in view.planned:
+        if view.is_planned(pod.uid):
             node = view.claims[pod.uid].booking.node
             if node in nodes and (booking := view.checked_hold(pod, node)):
                 view.hold(pod, booking, deadline)
                 return Verdict("placed", [node])
         view.observe(request)
+        verdict, placement = self._decide(entry, request, nodes)
+        # A pod is never refused for the sake of those behind it in the queue.
+        if verdict.failed and not only_hinted and view.withdraw_plans():
+            verdict, placement = self._decide(entry, request, nodes)
+
+        if placement is not None:
+            view.hold(pod, Booking.of(request, placement), deadline)
+        elif pod.uid not in view.nominations:
+            view.withdraw(pod.uid)
+        if not verdict.nodes and not only_hinted:
+            for listener in self.refusal_listeners:
+                listener(pod, request, verdict)
+        return verdict
+
+    def _decide(
+        self, entry: Unplaced, request: Request, nodes: Candidates
+    ) -> tuple[Verdict, Placement | None]:
+        """There is no placement if the pod is refused, or if kube-scheduler is left to choose."""
+        view = self._view
         policy = view.policies.for_request(request)
-        if view.planned and not only_hinted:
-            self._give_way(request, nodes, policy)
-        several: list[str] = []
         with view.as_seen_by(request) as ledger:
             outcome, judged = choose(ledger, request, nodes, policy)
             if isinstance(outcome, Refused):
-                verdict = _refuse(ledger, judged, nodes, outcome)
-            elif not entry.lost_bind and view.has_preferences(pod, nodes):
+                return _refuse(ledger, judged, nodes, outcome), None
+            settled = entry.lost_bind or request.uid in view.nominations
+            if not settled and view.has_preferences(entry.pod, nodes):
                 several = [name for name, _ in rank(ledger, cards_only(request), nodes, policy)]
-
-        if isinstance(outcome, Refused):
-            if pod.uid not in view.nominations:
-                view.withdraw(pod.uid)
-            for listener in () if only_hinted else self.refusal_listeners:
-                listener(pod, request, verdict)
-            return verdict
-        if len(several) > 1 and pod.uid not in view.nominations:
-            view.withdraw(pod.uid)
-            return Verdict("placed", several)
-        view.hold(pod, Booking.of(request, outcome), deadline)
-        return Verdict("placed", [outcome.node])
-
-    def _give_way(self, request: Request, nodes: Candidates, policy: Policy) -> None:
-        """A pod is never refused for the sake of those behind it in the queue."""
-        with self._view.as_seen_by(request) as ledger:
-            fits = find(ledger, cards_only(request), nodes, policy)
-        for uid in () if fits else list(self._view.planned):
-            self._view.withdraw(uid)
+                if len(several) > 1:
+                    return Verdict("placed", several), None
+        return Verdict("placed", [outcome.node]), outcome
 
     def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
         """The policy's choice gets the top score, and the others fall evenly by rank."""

@@ -52,8 +52,9 @@ async def main(settings: ServeSettings) -> None:
             lambda pod, request, _: retries.refused(pod, request),
             preemptor.refused,
         ]
-        planner = Planner(client, view, settings.hold_seconds)
-        filtering.call_listeners.append(planner.reached)
+        planner = Planner(client, view, settings.hold_seconds) if settings.plan_ahead else None
+        if planner:
+            filtering.call_listeners.append(planner.reached)
 
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()
 
@@ -80,8 +81,8 @@ async def main(settings: ServeSettings) -> None:
                 metrics.evictions.inc(await preemptor.preempt())
 
         async def plan() -> None:
-            if settings.plan_ahead and leadership.is_active():
-                metrics.nominations.inc(await planner.plan())
+            if planner and leadership.is_active():
+                metrics.planned.inc(await planner.plan())
 
         async def adopt() -> None:
             if leadership.is_active():

@@ -19,7 +19,7 @@ from gpuctl.kube import paths
 from gpuctl.kube.client import Client, tolerate
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request, unmodelled_constraints
-from gpuctl.server.view import ClusterView, Unplaced
+from gpuctl.server.view import ClusterView, Stage, Unplaced
 
 FEWEST_NODES = 400  # about where the pass costs as much as the write that spares it
 AHEAD_PODS = 192
@@ -41,7 +41,7 @@ class Planner:
         spec, entry = pod.spec, self._view.unplaced[pod.uid]
         if spec.node_name or pod.status.conditions or pod.metadata.deletion_timestamp:
             self._drop(pod.uid)
-            if pod.uid in self._view.planned:  # turned down before it reached the extender
+            if self._view.is_planned(pod.uid):  # turned down before it reached the extender
                 self._view.withdraw(pod.uid)
         elif not entry.filtered and pod.uid not in self._homes:
             home = self._homes[pod.uid] = spec.scheduler_name, spec.priority or 0
@@ -80,7 +80,7 @@ class Planner:
                     break  # or the pods behind it could take its room
                 await asyncio.sleep(0)
         behind = islice(self._queue(scheduler), HEAD_PODS, AHEAD_PODS)
-        due = [uid for uid in behind if uid in view.planned and not view.unplaced[uid].hint]
+        due = [uid for uid in behind if view.is_planned(uid) and not view.unplaced[uid].hint]
         sent = 0
         for start in range(0, len(due), _WRITES_AT_ONCE):
             batch = due[start : start + _WRITES_AT_ONCE]
@@ -100,12 +100,12 @@ class Planner:
                 view.observe(request)
                 policy = view.policies.for_request(request)
                 if placement := find(view.ledger, request, None, policy):
-                    view.hold(pod, Booking.of(request, placement), time.monotonic() + self._hold_s)
-                    view.planned.add(pod.uid)
-        return pod.uid in view.planned
+                    deadline = time.monotonic() + self._hold_s
+                    view.hold(pod, Booking.of(request, placement), deadline, Stage.PLANNED)
+        return view.is_planned(pod.uid)
 
     async def _nominate(self, uid: str) -> bool:
-        if uid not in self._view.planned:
+        if not self._view.is_planned(uid):
             return False
         entry = self._view.unplaced[uid]
         pod, entry.hint = entry.pod, self._view.claims[uid].booking.node

@@ -3,10 +3,12 @@
 A pod's entry in the ledger is its record, or else a claim::
 
     waiting --filter--> HELD --bind--> RESERVED --the watch shows its record--> booked
-       |                                  ^
-       +--preemption--> NOMINATED --------+ (through HELD)
+       |
+       +--preemption--> NOMINATED
+       +--the planner--> PLANNED
 
-Holds and nominations lapse. A reservation never does, because its write may still land.
+The last two become holds at the pod's next filter call. Every claim lapses but a reservation, whose
+write may still land.
 """
 
 import enum
@@ -36,6 +38,7 @@ _STRANGER_S = 600.0  # how long a pod that only kube-scheduler has shown us is r
 
 
 class Stage(enum.Enum):
+    PLANNED = "planned"
     HELD = "held"
     NOMINATED = "nominated"
     RESERVED = "reserved"
@@ -84,7 +87,6 @@ class ClusterView:
         self.placed_listeners: list[Callable[[str], object]] = []
         """Called with the UID of a pod that is bound or gone."""
         self.claims: dict[str, Claim] = {}
-        self.planned: set[str] = set()  # the holds of pods that kube-scheduler has yet to reach
         self.nominations: dict[str, Claim] = {}  # the few claims that a higher priority overrides
         self.unplaced: dict[str, Unplaced] = {}
         self.unsettled: dict[str, Pod] = {}  # running, with a missing or unreadable record
@@ -98,10 +100,15 @@ class ClusterView:
         """Whether the ledger's entry is tentative: nothing has been written, or is being."""
         return uid in self.claims and self.claims[uid].stage is not Stage.RESERVED
 
+    def is_planned(self, uid: str) -> bool:
+        return uid in self.claims and self.claims[uid].stage is Stage.PLANNED
+
     def checked_hold(self, pod: Pod, node: str) -> Booking | None:
         """The cards held there, if nothing that they were chosen by has changed since."""
         claim, books = self.claims.get(pod.uid), self.ledger.books(node)
-        if claim is None or claim.stage is not Stage.HELD or claim.booking.node != node:
+        if claim is None or claim.stage not in (Stage.PLANNED, Stage.HELD):
+            return None
+        if claim.booking.node != node:
             return None
         if claim.basis != (books.node, pod.metadata.annotations):
             return None
@@ -166,7 +173,6 @@ class ClusterView:
         self._enter(uid, None)
 
     def _waits_no_more(self, uid: str) -> None:
-        self.planned.discard(uid)
         for listener in self.placed_listeners:
             listener(uid)
 
@@ -226,24 +232,29 @@ class ClusterView:
     def claim(self, claim: Claim) -> None:
         uid = claim.booking.uid
         self.claims[uid] = claim
-        self.planned.discard(uid)
         self.nominations.pop(uid, None)
         if claim.stage is Stage.NOMINATED:
             self.nominations[uid] = claim
         self._enter(uid, claim.booking)
 
-    def hold(self, pod: Pod, booking: Booking, deadline: float) -> None:
+    def hold(self, pod: Pod, booking: Booking, deadline: float, stage: Stage = Stage.HELD) -> None:
         basis = (self.ledger.node(booking.node), pod.metadata.annotations)
-        self.claim(Claim(Stage.HELD, booking, deadline, basis=basis))
+        self.claim(Claim(stage, booking, deadline, basis=basis))
 
     def withdraw(self, uid: str) -> None:
         """Drop the pod's claim, if it has one."""
         if self.claims.pop(uid, None) is None:
             return
-        self.planned.discard(uid)
         self.nominations.pop(uid, None)
         pod = self.unplaced[uid].pod if uid in self.unplaced else None
         self._enter(uid, read_booking(pod)[0] if pod and pod.spec.node_name else None)
+
+    def withdraw_plans(self) -> bool:
+        """Returns whether there were any."""
+        planned = [uid for uid, claim in self.claims.items() if claim.stage is Stage.PLANNED]
+        for uid in planned:
+            self.withdraw(uid)
+        return bool(planned)
 
     @contextmanager
     def as_seen_by(self, request: Request) -> Iterator[Ledger]:

@@ -36,6 +36,9 @@ class Burst(Rig):
     def plan(self):
         return asyncio.run(self.planner.plan())
 
+    def planned(self):
+        return list(filter(self.view.is_planned, self.view.claims))
+
     def schedule(self, name):
         """As kube-scheduler does: the nominated node alone, and then all."""
         chosen = (name in self.nominated and self.ask(name, [self.nominated[name]])) or self.ask(
@@ -63,11 +66,19 @@ def test_a_pod_that_jumps_the_queue_takes_the_planned_room():
     burst = Burst(16)
     for number in range(10):
         burst.schedule(f"p{number}")
-    assert len(burst.view.planned) == 6
+    assert len(burst.planned()) == 6
     burst.create("urgent", memory="8Gi", priority=1000)
     assert burst.ask("urgent")
     assert [bool(burst.schedule(f"p{n}")) for n in range(10, 16)] == [True] * 4 + [False] * 2
     assert burst.refused == ["p14", "p15"]  # not those that only their nominated node refused
+
+
+def test_a_pod_too_large_for_any_card_leaves_the_plan_alone():
+    burst = Burst(16)
+    burst.schedule("p0")
+    burst.create("huge", memory="9Gi", priority=1000)
+    assert not burst.ask("huge")
+    assert len(burst.planned()) == 6
 
 
 def test_the_plan_stops_at_a_pod_whose_node_it_cannot_know():
@@ -80,7 +91,7 @@ def test_the_plan_stops_at_a_pod_whose_node_it_cannot_know():
 def test_nothing_is_planned_for_a_short_queue_or_one_in_another_order(count, first):
     burst = Burst(count)
     burst.schedule(first)
-    assert (burst.nominated, burst.view.planned) == ({}, set())
+    assert (burst.nominated, burst.planned()) == ({}, [])
 
 
 def test_a_pod_that_leaves_the_queue_frees_its_hold():
