@@ -122,11 +122,15 @@ def packing():
         print(f"Nominated: {serve.metric('gpuctl_planned_pods_total'):.0f}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_options(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    options = read_options(__doc__)
     rate(options.nodes, options.pods, options.rounds)
     packing()

@@ -3,13 +3,12 @@
 The extender does nothing, so each rate is the most that the shortcut could give.
 """
 
-import argparse
 import itertools
 import time
 
 from tabulate import tabulate
 
-from benchmarks.burst import each, furnish, pods_per_second, queue, start_null
+from benchmarks.burst import each, furnish, pods_per_second, queue, read_options, start_null
 from gpuctl.kube import paths
 from tests.testbed.cluster import Cluster
 
@@ -55,9 +54,5 @@ def main(nodes, count, rounds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--nodes", type=int, default=1000)
-    parser.add_argument("--pods", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
+    options = read_options(__doc__.splitlines()[0])
     main(options.nodes, options.pods, options.rounds)
