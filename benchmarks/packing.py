@@ -18,12 +18,12 @@ TERMS = {
     "waste": {"waste": 0},
     "cpu": {"cpu": 0},
     "memory": {"memory": 0},
+    "urgency": {"urgency_power": 0},
     "scarcity": {"scarcity": 0},
+    "groups": {"groups": 0},
     "unseen": {"unseen": 0},
-    "empty_nodes": {"empty_nodes": 0},
     "cpu_blocks": {"cpu_blocks": 0},
     "tightness": {"tightness": 0},
-    "small_shares": {"small_shares": 1},
 }
 CASES = {
     "memory-only shares, mixed cards": lambda seed, p: workloads.fill(

@@ -8,14 +8,18 @@ from gpuctl.core.table import Floats
 
 GPU_STEPS, HOST_STEPS = 32, 64
 
+_TOLERANCE = 1e-6
+
 
 def expected_leftover(
     gpu: Floats, host: Floats, weights: Floats, stop_chance: float
 ) -> Generator[None, None, Floats]:
-    """By ``[free GPU, free host]``, the GPU left after random pods have filled a node.
+    """By ``[free GPU, free host]``, the GPU left after arriving pods have filled a node.
 
-    Each pod takes `gpu` and `host`, in steps of the grid. Between two pods, the filling ends with
-    `stop_chance`, which keeps a rare pod that fits from standing for a certain one.
+    Each pod takes `gpu` and `host`, in steps of the grid. The policy steers pods to the nodes that
+    they suit, so a node gets only those that leave it no worse off than the average pod would.
+    Between two pods, the filling ends with `stop_chance`, which keeps a rare pod that fits from
+    standing for a certain one.
     """
     height, width = GPU_STEPS + 1, HOST_STEPS + 1
     gpu, host = np.minimum(gpu, height), np.minimum(host, width)
@@ -25,21 +29,35 @@ def expected_leftover(
             np.add.at(chances, (down.astype(int), across.astype(int)), weights * of_row * of_column)
     chances = chances[:height, :width] / (weights.sum() or 1)
     chances[0, 0] = 0
-    fitting = stop_chance + chances.cumsum(0).cumsum(1)
-    taken = np.subtract.outer(np.arange(width), np.arange(width))
-    rows = [0, *(np.flatnonzero(chances[1:].sum(axis=1)) + 1).tolist()]
-    moves = {row: np.where(taken >= 0, chances[row][taken], 0) for row in rows}
+
+    # Moves within a row, by [from, to]; and moves to a lower one, by [move, from], nearest first.
+    columns = np.arange(width)
+    taken = np.subtract.outer(columns, columns)
+    level = np.where(taken >= 0, chances[0][taken], 0)
+    downs, acrosses = chances[1:].nonzero()
+    downs += 1
+    ends = columns - acrosses[:, None]
+    lower = np.where(ends >= 0, chances[downs, acrosses][:, None], 0)
+    offsets = np.maximum(ends, 0) - downs[:, None] * width
+
     left = np.zeros((height, width))
     for free in range(1, height):
-        known = np.full(width, stop_chance * free)
-        for row in rows[1:]:
-            if row <= free:
-                known += moves[row] @ left[free - row]
-        # Pods that take no GPU stay in the same row, so it is a system of equations.
-        left[free] = np.linalg.solve(np.diag(fitting[free]) - moves[0], known)
-        if free % 8 == 0:
+        count = downs.searchsorted(free, "right")
+        after, moves = left.take(offsets[:count] + free * width), lower[:count]
+        average = _row(free, stop_chance, level, moves, after)
+        bar = average + _TOLERANCE
+        suited = level * (average <= bar[:, None]), moves * (after <= bar)
+        left[free] = _row(free, stop_chance, *suited, after)
+        if free % 4 == 0:
             yield
     return left
+
+
+def _row(free: int, stop_chance: float, level: Floats, lower: Floats, after: Floats) -> Floats:
+    """Pods that take no GPU stay in the same row, so it is a system of equations."""
+    leaving = stop_chance + level.sum(axis=1) + lower.sum(axis=0)
+    known = stop_chance * free + (lower * after).sum(axis=0)
+    return np.linalg.solve(np.diag(leaving) - level, known)
 
 
 def _neighbours(amounts: Floats) -> tuple[tuple[Floats, Floats], ...]:

@@ -21,35 +21,34 @@ _MOST_CARD_SIZES = 6
 _MOST_NODE_TYPES = 32
 _LARGE_NODE_CARDS = 4
 _MOST_NO_GPU_SHARE = 1 / 3
+_LEAST_FREE_SHARE = 0.1
 
 
 class Weights(Struct, frozen=True):
     waste: float = 1.0
     """Room on a card that the sizes seen cannot fill."""
-    cpu: float = 0.22
-    memory: float = 0.08
+    cpu: float = 0.1
+    memory: float = 0.05
     """GPU that a node would be left with when it runs out of CPU, or of memory."""
-    scarcity: float = 0.006
+    urgency_power: float = 0.67
+    """How those two grow as the cluster fills, and fewer pods are left to even a node out."""
+    scarcity: float = 0.0005
     """GPU that a shape could use, the more so the less of the cluster it can use."""
-    groups: float = 7.0
-    """How much more that counts for pods of several cards, which a single share can shut out."""
-    unseen: float = 0.1
+    groups: float = 0.004
+    """The same for pods of several cards, which a single share can shut out."""
+    unseen: float = 0.05
     """How many pods are assumed to have wanted each type of large node whole, unseen."""
-    empty_nodes: float = 0.45
-    """For each card of a node whose cards are all empty."""
-    cpu_blocks: float = 0.4
+    cpu_blocks: float = 0.08
     """CPU that is still in pieces large enough for the pods that need no GPU."""
-    tightness: float = 0.06
+    tightness: float = 0.03
     """Room left on the chosen card."""
     scarcity_in_mib: float = 0.3
     tightness_in_mib: float = 0.3
-    """For pods that ask in MiB, to which not all cards are alike, these replace the two above."""
-    scarcity_power: float = 1.6
-    no_gpu_pods: float = 0.3
+    """For pods that ask in MiB, to which not all cards are alike, these replace their namesakes."""
+    scarcity_power: float = 1.8
+    no_gpu_pods: float = 0.6
     """How much pods without a GPU count in filling a node, since they can go elsewhere."""
-    stop_chance: float = 0.07
-    small_shares: float = 1.4
-    """Shares under a quarter of a card count more: they still get in when the cluster is full."""
+    stop_chance: float = 0.015
 
 
 class Sizes(Struct):
@@ -71,6 +70,8 @@ class Forecast(Struct):
     weights: Floats
     """Of each shape's usable GPU."""
     cpu_steps: Ints
+    leftover: Floats
+    """That of `sizes`, weighted by how full the cluster is."""
 
 
 def learn_sizes(
@@ -98,7 +99,6 @@ def learn_sizes(
         levels = alike if ((own == alike) | (own == 0)).all() else own
         if (key := levels.tobytes()) not in solved:
             arrivals = np.bincount(levels, demand.share * demand.cards, usable.LEVELS).astype(float)
-            arrivals[: EMPTY_LEVEL // 4] *= weights.small_shares
             solved[key] = yield from cutting.worth_by_level(arrivals)
         worth[size_mib], prices = solved[key]
         taken += cards_of[size_mib] * prices[own] * demand.cards
@@ -134,8 +134,9 @@ def learn_sizes(
     )
 
 
-def host_costs(sizes: Sizes, gpu: Floats, free: Ints) -> Floats:
+def host_costs(learnt: Forecast, gpu: Floats, free: Ints) -> Floats:
     """The terms for CPU and memory, of nodes with that much GPU and `free` of each of the two."""
+    sizes = learnt.sizes
     across = np.minimum(free / sizes.host_steps[:, None, None], filling.HOST_STEPS - 1e-6)
     blocks = sizes.cpu_blocks[
         (across[0] * (CPU_STEPS / filling.HOST_STEPS) + 1e-3).astype(np.int64)
@@ -146,7 +147,7 @@ def host_costs(sizes: Sizes, gpu: Floats, free: Ints) -> Floats:
     across -= column
     column += row * filling.HOST_STEPS
     column[1] += filling.GPU_STEPS * filling.HOST_STEPS
-    corner, below, right, both = sizes.leftover.take(column, axis=1)
+    corner, below, right, both = learnt.leftover.take(column, axis=1)
     leftover = corner + below * down + (right + both * down) * across
     costs: Floats = leftover[0] + leftover[1] - blocks
     return costs
@@ -182,10 +183,15 @@ def learn_scarcity(
     )
     free = table.cards[:, fields.LEVEL].sum()
     rarity = (free + 1) / (usable.supply(demand, steps, table, kinds) + EMPTY_LEVEL)
-    of_shapes = asked / (asked.sum() or 1) * np.minimum(rarity**weights.scarcity_power, 1e4)
-    of_shapes *= np.where(demand.in_mib, weights.scarcity_in_mib, weights.scarcity)
-    of_shapes *= np.where(demand.cards > 1, weights.groups, 1)
-    return Forecast(sizes, demand, of_shapes, steps)
+    asked /= asked.sum() or 1
+    grouped = demand.cards > 1
+    # Room kept for groups is a safety stock, which grows with the root of the demand for it.
+    rates = np.where(demand.in_mib, weights.scarcity_in_mib, weights.scarcity)
+    rates += grouped * weights.groups / np.sqrt(asked[grouped].sum() or 1)
+    of_shapes = rates * asked * np.minimum(rarity**weights.scarcity_power, 1e4)
+    free_share = free / max(table.hosts[:, fields.CARDS].sum() * EMPTY_LEVEL, 1)
+    urgency = (2 * max(free_share, _LEAST_FREE_SHARE)) ** -weights.urgency_power
+    return Forecast(sizes, demand, of_shapes, steps, sizes.leftover * urgency)
 
 
 def _whole_nodes(table: Table) -> list[Shape]:

@@ -29,7 +29,7 @@ class _Tables(NamedTuple):
     worth: Floats
     """By ``[kind, level]``."""
     empties: Floats
-    """The worth of a node's empty cards, by ``[CPU rank, kind, how many, whether all]``."""
+    """The worth of a node's empty cards, by ``[CPU rank, kind, how many]``."""
     room: Floats
     """The cost of leaving room on the chosen card, by ``[kind, level]``."""
 
@@ -105,16 +105,14 @@ class Lookahead(Policy):
         """A fork of the ledger numbers its kinds in its own way."""
         parts = [self._by_kind.get(k) or self._price_kind(learnt, k) for k in table.kinds.values]
         cards, worth, groups, room = (np.stack(part, axis=-2) for part in zip(*parts, strict=True))
-        counts = np.arange(table.width + 1)
-        credits = np.outer(np.minimum(counts, MOST_EMPTIES), (0, self.weights.empty_nodes))
-        empties = groups[..., np.minimum(counts, MOST_EMPTIES), None] + credits
+        empties = groups[..., np.minimum(np.arange(table.width + 1), MOST_EMPTIES)]
         return _Tables(cards.ravel(), worth.ravel(), empties, room.ravel())
 
     def prices(self, offer: Offer) -> tuple[Floats, Floats]:
         learnt, rows, ask, host = self._forecast, offer.rows, offer.ask, offer.shape.host
         if learnt is None:
             return Binpack().prices(offer)
-        table, sizes = rows.table, learnt.sizes
+        table = rows.table
         tables = table.current(self, self.epoch, lambda: self._tables(learnt, table))
 
         # The first axis of these is before and after; `free` has CPU and memory in front of that.
@@ -144,9 +142,8 @@ class Lookahead(Policy):
             opened = levels.take(best) == EMPTY_LEVEL
             empties[1] -= opened if ask.count == 1 else np.minimum(ask.count * opened, empties[1])
 
-        untouched = (empties == rows.host[fields.CARDS]).view(np.int8)
-        costs -= tables.empties[ranks, kinds[0], empties, untouched]
-        costs += forecast.host_costs(sizes, gpu, free)
+        costs -= tables.empties[ranks, kinds[0], empties]
+        costs += forecast.host_costs(learnt, gpu, free)
         return card_costs.T, costs[1] - costs[0] + 1e-6 * gpu[0]  # ties go to the fuller node
 
 
