@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuctl import Booking, Ledger, Placement, make_policy, place
+from gpuctl.core import screen
 from tests.making import machine, request
 from tests.testbed.specs import container
 
@@ -59,3 +60,22 @@ def test_the_answer_is_that_of_a_ledger_of_the_candidates_alone(policy_name, cou
             ledger.book(Booking.of(wanted, outcome))
             held.append(wanted.uid)
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("policy_name", ["lookahead", "fgd", "binpack"])
+def test_a_cluster_screened_in_batches_gets_the_same_answers(policy_name, monkeypatch):
+    def answers():
+        draw, policy = random.Random(7), make_policy(policy_name)
+        ledger = Ledger(machine(PRESETS[number % 3], f"n{number}") for number in range(11))
+        for _ in range(60):
+            wanted = random_request(draw)
+            policy.observe(ledger, wanted)
+            outcome = place(ledger, wanted, None, policy)
+            if isinstance(outcome, Placement):
+                ledger.book(Booking.of(wanted, outcome))
+            yield outcome
+
+    at_once = list(answers())
+    monkeypatch.setattr(screen, "_BATCH_ROWS", 4)
+    assert list(answers()) == at_once
+    assert len({type(outcome) for outcome in at_once}) == 2
