@@ -96,16 +96,17 @@ def ablation(pool, options):
     for name in ("lookahead", *TERMS):
         own_allocated, own_refusals = _means(pool, options.traces, name, options.seeds)
         ratios = (100 - own_allocated) / (100 - allocated)
-        earliest = (own_refusals - refusals).min()
+        later = own_refusals - refusals
         rows.append(
             [
                 name if name in TERMS else "nothing",
                 f"{ratios.mean():.3f}",
                 f"{ratios.max():.3f}",
-                f"{earliest:+.1f}",
+                f"{later.mean():+.1f}",
+                f"{later.min():+.1f}",
             ]
         )
-    _show(["Left out", "Mean ratio", "Worst ratio", "Worst first refusal"], rows)
+    _show(["Left out", "Mean ratio", "Worst ratio", "Mean refusal", "Worst refusal"], rows)
 
 
 def generated(pool, options):

@@ -32,7 +32,7 @@ class Weights(Struct, frozen=True):
     """GPU that a node would be left with when it runs out of CPU, or of memory."""
     urgency_power: float = 0.67
     """How those two grow as the cluster fills, and fewer pods are left to even a node out."""
-    scarcity: float = 0.0005
+    scarcity: float = 0.0001
     """GPU that a shape could use, the more so the less of the cluster it can use."""
     groups: float = 0.004
     """The same for pods of several cards, which a single share can shut out."""
