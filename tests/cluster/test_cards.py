@@ -172,9 +172,21 @@ def faults(world):
     return [card.get("fault", "") for card in world.cards(SHARED)]
 
 
+def await_refusal(cluster, name, reason):
+    """The first refusal may be another: the kubelet has no slots for a while after a restart."""
+
+    def given():
+        assert reason in "\n".join(cluster.events(name, "FailedScheduling"))
+        return True
+
+    eventually(given)
+
+
 def test_xids_38_39(world, cluster):
     cluster.create_pod(pod("tenant", gpu=4, memory="4Gi"))
     world.check_served("tenant")
+    # Xid 94 lasts a second here, and is told only to tenants that the agent has reported.
+    eventually(lambda: world.gpupod("tenant").get("state") == "Holding")
     agent = world.agents[SHARED]
     events = {
         0: {"events": [13, 31, 43, "single-bit-ecc"]},
@@ -199,7 +211,7 @@ def test_xids_38_39(world, cluster):
         )
     )
     cluster.create_pod(pod("needs-all", gpu=4, memory="4Gi"))
-    assert "Xid 79" in eventually(lambda: cluster.events("needs-all", "FailedScheduling"))[0]
+    await_refusal(cluster, "needs-all", "Xid 79")
     cluster.gpuctl("cordon", "node-2", "--gpu", 2)
     eventually(lambda: "cordoned" in agent.log)
     cluster.gpuctl("uncordon", "node-2", "--gpu", 2)
@@ -311,7 +323,7 @@ def test_a_hard_limit_waits_for_a_driver_that_has_one_and_is_read_back(world, cl
             **on_node(SHARED),
         )
     )
-    assert "limit" in eventually(lambda: cluster.events("strict", "FailedScheduling"))[0]
+    await_refusal(cluster, "strict", "limit")
     world.inject(SHARED, memoryLimits=True)
     assert cluster.output("strict") == "2048"
 
