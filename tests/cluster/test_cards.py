@@ -122,7 +122,7 @@ def test_foreign_and_busy_slices_count_as_occupied_44_46(world, cluster):
     cluster.create_pod(slice_pod("beside", "3g.40gb"))
     assert cluster.record("beside")["containers"]["main"][0]["mig"]["start"] == 4
     cluster.create_pod(slice_pod("after", "7g.80gb"))
-    eventually(lambda: cluster.events("after", "FailedScheduling"))
+    cluster.why_waiting("after")
     world.inject(MIG)
     assert cluster.output("after").startswith("MIG-")
     world.clear()
@@ -172,16 +172,6 @@ def faults(world):
     return [card.get("fault", "") for card in world.cards(SHARED)]
 
 
-def await_refusal(cluster, name, reason):
-    """The first refusal may be another: the kubelet has no slots for a while after a restart."""
-
-    def given():
-        assert reason in "\n".join(cluster.events(name, "FailedScheduling"))
-        return True
-
-    eventually(given)
-
-
 def test_xids_38_39(world, cluster):
     cluster.create_pod(pod("tenant", gpu=4, memory="4Gi"))
     world.check_served("tenant")
@@ -211,7 +201,8 @@ def test_xids_38_39(world, cluster):
         )
     )
     cluster.create_pod(pod("needs-all", gpu=4, memory="4Gi"))
-    await_refusal(cluster, "needs-all", "Xid 79")
+    # The first refusal may be another: the kubelet has no slots for a while after a restart.
+    eventually(lambda: "Xid 79" in cluster.why_waiting("needs-all"))
     cluster.gpuctl("cordon", "node-2", "--gpu", 2)
     eventually(lambda: "cordoned" in agent.log)
     cluster.gpuctl("uncordon", "node-2", "--gpu", 2)
@@ -323,7 +314,7 @@ def test_a_hard_limit_waits_for_a_driver_that_has_one_and_is_read_back(world, cl
             **on_node(SHARED),
         )
     )
-    await_refusal(cluster, "strict", "limit")
+    eventually(lambda: "limit" in cluster.why_waiting("strict"))
     world.inject(SHARED, memoryLimits=True)
     assert cluster.output("strict") == "2048"
 

@@ -67,10 +67,6 @@ def run_pod(cluster, name, **written):
     return cluster.record(name)["containers"]["main"][0]["uuid"]
 
 
-def why_waiting(cluster, name):
-    return eventually(lambda: cluster.events(name, "FailedScheduling"))[-1]
-
-
 def call(serve, verb, **body):
     reply = serve.http("POST", f"/scheduler/{verb}", body)
     assert reply.status == 200
@@ -90,7 +86,7 @@ def test_a_burst_fills_every_card_and_the_rest_is_told_why(cluster, serve):
     (left,) = {f"burst-{n}" for n in range(17)} - {
         p["metadata"]["name"] for p in bound_pods(cluster)
     }
-    assert "has 4096 MiB free, 2048 MiB short" in why_waiting(cluster, left)
+    assert "has 4096 MiB free, 2048 MiB short" in cluster.why_waiting(left)
     assert "2048 MiB short" in " ".join(cluster.gpuctl("explain", left).stdout.split())
     assert serve.metric("gpuctl_binds_total", result="refused") == refused
 
@@ -115,7 +111,7 @@ def test_room_that_only_gpuctl_sees_wakes_the_pod_once_15(cluster, serve):
     eventually(lambda: serve.metric("gpuctl_card_in_service") == 0)
     wakes = serve.metric("gpuctl_wakes_total")
     cluster.create_pod(pod("patient", memory="1Gi"))
-    assert "fan is loud" in why_waiting(cluster, "patient")
+    assert "fan is loud" in cluster.why_waiting("patient")
     cluster.gpuctl("uncordon", "a", "--gpu", 0)
     cluster.record("patient")
     assert serve.metric("gpuctl_wakes_total") == wakes + 1
@@ -156,7 +152,7 @@ def test_a_deletion_in_a_gap_of_the_watch_is_noticed_35(cluster, api, serve):
     api.deaf = True
     cluster.delete(paths.pods("default", "old"))
     cluster.create_pod(pod("new"))
-    why_waiting(cluster, "new")
+    cluster.why_waiting("new")
     api.expire_watches()
     api.heal()
     cluster.record("new")
@@ -233,7 +229,7 @@ def test_preemption_respects_budgets_and_never(cluster, serve):
                 pod(f"{name}-2", memory="20000Mi", priorityClassName=name)
             )
         )
-        why_waiting(cluster, f"{name}-2")
+        cluster.why_waiting(f"{name}-2")
     drain = cluster.gpuctl("drain", "a", "--gpu", 2, "--timeout", 1, check=False)
     assert (
         drain.returncode,
@@ -331,7 +327,7 @@ def test_the_controller_judges_by_its_own_clock_and_a_standby_takes_over_19_33(c
 
     eventually(lambda: not ready_while(False) and serve.metric("gpuctl_card_in_service") == 0)
     cluster.create_pod(pod("waits"))
-    assert "agent" in why_waiting(cluster, "waits")
+    assert "agent" in cluster.why_waiting("waits")
     next(each for each in controllers if each.metric("gpuctl_controller_leading")).kill()
     eventually(lambda: ready_while(True) and cluster.pod("waits")["spec"].get("nodeName"))
     eventually(lambda: not ready_while(False))

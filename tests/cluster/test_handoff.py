@@ -188,7 +188,7 @@ def test_an_agent_that_is_replaced_cleanly_fails_no_pod(world, cluster):
     assert agent.wait() == 0
     assert world.status(1)["conditions"][0]["reason"] == "AgentStopped"
     cluster.create_pod(mixed(3, **on_node(1)))
-    eventually(lambda: cluster.events("mixed-3", "FailedScheduling"))
+    cluster.why_waiting("mixed-3")
     assert "nodeName" not in cluster.pod("mixed-3")["spec"]
     agent.start()
     for number in range(4):

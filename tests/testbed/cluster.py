@@ -261,6 +261,10 @@ class Cluster:
         found = self.items(f"/api/v1/events?fieldSelector=involvedObject.name={name}")
         return [event["message"] for event in found if reason in (None, event["reason"])]
 
+    def why_waiting(self, name):
+        """The scheduler's latest refusal of the pod, once there is one."""
+        return eventually(lambda: self.events(name, "FailedScheduling"))[-1]
+
 
 @contextlib.contextmanager
 def _in_network_of(pid):
