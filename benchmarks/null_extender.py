@@ -11,7 +11,7 @@ from aiohttp import web
 from gpuctl.kube import paths
 from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
-from gpuctl.serving.http import listening
+from gpuctl.runtime.http import listening
 
 
 async def main(port, kubeconfig):

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from benchmarks import chart, protocol, workloads
 from gpuctl.core.policies import make_policy
-from gpuctl.core.policies.lookahead import Lookahead
+from gpuctl.core.policies.lookahead.policy import Lookahead
 
 # Each term of the default policy, and the weights that turn it off.
 TERMS = {

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuctl.core.booking import Booking, Placement
-from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import place
-from gpuctl.core.request import Request
-from gpuctl.snapshot.dump import read_dump
+from gpuctl.core.allocator.placement import place
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.request import Request
+from gpuctl.inputs.dump import read_dump
 
 TRACES = ("default", "cpu250", "gpushare100", "gpuspec33", "multigpu50")
 NODES = "openb_node_list_gpu_node.csv"

@@ -6,9 +6,9 @@ import numpy as np
 from tabulate import tabulate
 
 from gpuctl import Booking, Ledger, Placement, Request, make_policy, place
-from gpuctl.core import mig
-from gpuctl.core.booking import Grant
-from gpuctl.core.request import Ask, Shape
+from gpuctl.core.model import mig
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.request import Ask, Shape
 from gpuctl.hardware.machine import load_machine
 
 CHANCES = {"1g.10gb": 0.4, "2g.20gb": 0.25, "3g.40gb": 0.2, "4g.40gb": 0.1, "7g.80gb": 0.05}

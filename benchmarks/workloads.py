@@ -4,11 +4,11 @@ import heapq
 
 import numpy as np
 
-from gpuctl.core.booking import Booking, Placement
-from gpuctl.core.inventory import Card, Node
-from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import place
-from gpuctl.core.request import Ask, HostNeeds, Request, Shape
+from gpuctl.core.allocator.placement import place
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.inventory import Card, Node
+from gpuctl.core.model.request import Ask, HostNeeds, Request, Shape
 
 GIB = 2**30
 

@@ -5,24 +5,24 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from gpuctl.core.booking import Booking as Booking
-from gpuctl.core.booking import Placement as Placement
-from gpuctl.core.ledger import Ledger as Ledger
-from gpuctl.core.placement import place as place
+from gpuctl.core.allocator.placement import place as place
+from gpuctl.core.ledger.ledger import Ledger as Ledger
+from gpuctl.core.model.booking import Booking as Booking
+from gpuctl.core.model.booking import Placement as Placement
+from gpuctl.core.model.messages import describe as describe
+from gpuctl.core.model.refusal import Refused as Refused
+from gpuctl.core.model.request import Request as Request
 from gpuctl.core.policies import Offer as Offer
 from gpuctl.core.policies import Policy as Policy
 from gpuctl.core.policies import make_policy as make_policy
 from gpuctl.core.policies import register_policy as register_policy
-from gpuctl.core.refusal import Refused as Refused
-from gpuctl.core.request import Request as Request
-from gpuctl.core.wording import describe as describe
 from gpuctl.errors import InputError as InputError
+from gpuctl.inputs.build import build
+from gpuctl.inputs.dump import Dump, read_dump
+from gpuctl.inputs.requests import Requests
 from gpuctl.objects.dialects import Context
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
-from gpuctl.snapshot.build import build
-from gpuctl.snapshot.dump import Dump, read_dump
-from gpuctl.snapshot.requests import Requests
 
 
 def load(*paths: str | os.PathLike[str]) -> Ledger:

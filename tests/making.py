@@ -3,7 +3,7 @@
 import itertools
 
 from gpuctl import Booking, Ledger, Placement, make_policy, place, read_request
-from gpuctl.core.inventory import Card, Node
+from gpuctl.core.model.inventory import Card, Node
 from gpuctl.hardware.machine import load_machine
 from tests.testbed import specs
 

@@ -6,35 +6,36 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuctl.agent import cgroups, tenants
-from gpuctl.agent.cards import Cards
-from gpuctl.agent.delivery import Delivery
-from gpuctl.agent.driver.base import Driver
-from gpuctl.agent.driver.lanes import Lanes
-from gpuctl.agent.handoff import Handoff
-from gpuctl.agent.holdings import holdings
-from gpuctl.agent.kubelet.api import KubeletApi
-from gpuctl.agent.kubelet.checkpoint import UnknownCheckpoint, read_checkpoint
-from gpuctl.agent.kubelet.rpc import DevicePlugin, pod_resources
-from gpuctl.agent.leaving import leave
-from gpuctl.agent.limits import Limits
-from gpuctl.agent.metrics import Metrics
-from gpuctl.agent.publisher import Publisher, totals
-from gpuctl.agent.reports import Reports
-from gpuctl.agent.rivals import contested
-from gpuctl.agent.slices import Owner, Slices
-from gpuctl.agent.surroundings import Surroundings
-from gpuctl.agent.usage import Usage
-from gpuctl.agent.watchdog import Watchdog
+from gpuctl.agent import tenants
+from gpuctl.agent.deviceplugin.checkpoint import UnknownCheckpoint, read_checkpoint
+from gpuctl.agent.deviceplugin.conflicts import contested
+from gpuctl.agent.deviceplugin.handoff import Handoff
+from gpuctl.agent.deviceplugin.holdings import holdings
+from gpuctl.agent.deviceplugin.kubelet_api import KubeletApi
+from gpuctl.agent.deviceplugin.rpc import DevicePlugin, pod_resources
+from gpuctl.agent.devices.edits import Delivery
+from gpuctl.agent.devices.mig_instances import Owner, Slices
+from gpuctl.agent.enforcement import cgroups
+from gpuctl.agent.enforcement.cgroup_memory import Limits
+from gpuctl.agent.enforcement.usage import Usage
+from gpuctl.agent.enforcement.watchdog import Watchdog
+from gpuctl.agent.gpu.base import Driver
+from gpuctl.agent.gpu.cards import Cards
+from gpuctl.agent.gpu.workers import Workers
+from gpuctl.agent.informers import Informers
+from gpuctl.agent.shutdown import leave
+from gpuctl.agent.status.gpunode import Publisher, totals
+from gpuctl.agent.status.gpupods import Reports
+from gpuctl.agent.status.metrics import Metrics
 from gpuctl.config.agent import AgentSettings
-from gpuctl.core.inventory import Card
+from gpuctl.core.model.inventory import Card
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
 from gpuctl.kube.events import Events, node_reference, pod_reference
 from gpuctl.objects.gpupods import WAITING, GpuPod
-from gpuctl.serving.http import listening, probe_routes
-from gpuctl.serving.rounds import Rounds
+from gpuctl.runtime.http import listening, probe_routes
+from gpuctl.runtime.rounds import Rounds
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +49,19 @@ async def main(settings: AgentSettings) -> None:
         await asyncio.to_thread(Path(settings.state_dir).mkdir, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot use --state-dir {settings.state_dir}: {error.strerror}") from None
-    driver, lanes = _driver(settings), Lanes(settings.driver_timeout_seconds)
-    cards = Cards(settings, driver, lanes)
+    driver, workers = _driver(settings), Workers(settings.driver_timeout_seconds)
+    cards = Cards(settings, driver, workers)
     await cards.open()
     async with Client(find_access(settings.kubeconfig, settings.context)) as client:
-        await _Agent(settings, client, driver, lanes, cards).run()
+        await _Agent(settings, client, driver, workers, cards).run()
 
 
 def _driver(settings: AgentSettings) -> Driver:
     if not settings.emulate:
-        from gpuctl.agent.driver.nvml import Nvml
+        from gpuctl.agent.gpu.nvml import Nvml
 
         return Nvml()
-    from gpuctl.agent.driver.emulator import Emulator
+    from gpuctl.agent.gpu.emulator import Emulator
     from gpuctl.hardware.machine import load_machine
 
     machine = load_machine(settings.emulate).node(settings.node_name)
@@ -69,7 +70,12 @@ def _driver(settings: AgentSettings) -> Driver:
 
 class _Agent:
     def __init__(
-        self, settings: AgentSettings, client: Client, driver: Driver, lanes: Lanes, cards: Cards
+        self,
+        settings: AgentSettings,
+        client: Client,
+        driver: Driver,
+        workers: Workers,
+        cards: Cards,
     ) -> None:
         self._settings, self._cards = settings, cards
         self._kubelet_dir = Path(settings.kubelet_dir)
@@ -83,17 +89,17 @@ class _Agent:
 
         self._rounds = Rounds()
         self._events = events = Events(client, "gpuctl-agent")
-        self._around = around = Surroundings(client, settings.node_name, self._rounds.hurry)
+        self._around = around = Informers(client, settings.node_name, self._rounds.hurry)
         self._kubelet = KubeletApi(settings, client, around.node)
         delivery = Delivery(settings)
         journal = Path(settings.state_dir, "slices.json")
-        self._slices = Slices(journal, driver, lanes, around.is_live, delivery.specs.remove)
+        self._slices = Slices(journal, driver, workers, around.is_live, delivery.specs.remove)
         self._handoff = Handoff(
             self._kubelet_dir, self._kubelet.pods, around.reread, cards, self._slices, delivery
         )
         self._plugin = DevicePlugin(self._kubelet_dir, self._handoff)
         self._usage = Usage(cgroups.container_of)
-        self._limits = Limits(Path(settings.cgroup_root), cards, driver, lanes, events)
+        self._limits = Limits(Path(settings.cgroup_root), cards, driver, workers, events)
         self._publisher = Publisher(settings, client)
         self._reports = Reports(client, around.gpupods.items, settings.usage_report_seconds)
         self._metrics = metrics = Metrics(

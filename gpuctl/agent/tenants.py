@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from gpuctl.core.request import Role
+from gpuctl.core.model.request import Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.pods import Container, ContainerStatus, Pod

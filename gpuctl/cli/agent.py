@@ -14,6 +14,6 @@ def agent(**flags: Any) -> None:
     """Run the node agent: inventory, device plugin, MIG slices and limits."""
     from gpuctl.agent.main import main
     from gpuctl.config.load import load
-    from gpuctl.serving.service import run_service
+    from gpuctl.runtime.process import run_service
 
     run_service(main, load(AgentSettings, flags))

@@ -24,8 +24,8 @@ _SECOND_LOOK_S = 2.0
 def audit(form: str, files: tuple[str, ...], **flags: Any) -> None:
     """Compare records, cards, the kubelets' reports and serve's ledger. Exit 1 on drift."""
     from gpuctl.diagnose.audit import audit as compare
+    from gpuctl.inputs.build import build
     from gpuctl.report.terminal import wrap
-    from gpuctl.snapshot.build import build
 
     def look() -> "Audit":
         dump = sources.read(files, flags, ledger=True)

@@ -31,7 +31,7 @@ def say(line: str) -> None:
 @_cards
 def cordon(node: str, gpus: tuple[str, ...], reason: str, **flags: Any) -> None:
     """Keep new pods off a card. Its tenants stay."""
-    from gpuctl.install.cordon import set_cordon
+    from gpuctl.operations.cordon import set_cordon
 
     sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, reason, say))
 
@@ -40,7 +40,7 @@ def cordon(node: str, gpus: tuple[str, ...], reason: str, **flags: Any) -> None:
 @_cards
 def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
     """Put a cordoned card back in service, and forget its fatal fault."""
-    from gpuctl.install.cordon import set_cordon
+    from gpuctl.operations.cordon import set_cordon
 
     sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, None, say))
 
@@ -58,6 +58,6 @@ def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
 @_cards
 def drain(node: str, gpus: tuple[str, ...], reason: str, timeout_s: float, **flags: Any) -> None:
     """Cordon a card and evict its tenants, within their disruption budgets."""
-    from gpuctl.install.cordon import drain as empty
+    from gpuctl.operations.cordon import drain as empty
 
     sources.on_cluster(flags, lambda client: empty(client, node, gpus, reason, timeout_s, say))

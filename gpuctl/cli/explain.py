@@ -27,8 +27,8 @@ def explain(
 ) -> None:
     """Say why a pod waits, who is in its way, and what would help."""
     from gpuctl.diagnose import explain as diagnosis
+    from gpuctl.inputs.build import build
     from gpuctl.report import explanation
-    from gpuctl.snapshot.build import build
 
     load_policy_plugins()
     snapshot = build(sources.read(files, flags))

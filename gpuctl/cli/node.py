@@ -25,7 +25,7 @@ def node() -> None:
 @settings_options(AccessSettings)
 def adopt(name: str, dry_run: bool, **flags: Any) -> None:
     """Start the agent on a node. Exit 1 if another system is in the way."""
-    from gpuctl.install import membership
+    from gpuctl.operations import membership
 
     sources.on_cluster(flags, lambda client: membership.adopt(client, name, say, dry_run=dry_run))
 
@@ -37,7 +37,7 @@ def adopt(name: str, dry_run: bool, **flags: Any) -> None:
 def release(name: str, dry_run: bool, **flags: Any) -> None:
     """Stop the agent, and remove gpuctl's capacity and slices. Exit 1 if pods are in the way."""
     from gpuctl.config.load import load
-    from gpuctl.install import membership
+    from gpuctl.operations import membership
 
     namespace = load(ClusterSettings, flags).namespace
     sources.on_cluster(

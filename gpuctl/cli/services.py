@@ -15,8 +15,8 @@ from gpuctl.config.serve import ServeSettings
 def serve(**flags: Any) -> None:
     """Run the scheduler extender; with TLS, the webhook and usage API too."""
     from gpuctl.config.load import load
+    from gpuctl.runtime.process import run_service
     from gpuctl.server.main import main
-    from gpuctl.serving.service import run_service
 
     load_policy_plugins()
     run_service(main, load(ServeSettings, flags))
@@ -28,6 +28,6 @@ def controller(**flags: Any) -> None:
     """Run the lifecycle controller."""
     from gpuctl.config.load import load
     from gpuctl.controller.main import main
-    from gpuctl.serving.service import run_service
+    from gpuctl.runtime.process import run_service
 
     run_service(main, load(ControllerSettings, flags))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 if TYPE_CHECKING:
+    from gpuctl.inputs.dump import Dump
     from gpuctl.kube.client import Client
-    from gpuctl.snapshot.dump import Dump
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -53,9 +53,9 @@ def on_cluster(flags: Mapping[str, Any], work: Callable[["Client"], Awaitable[T]
 
 def read(files: Sequence[str], flags: Mapping[str, Any], *, ledger: bool = False) -> "Dump":
     if files:
-        from gpuctl.snapshot.dump import read_dump
+        from gpuctl.inputs.dump import read_dump
 
         return read_dump(files)
-    from gpuctl.snapshot.live import read_cluster
+    from gpuctl.inputs.live import read_cluster
 
     return on_cluster(flags, lambda client: read_cluster(client, ledger=ledger))

@@ -25,8 +25,8 @@ from gpuctl.config.common import AccessSettings
 def status(by: str, form: str, files: tuple[str, ...], **flags: Any) -> None:
     """Show what is booked and what is really used."""
     from gpuctl.diagnose.status import status as report_on
+    from gpuctl.inputs.build import build
     from gpuctl.report import grids, page, spreadsheet, terminal
-    from gpuctl.snapshot.build import build
 
     load_policy_plugins()
     policy = sources.chosen_policy(None, flags["config"])

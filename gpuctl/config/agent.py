@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from gpuctl.config.common import HeartbeatSettings
-from gpuctl.core.inventory import DEFAULT_SLOTS
+from gpuctl.core.model.inventory import DEFAULT_SLOTS
 
 # With 256 cards, which is the most that a GpuNode holds, the list of slots just fits in the
 # 4 MiB that a kubelet accepts.

@@ -8,8 +8,8 @@ import socket
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from gpuctl.config.controller import ControllerSettings
-from gpuctl.controller.failing import fail
 from gpuctl.controller.liveness import Liveness
+from gpuctl.controller.terminate import fail
 from gpuctl.errors import InputError
 from gpuctl.kube import paths
 from gpuctl.kube.access import find_access
@@ -21,8 +21,8 @@ from gpuctl.objects import names
 from gpuctl.objects.gpunodes import readiness
 from gpuctl.objects.gpupods import GpuPod, parse_gpupod
 from gpuctl.objects.meta import Loose, Object, second_time
-from gpuctl.serving.http import listening, probe_routes
-from gpuctl.serving.rounds import Rounds
+from gpuctl.runtime.http import listening, probe_routes
+from gpuctl.runtime.rounds import Rounds
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from gpuctl.core.booking import Booking, charges
-from gpuctl.core.drift import overbookings
-from gpuctl.core.inventory import GPUCTL
+from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.model.booking import Booking, charges
+from gpuctl.core.model.inventory import GPUCTL
+from gpuctl.inputs.dump import Dump
+from gpuctl.inputs.model import BOUND, Snapshot
 from gpuctl.objects.gpupods import GpuPod
 from gpuctl.objects.gpus import read_tenants
 from gpuctl.objects.installation import USAGE_GROUP
-from gpuctl.snapshot.dump import Dump
-from gpuctl.snapshot.model import BOUND, Snapshot
 
 
 class Finding(Struct, frozen=True, order=True):

@@ -2,16 +2,16 @@
 
 import difflib
 
-from gpuctl.core.booking import Booking, Placement
-from gpuctl.core.moves import make_room
-from gpuctl.core.placement import place
-from gpuctl.core.refusal import Refusal
+from gpuctl.core.allocator.placement import place
+from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.refusal import Refusal
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
+from gpuctl.inputs.model import BOUND, PENDING, Entry, Snapshot
+from gpuctl.inputs.queue import Queue
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import VERSION, encode_move, encode_place
-from gpuctl.snapshot.model import BOUND, PENDING, Entry, Snapshot
-from gpuctl.snapshot.queue import Queue
+from gpuctl.scheduling.moves import make_room
 from gpuctl.text import quoted
 
 

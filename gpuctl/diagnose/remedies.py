@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Placement
-from gpuctl.core.inventory import GPUCTL
-from gpuctl.core.ledger import Ledger
-from gpuctl.core.request import Ask, CardFilter, Request, Shape
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Placement
+from gpuctl.core.model.inventory import GPUCTL
+from gpuctl.core.model.request import Ask, CardFilter, Request, Shape
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.quantity import MIB

@@ -1,10 +1,10 @@
 """`gpuctl status`: the cluster as it is. Nothing is placed."""
 
-from gpuctl.core.booking import Placement
+from gpuctl.core.model.booking import Placement
+from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.queue import Queue
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document
-from gpuctl.snapshot.model import Snapshot
-from gpuctl.snapshot.queue import Queue
 
 
 def status(snapshot: Snapshot, policy_name: str) -> Json:

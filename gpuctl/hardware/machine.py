@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuctl.core.inventory import UNLIMITED, Card, Mig, Node
+from gpuctl.core.model.inventory import UNLIMITED, Card, Mig, Node
 from gpuctl.errors import InputError
 from gpuctl.hardware.matrix import Links, Matrix, cells, is_header, parse_matrix
 from gpuctl.hardware.models import find_model, models_named

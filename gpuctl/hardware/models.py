@@ -8,7 +8,7 @@ import re
 
 from msgspec import Struct
 
-from gpuctl.core.inventory import MigProfile
+from gpuctl.core.model.inventory import MigProfile
 
 
 class CardModel(Struct, frozen=True):

@@ -6,9 +6,9 @@ import math
 import re
 from fractions import Fraction
 
-from gpuctl.core.inventory import FULL_COMPUTE
+from gpuctl.core.model.inventory import FULL_COMPUTE
+from gpuctl.core.model.request import AUTO_PROFILE, Ask, CardFilter, Role
 from gpuctl.core.policies import policy_names
-from gpuctl.core.request import AUTO_PROFILE, Ask, CardFilter, Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
 from gpuctl.objects.pods import Container, Pod

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import field
 
-from gpuctl.core.fit import Requirement
+from gpuctl.core.model.constraints import Requirement
 from gpuctl.objects.meta import Object, Wire
 
 

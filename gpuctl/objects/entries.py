@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuctl.core.booking import Booking, Grant
+from gpuctl.core.model.booking import Booking, Grant
 from gpuctl.objects.meta import Json
 
 

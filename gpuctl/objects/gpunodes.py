@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from gpuctl.core.inventory import DEFAULT_SLOTS, Card, Mig, MigProfile
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, Card, Mig, MigProfile
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.meta import Condition, Json, Loose, Wire, typed

@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.request import Role
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.request import Role
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json, Loose, Wire, typed
 from gpuctl.objects.records import RecordedSlice

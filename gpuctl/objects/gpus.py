@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import msgspec
 from msgspec import Struct, field
 
-from gpuctl.core.books import NodeBooks
-from gpuctl.core.inventory import Card, Node
+from gpuctl.core.ledger.node_state import NodeState
+from gpuctl.core.model.inventory import Card, Node
 from gpuctl.objects.installation import USAGE_GROUP, USAGE_VERSION
 from gpuctl.objects.meta import Json, Loose, Wire, typed
 
@@ -41,7 +41,7 @@ def _health(node: Node, card: Card) -> str:
     return next((word for word, holds in problems.items() if holds), "Healthy")
 
 
-def encode_gpus(books: NodeBooks, is_tentative: Callable[[str], bool]) -> Iterator[Json]:
+def encode_gpus(books: NodeState, is_tentative: Callable[[str], bool]) -> Iterator[Json]:
     node = books.node
     indexes = [card.index for card in node.cards] if node else []
     for card in node.cards if node else ():

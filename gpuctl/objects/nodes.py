@@ -2,7 +2,7 @@
 
 from msgspec import field, structs
 
-from gpuctl.core.inventory import DEFAULT_SLOTS, UNLIMITED, Node, Taint
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, UNLIMITED, Node, Taint
 from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
 from gpuctl.objects.gpunodes import read_gpunode

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import field
 
-from gpuctl.core.fit import Requirement, Toleration
-from gpuctl.core.request import Role
+from gpuctl.core.model.constraints import Requirement, Toleration
+from gpuctl.core.model.request import Role
 from gpuctl.objects import names
 from gpuctl.objects.meta import Condition, Json, Object, Wire
 from gpuctl.objects.quantity import Quantity

@@ -8,9 +8,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
-from gpuctl.core.booking import Booking, Grant
-from gpuctl.core.inventory import Slice
-from gpuctl.core.request import Ask, HostNeeds, Role
+from gpuctl.core.model.booking import Booking, Grant
+from gpuctl.core.model.inventory import MigSlice
+from gpuctl.core.model.request import Ask, HostNeeds, Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.asks import read_asks
@@ -26,8 +26,8 @@ class RecordedSlice(Struct):
     start: Annotated[int, Meta(ge=0, lt=64)]
     size: Annotated[int, Meta(ge=1, le=64)]
 
-    def value(self) -> Slice:
-        return Slice(self.profile, self.start, self.size)
+    def value(self) -> MigSlice:
+        return MigSlice(self.profile, self.start, self.size)
 
 
 class _Device(Struct, omit_defaults=True):

@@ -2,9 +2,9 @@
 
 import functools
 
-from gpuctl.core.booking import peak
-from gpuctl.core.fit import NODE_NAME_FIELD, Constraints, Requirement
-from gpuctl.core.request import HostNeeds, Request, Role, Shape
+from gpuctl.core.model.booking import peak
+from gpuctl.core.model.constraints import NODE_NAME_FIELD, Constraints, Requirement
+from gpuctl.core.model.request import HostNeeds, Request, Role, Shape
 from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
 from gpuctl.objects.asks import read_asks, read_card_filter, read_policy
@@ -102,7 +102,7 @@ def read_constraints(pod: Pod) -> Constraints:
 
 
 def unmodelled_constraints(pod: Pod) -> list[str]:
-    """Hard rules of the pod that kube-scheduler enforces and `gpuctl.core.fit` does not."""
+    """Hard rules of the pod that kube-scheduler enforces and the allocator does not."""
     spec, affinity = pod.spec, pod.spec.affinity
     present = {
         "pod affinity": affinity and affinity.pod_affinity.required,

@@ -7,7 +7,7 @@ writes a placeholder that means no GPU, and the Binding fills it in.
 
 from collections.abc import Mapping, Sequence
 
-from gpuctl.core.booking import Grant
+from gpuctl.core.model.booking import Grant
 from gpuctl.objects import names
 
 DEVICES = "NVIDIA_VISIBLE_DEVICES"

@@ -4,17 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
-from gpuctl.core import stranded
-from gpuctl.core.booking import Booking, peak
-from gpuctl.core.books import NodeBooks
-from gpuctl.core.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
-from gpuctl.core.ledger import Ledger
-from gpuctl.core.moves import Move
-from gpuctl.core.request import Ask
+from gpuctl.core.allocator import stranded
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.ledger.node_state import NodeState
+from gpuctl.core.model.booking import Booking, peak
+from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
+from gpuctl.core.model.request import Ask
+from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Entry, Snapshot
 from gpuctl.objects.entries import encode_grant
 from gpuctl.objects.gpupods import HeldDevice
 from gpuctl.objects.meta import Json
-from gpuctl.snapshot.model import BOUND, INVALID, PENDING, PLACED, Entry, Snapshot
+from gpuctl.scheduling.moves import Move
 
 VERSION = 1
 
@@ -58,7 +58,7 @@ def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
     )
 
 
-def _stranded_share(books: NodeBooks, card: Card, cause: str) -> float:
+def _stranded_share(books: NodeState, card: Card, cause: str) -> float:
     """Cards that are out of service are counted apart."""
     assert books.node is not None
     if not cause or books.unsettled or not stranded.in_service(books.node, card):
@@ -95,7 +95,7 @@ def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None)
     }
 
 
-def _cause(books: NodeBooks, card: Card, cause: str) -> str:
+def _cause(books: NodeState, card: Card, cause: str) -> str:
     """A card that has a tenant is of a model that some pod accepts, whatever else is wrong."""
     return "fragments" if cause == "model" and books.use(card.uuid).charges else cause
 

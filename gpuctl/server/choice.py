@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from gpuctl.core.booking import Placement
-from gpuctl.core.ledger import Ledger
-from gpuctl.core.placement import place
+from gpuctl.core.allocator.placement import place
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Placement
+from gpuctl.core.model.refusal import Refused
+from gpuctl.core.model.request import HostNeeds, Request
 from gpuctl.core.policies import Policy
-from gpuctl.core.refusal import Refused
-from gpuctl.core.request import HostNeeds, Request
 
 _NO_HOST = HostNeeds(pods=0)
 

@@ -12,12 +12,12 @@ import time
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client, tolerate
+from gpuctl.kube.requeue import touch
 from gpuctl.kube.watch import Watch
 from gpuctl.objects import names
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import lacks_record
-from gpuctl.server.touch import touch
 from gpuctl.server.view import ClusterView
 
 log = logging.getLogger(__name__)

@@ -14,20 +14,20 @@ from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
 from gpuctl.kube.events import Events
 from gpuctl.objects.entries import encode_entries
-from gpuctl.server.adoption import Adopter
-from gpuctl.server.binding import Binder
-from gpuctl.server.feed import Feed
-from gpuctl.server.filtering import Filter
+from gpuctl.runtime.http import listening, probe_routes, split_address
+from gpuctl.runtime.rounds import Rounds
+from gpuctl.server.extender.bind import Binder
+from gpuctl.server.extender.filter import Filter
+from gpuctl.server.extender.preempt import Preemptor
+from gpuctl.server.extender.protocol import Extender
+from gpuctl.server.informers import Feed
 from gpuctl.server.leadership import Leadership
 from gpuctl.server.metrics import Metrics
-from gpuctl.server.planner import Planner
-from gpuctl.server.preemptor import Preemptor
-from gpuctl.server.protocol import Extender
-from gpuctl.server.retries import Retries
-from gpuctl.server.secure.ports import serve_tls
+from gpuctl.server.reconcilers.direct_binds import Adopter
+from gpuctl.server.reconcilers.early_nomination import Planner
+from gpuctl.server.reconcilers.requeue import Retries
+from gpuctl.server.tls_ports import serve_tls
 from gpuctl.server.view import ClusterView
-from gpuctl.serving.http import listening, probe_routes, split_address
-from gpuctl.serving.rounds import Rounds
 
 _ROUND_S = 0.25
 _PLAN_S = 0.1

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuctl.core.drift import overbookings
+from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.objects.quantity import MIB
 from gpuctl.server.view import ClusterView, Stage
 

@@ -20,11 +20,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gpuctl.core.booking import Booking
-from gpuctl.core.drift import overbookings
-from gpuctl.core.ledger import Ledger
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policies
-from gpuctl.core.request import Request
 from gpuctl.errors import InputError
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.nodes import NodeObject, read_node

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuctl.core.inventory import Node
+from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
+from gpuctl.inputs.model import Snapshot
 from gpuctl.simulator.placing import unbind
-from gpuctl.snapshot.model import Snapshot
 from gpuctl.text import listed, quoted
 
 MAX_NEW_NODES = 20_000

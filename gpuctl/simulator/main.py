@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
+from gpuctl.inputs.build import build
+from gpuctl.inputs.dump import read_dump
+from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document, summarise
 from gpuctl.simulator.changes import drain, new_nodes
@@ -11,9 +14,6 @@ from gpuctl.simulator.peaks import read_peaks
 from gpuctl.simulator.placing import Progress, place_waiting
 from gpuctl.simulator.repack import repack
 from gpuctl.simulator.replay import replay
-from gpuctl.snapshot.build import build
-from gpuctl.snapshot.dump import read_dump
-from gpuctl.snapshot.model import Snapshot
 
 
 @dataclass

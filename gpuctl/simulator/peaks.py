@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from gpuctl.errors import InputError
+from gpuctl.inputs.files import encoding
+from gpuctl.inputs.files.csv_table import header_and_rows, plain_number
 from gpuctl.objects import quantity
-from gpuctl.snapshot import text
-from gpuctl.snapshot.table import header_and_rows, plain_number
 from gpuctl.text import quoted
 
 _MOST_MIB = 2**21  # a larger figure can only be bytes
@@ -34,7 +34,7 @@ class _Reply(Struct):
 
 def read_peaks(path: str) -> dict[str, int]:
     """MiB on a pod's fullest card, by ``namespace/name``, or by name alone if it has none."""
-    content, label = text.read_utf8(path), text.label_of(path)
+    content, label = encoding.read_utf8(path), encoding.label_of(path)
     peaks: dict[str, int] = {}
     reader = _prometheus if content.lstrip()[:1] in b"[{" else _csv
     for key, peak_mib in reader(content, label):

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from gpuctl.core.preemption import Victims, plan_preemption
-from gpuctl.core.refusal import Refused
+from gpuctl.core.allocator.victims import Victims, plan_preemption
+from gpuctl.core.model.refusal import Refused
+from gpuctl.inputs.model import BOUND, PENDING, Entry, Snapshot
+from gpuctl.inputs.queue import Queue
 from gpuctl.objects.budgets import violations
-from gpuctl.snapshot.model import BOUND, PENDING, Entry, Snapshot
-from gpuctl.snapshot.queue import Queue
 
 Progress = Callable[[list[Entry]], Iterable[Entry]]
 

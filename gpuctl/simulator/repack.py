@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Booking, Grant
-from gpuctl.core.inventory import DEFAULT_SLOTS, FULL_COMPUTE, GPUCTL
-from gpuctl.core.moves import Move, relocate
+from gpuctl.core.allocator.stranded import booked_share
+from gpuctl.core.model.booking import Booking, Grant
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, FULL_COMPUTE, GPUCTL
+from gpuctl.core.model.request import HostNeeds, Request
 from gpuctl.core.policies import make_policy
-from gpuctl.core.request import HostNeeds, Request
-from gpuctl.core.stranded import booked_share
+from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.dialects import nvidia
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import encode_move
-from gpuctl.snapshot.model import Snapshot
+from gpuctl.scheduling.moves import Move, relocate
 from gpuctl.text import counted
 
 Card = tuple[str, str]

@@ -5,14 +5,14 @@ from collections import deque
 
 import numpy as np
 
-from gpuctl.core.booking import Booking
-from gpuctl.core.inventory import FULL_COMPUTE
-from gpuctl.core.request import Shape
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.inventory import FULL_COMPUTE
+from gpuctl.core.model.request import Shape
 from gpuctl.errors import InputError
+from gpuctl.inputs.model import Entry, Snapshot
+from gpuctl.inputs.queue import Queue
 from gpuctl.objects.meta import Json
 from gpuctl.simulator.placing import Progress
-from gpuctl.snapshot.model import Entry, Snapshot
-from gpuctl.snapshot.queue import Queue
 
 _POINTS = 100
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuctl.agent.driver.emulator import CardFaults, Emulator, Faults, Workload
-from gpuctl.agent.driver.nvml import Nvml
 from gpuctl.agent.files import read_json, write_json
+from gpuctl.agent.gpu.emulator import CardFaults, Emulator, Faults, Workload
+from gpuctl.agent.gpu.nvml import Nvml
 from gpuctl.hardware.machine import load_machine
 
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from gpuctl.agent.driver.base import CardEvent, CardLost, DriverError, InUse, Process, Sample
-from gpuctl.agent.driver.emulator import Workload
-from gpuctl.core.inventory import Slice
+from gpuctl.agent.gpu.base import CardEvent, CardLost, DriverError, InUse, Process, Sample
+from gpuctl.agent.gpu.emulator import Workload
+from gpuctl.core.model.inventory import MigSlice
 from gpuctl.hardware.presets import PRESETS
 
 
@@ -91,7 +91,7 @@ def test_events_arrive_once_and_only_after_opening(make_rig):
 
 def test_a_slice_is_made_in_two_steps_and_outlives_the_client(make_rig):
     rig = make_rig("2xa100-mig")
-    driver, card, place = opened(rig), rig.uuids[1], Slice("3g.40gb", 4, 4)
+    driver, card, place = opened(rig), rig.uuids[1], MigSlice("3g.40gb", 4, 4)
     instance_id = driver.create_instance(card, place)
     assert [(each.place, each.compute) for each in driver.instances(card)] == [(place, ())]
     driver.create_compute_instance(card, instance_id)
@@ -117,19 +117,19 @@ def test_a_slice_is_made_in_two_steps_and_outlives_the_client(make_rig):
 @pytest.mark.parametrize(
     "place",
     [
-        pytest.param(Slice("2g.20gb", 0, 2), id="overlaps"),
-        pytest.param(Slice("1g.10gb", 5, 1), id="inside another"),
-        pytest.param(Slice("1g.10gb+me", 2, 1), id="more than max"),
-        pytest.param(Slice("1g.10gb", 7, 1), id="illegal start"),
-        pytest.param(Slice("1g.10gb", 2, 2), id="wrong size"),
-        pytest.param(Slice("1g.5gb", 2, 1), id="another model's profile"),
+        pytest.param(MigSlice("2g.20gb", 0, 2), id="overlaps"),
+        pytest.param(MigSlice("1g.10gb", 5, 1), id="inside another"),
+        pytest.param(MigSlice("1g.10gb+me", 2, 1), id="more than max"),
+        pytest.param(MigSlice("1g.10gb", 7, 1), id="illegal start"),
+        pytest.param(MigSlice("1g.10gb", 2, 2), id="wrong size"),
+        pytest.param(MigSlice("1g.5gb", 2, 1), id="another model's profile"),
     ],
 )
 def test_an_impossible_slice_is_refused(make_rig, place):
     rig = make_rig("2xa100-mig")
     driver, card = opened(rig), rig.uuids[0]
-    make_slice(driver, card, Slice("1g.10gb+me", 1, 1))
-    make_slice(driver, card, Slice("2g.20gb", 4, 2))
+    make_slice(driver, card, MigSlice("1g.10gb+me", 1, 1))
+    make_slice(driver, card, MigSlice("2g.20gb", 4, 2))
     with pytest.raises(DriverError):
         driver.create_instance(card, place)
     assert len(driver.instances(card)) == 2
@@ -142,7 +142,7 @@ def test_every_published_placement_can_be_made(make_rig, preset):
     card = driver.cards()[0]
     for profile in card.mig.profiles:
         for start in profile.starts:
-            place = Slice(profile.name, start, profile.size)
+            place = MigSlice(profile.name, start, profile.size)
             instance_id = make_slice(driver, card.uuid, place)
             [made] = driver.instances(card.uuid)
             assert (made.place, made.compute[0].name) == (place, profile.name)

@@ -9,8 +9,8 @@ import sys
 import pynvml
 import pytest
 
-from gpuctl.agent.driver.base import DeviceNode
-from gpuctl.core.inventory import Slice
+from gpuctl.agent.gpu.base import DeviceNode
+from gpuctl.core.model.inventory import MigSlice
 from tests.agent.rigs import NvmlRig, build_double
 from tests.agent.test_drivers import make_slice, opened
 
@@ -59,7 +59,7 @@ def test_mig_mode_that_is_only_pending_does_not_count(tmp_path):
 def test_compute_instances_smaller_than_their_gpu_instance_are_named_so(tmp_path):
     rig = NvmlRig(tmp_path, "2xa100-mig")
     driver = opened(rig)
-    instance_id = driver.create_instance(rig.uuids[0], Slice("3g.40gb", 0, 4))
+    instance_id = driver.create_instance(rig.uuids[0], MigSlice("3g.40gb", 0, 4))
     instance = pynvml.nvmlDeviceGetGpuInstanceById(
         pynvml.nvmlDeviceGetHandleByIndex(0), instance_id
     )
@@ -74,7 +74,7 @@ def test_a_slice_is_never_named_by_its_cards_uuid(tmp_path):
     rig = NvmlRig(tmp_path, "2xa100-mig")
     driver, card = opened(rig), rig.uuids[0]
     for start in (2, 5):
-        make_slice(driver, card, Slice("1g.10gb", start, 1))
+        make_slice(driver, card, MigSlice("1g.10gb", start, 1))
     expected = driver.instances(card)
     rig.poke(0, "ci_names_parent", 1)
     assert driver.instances(card) == expected
@@ -83,7 +83,7 @@ def test_a_slice_is_never_named_by_its_cards_uuid(tmp_path):
 def test_device_nodes_follow_the_minor_number_and_the_kernels_tables(tmp_path):
     rig = NvmlRig(tmp_path, "2xa100-mig")
     driver, card = opened(rig), rig.uuids[0]  # index 0, minor 1
-    make_slice(driver, card, Slice("1g.10gb", 0, 1))  # GPU instance 3
+    make_slice(driver, card, MigSlice("1g.10gb", 0, 1))  # GPU instance 3
     assert driver.device_nodes(card, driver.instances(card)[0])[:5] == [
         DeviceNode("/dev/nvidia1", 195, 1, "/dev/nvidia1"),
         DeviceNode("/dev/nvidia-caps/nvidia-cap165", 238, 165, None),
@@ -94,7 +94,7 @@ def test_device_nodes_follow_the_minor_number_and_the_kernels_tables(tmp_path):
 
 
 def in_fresh_process(code, **environment):
-    preamble = "from gpuctl.agent.driver.nvml import Nvml\nimport json, pathlib\nd = Nvml()\n"
+    preamble = "from gpuctl.agent.gpu.nvml import Nvml\nimport json, pathlib\nd = Nvml()\n"
     command = [sys.executable, "-c", preamble + code]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 

@@ -5,16 +5,16 @@ import json
 
 import pytest
 
-from gpuctl.agent.cgroups import container_in
-from gpuctl.agent.delivery import Delivery, Device
-from gpuctl.agent.driver.base import ComputeInstance, DeviceNode, Instance
-from gpuctl.agent.identify import identify
-from gpuctl.agent.kubelet import podresources_pb2 as pb
-from gpuctl.agent.publisher import totals
-from gpuctl.agent.rivals import contested
+from gpuctl.agent.deviceplugin import podresources_pb2 as pb
+from gpuctl.agent.deviceplugin.conflicts import contested
+from gpuctl.agent.deviceplugin.identify import identify
+from gpuctl.agent.devices.edits import Delivery, Device
+from gpuctl.agent.enforcement.cgroups import container_in
+from gpuctl.agent.gpu.base import ComputeInstance, DeviceNode, Instance
+from gpuctl.agent.status.gpunode import totals
 from gpuctl.config.agent import AgentSettings
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import Slice
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import MigSlice
 from gpuctl.errors import RunError
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
@@ -62,7 +62,7 @@ def test_without_exactly_one_match_there_is_no_guess(pods):
         whose(pods)
 
 
-PLACE = Slice("1g.10gb+me", 6, 1)
+PLACE = MigSlice("1g.10gb+me", 6, 1)
 GRANT = Grant("main", "n-0", 9728, 14, PLACE)
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuctl import Booking, Ledger, Placement, make_policy, place
-from gpuctl.core import screen
+from gpuctl.core import feasibility
 from tests.making import machine, request
 from tests.testbed.specs import container
 
@@ -76,6 +76,6 @@ def test_a_cluster_screened_in_batches_gets_the_same_answers(policy_name, monkey
             yield outcome
 
     at_once = list(answers())
-    monkeypatch.setattr(screen, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(feasibility, "_BATCH_ROWS", 4)
     assert list(answers()) == at_once
     assert len({type(outcome) for outcome in at_once}) == 2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpuctl.core.policies.filling import GPU_STEPS, expected_leftover
+from gpuctl.core.policies.lookahead.host_leftover import GPU_STEPS, expected_leftover
 
 
 def leftover(*pods, stop_chance=1e-9):

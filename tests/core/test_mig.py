@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuctl import Booking, Ledger, Placement, describe, place
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import Slice
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import MigSlice
 from tests.making import code, machine, offer, request
 
 
@@ -28,7 +28,7 @@ def test_fragmentation_is_named_and_avoided_45():
     host = one_card("2xa100-mig")
     ledger = Ledger([host])
     for start in (0, 1, 5):
-        grants = (Grant("main", host.cards[0].uuid, 9728, 14, Slice("1g.10gb", start, 1)),)
+        grants = (Grant("main", host.cards[0].uuid, 9728, 14, MigSlice("1g.10gb", start, 1)),)
         ledger.book(Booking(uid=str(start), name=f"at-{start}", node="n", grants=grants))
     refused = place(ledger, slice_of("3g.40gb"))
     assert code(refused) == "mig-fragmented"

@@ -3,9 +3,9 @@ import pytest
 
 from benchmarks import workloads
 from gpuctl import Ledger, make_policy
-from gpuctl.core.policies.cutting import worth_by_level
+from gpuctl.core.model.request import Ask, Shape
 from gpuctl.core.policies.demand import History
-from gpuctl.core.request import Ask, Shape
+from gpuctl.core.policies.lookahead.cutting_stock import worth_by_level
 from tests.making import node, offer, request
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuctl import Booking, Ledger, describe, place
-from gpuctl.core.booking import Grant
+from gpuctl.core.model.booking import Grant
 from gpuctl.hardware.matrix import parse_matrix
 from tests.making import code, indexes, machine, node, offer, request
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuctl.agent.health import Health
-from gpuctl.agent.kubelet.checkpoint import UnknownCheckpoint, read_checkpoint
-from gpuctl.agent.slices import Slices
-from gpuctl.agent.stamp import read_stamp
+from gpuctl.agent.deviceplugin.checkpoint import UnknownCheckpoint, read_checkpoint
+from gpuctl.agent.deviceplugin.stamp import read_stamp
+from gpuctl.agent.devices.mig_instances import Slices
+from gpuctl.agent.gpu.health import Health
 from tests.running import cards, run, simulate
 
 HERE = Path(__file__).parent

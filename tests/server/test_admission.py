@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from gpuctl import InputError, read_request
-from gpuctl.server.secure import mutation
+from gpuctl.server.webhook import mutation
 from tests.testbed.specs import container, pod
 
 MODELS = {"Tesla T4", "NVIDIA A10", "NVIDIA A100-SXM4-80GB"}

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from gpuctl.core.drift import overbookings
+from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
-from gpuctl.server import planner
+from gpuctl.server.reconcilers import early_nomination
 from tests.server.test_view import Rig
 
 NODES = [f"n{number}" for number in range(8)]
@@ -19,7 +19,11 @@ class Burst(Rig):
 
     def __init__(self, count, planning=True, **unusual):
         super().__init__(**dict.fromkeys(NODES, (1, 8192)))
-        self.planner, self.nominated, self.refused = planner.Planner(self, self.view, 10), {}, []
+        self.planner, self.nominated, self.refused = (
+            early_nomination.Planner(self, self.view, 10),
+            {},
+            [],
+        )
         if planning:
             self.filter.call_listeners.append(self.planner.reached)
         self.filter.refusal_listeners.append(lambda pod, *_: self.refused.append(pod.metadata.name))
@@ -51,7 +55,7 @@ class Burst(Rig):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     for name, value in (("FEWEST_NODES", 8), ("HEAD_PODS", 2), ("AHEAD_PODS", 6)):
-        monkeypatch.setattr(planner, name, value)
+        monkeypatch.setattr(early_nomination, name, value)
 
 
 def test_planning_changes_no_placement():

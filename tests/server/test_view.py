@@ -10,15 +10,15 @@ from freezegun import freeze_time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuctl.core.drift import overbookings
+from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.core.policies import Policies
 from gpuctl.errors import RunError
 from gpuctl.kube.client import ApiError
 from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
-from gpuctl.server.binding import Binder
-from gpuctl.server.filtering import Filter
+from gpuctl.server.extender.bind import Binder
+from gpuctl.server.extender.filter import Filter
 from gpuctl.server.leadership import Tenure
 from gpuctl.server.view import ClusterView
 from tests.testbed import auditor, specs

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuctl.snapshot import text
+from gpuctl.inputs.files import encoding
 from tests.running import EXAMPLE, ROOT, as_stdin, run, simulate, states
 from tests.testbed.specs import pod
 
@@ -120,7 +120,7 @@ def test_bad_input_exits_2_naming_the_file_and_the_fix(content, said, tmp_path):
 
 
 def test_size_is_limited_after_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(encoding, "MAX_BYTES", 2**20)
     result = run("simulate", saved(tmp_path / "dump", gzip.compress(b" " * 2**21)))
     assert (result.exit_code, "limit" in result.stderr) == (2, True)
 

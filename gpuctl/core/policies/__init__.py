@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuctl.core.ledger import Ledger
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.request import Request
 from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.core.policies.fgd import Fgd
-from gpuctl.core.policies.lookahead import Lookahead
+from gpuctl.core.policies.lookahead.policy import Lookahead
 from gpuctl.core.policies.spread import Spread
-from gpuctl.core.request import Request
 from gpuctl.errors import InputError
 from gpuctl.text import quoted
 

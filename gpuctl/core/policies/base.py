@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from gpuctl.core import table as fields
-from gpuctl.core.request import Request
-from gpuctl.core.table import Bools, Floats, Ints
+from gpuctl.core.ledger import arrays as fields
+from gpuctl.core.ledger.arrays import Bools, Floats, Ints
+from gpuctl.core.model.request import Request
 
 if TYPE_CHECKING:
-    from gpuctl.core.ledger import Ledger
-    from gpuctl.core.request import Shape
-    from gpuctl.core.screen import Rows, Sieve
+    from gpuctl.core.feasibility import Rows, Sieve
+    from gpuctl.core.ledger.ledger import Ledger
+    from gpuctl.core.model.request import Shape
 
 _NONE: Bools = np.zeros((0, 0), np.bool_)
 

@@ -1,7 +1,7 @@
 """Tightest fit."""
 
+from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.policies.base import Offer, Policy
-from gpuctl.core.table import Floats
 
 
 class Binpack(Policy):

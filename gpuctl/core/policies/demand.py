@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gpuctl.core.request import Ask, CardFilter, Shape, leading
-from gpuctl.core.screen import level_on
-from gpuctl.core.table import Floats, Ints, Kind
+from gpuctl.core.feasibility import level_on
+from gpuctl.core.ledger.arrays import Floats, Ints, Kind
+from gpuctl.core.model.request import Ask, CardFilter, Shape, leading
 
 _MOST_SHAPES = 1024
 _MOST_PODS = 32_768

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from gpuctl.core import table as fields
-from gpuctl.core.ledger import Ledger
+from gpuctl.core.ledger import arrays as fields
+from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Table
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.request import HostNeeds, Request, Shape
 from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.demand import Demand, History
 from gpuctl.core.policies.usable import LEVELS, MOST_EMPTIES, cpu_steps, usable_tables
-from gpuctl.core.request import HostNeeds, Request, Shape
-from gpuctl.core.table import EMPTY_LEVEL, Floats, Ints, Table
 
 _TYPICAL_SHARE = 0.95
 # The paper's score is floor(100 sigmoid(gain in cards)). These gains, in levels, raise it by one.

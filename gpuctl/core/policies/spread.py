@@ -1,7 +1,7 @@
 """As few neighbours as possible."""
 
+from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.policies.base import Offer, Policy
-from gpuctl.core.table import Floats
 
 
 class Spread(Policy):

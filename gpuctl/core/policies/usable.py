@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuctl.core import table as fields
+from gpuctl.core.ledger import arrays as fields
+from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Kind, Table
 from gpuctl.core.policies.demand import Demand
-from gpuctl.core.table import EMPTY_LEVEL, Floats, Ints, Kind, Table
 
 LEVELS = EMPTY_LEVEL + 1
 MOST_EMPTIES = 16

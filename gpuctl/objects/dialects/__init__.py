@@ -1,6 +1,6 @@
 """Other GPU systems' requests, nodes and bookings, each read with that system's meaning."""
 
-from gpuctl.core.inventory import Node
+from gpuctl.core.model.inventory import Node
 from gpuctl.objects.dialects.base import Context, Dialect, Held, Meaning
 from gpuctl.objects.dialects.gpu_manager import GpuManager
 from gpuctl.objects.dialects.gpu_scheduler import GpuScheduler

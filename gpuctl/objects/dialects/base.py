@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import Card, Node
-from gpuctl.core.request import Ask, CardFilter
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import Card, Node
+from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
 from gpuctl.objects import quantity
 from gpuctl.objects.asks import MAX_COUNT

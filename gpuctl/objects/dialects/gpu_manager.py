@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import FULL_COMPUTE, Node
-from gpuctl.core.request import Ask, Role
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import FULL_COMPUTE, Node
+from gpuctl.core.model.request import Ask, Role
 from gpuctl.errors import InputError
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import (

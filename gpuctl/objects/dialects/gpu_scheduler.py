@@ -3,9 +3,9 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import FULL_COMPUTE, Node
-from gpuctl.core.request import CardFilter
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import FULL_COMPUTE, Node
+from gpuctl.core.model.request import CardFilter
 from gpuctl.objects.dialects import nvidia
 from gpuctl.objects.dialects.base import Context, Dialect, Held, Meaning, card_mib
 from gpuctl.objects.dialects.labels import describe

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import FULL_COMPUTE, Card, Node
-from gpuctl.core.request import CardFilter
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Node
+from gpuctl.core.model.request import CardFilter
 from gpuctl.errors import InputError
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects import nvidia

@@ -6,8 +6,8 @@ from typing import Annotated, cast
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from gpuctl.core.booking import Grant
-from gpuctl.core.inventory import Mig, MigProfile, Node, Slice
+from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.inventory import Mig, MigProfile, MigSlice, Node
 from gpuctl.objects.dialects import nvidia, precut
 from gpuctl.objects.dialects.base import (
     Context,
@@ -154,7 +154,7 @@ class InstaSlice(Dialect):
                     each.gpu_uuid,
                     profile.memory_mib,
                     mig.compute_of(profile),
-                    Slice(profile.name, place.start, place.size),
+                    MigSlice(profile.name, place.start, place.size),
                 )
             )
         return Held(allocations[0].nodename, tuple(grants)) if grants else None

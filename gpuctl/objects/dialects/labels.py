@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from gpuctl.core.inventory import DEFAULT_SLOTS, Card, Node
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, Card, Node
 from gpuctl.errors import InputError
 from gpuctl.hardware.instances import cards_of_instance
 from gpuctl.hardware.models import CardModel, find_model

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from gpuctl.core.inventory import Card, Node
-from gpuctl.core.request import AUTO_PROFILE, Ask
+from gpuctl.core.model.inventory import Card, Node
+from gpuctl.core.model.request import AUTO_PROFILE, Ask
 from gpuctl.errors import InputError
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects import precut

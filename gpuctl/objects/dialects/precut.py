@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuctl.core.inventory import Card, Mig, MigProfile, Slice
-from gpuctl.core.mig import open_places
+from gpuctl.core.model.inventory import Card, Mig, MigProfile, MigSlice
+from gpuctl.core.model.mig import open_places
 from gpuctl.errors import InputError
 from gpuctl.objects.dialects.base import MAX_CARDS
 from gpuctl.objects.dialects.labels import Described
@@ -36,7 +36,7 @@ def profile_of(name: str, described: Described, memory_mib: int = 0) -> MigProfi
     return MigProfile(name, memory_mib, compute, compute, tuple(range(8 - compute + 1)), most)
 
 
-def layouts(slices: Mapping[MigProfile, int], least_cards: int) -> list[list[Slice]]:
+def layouts(slices: Mapping[MigProfile, int], least_cards: int) -> list[list[MigSlice]]:
     """The slices of each card: equal cards if that is possible, else largest first."""
     profiles = sorted(slices, key=lambda each: (-each.size, -each.compute_slices, each.name))
     if sum(slices.values()) > MAX_CARDS * _COMPUTE_SLICES:
@@ -58,7 +58,9 @@ def layouts(slices: Mapping[MigProfile, int], least_cards: int) -> list[list[Sli
     return [_lay_out(card) or [] for card in cards] + [[]] * (least_cards - len(cards))
 
 
-def _lay_out(profiles: Sequence[MigProfile], used: tuple[Slice, ...] = ()) -> list[Slice] | None:
+def _lay_out(
+    profiles: Sequence[MigProfile], used: tuple[MigSlice, ...] = ()
+) -> list[MigSlice] | None:
     if len(used) == len(profiles):
         return list(used)
     if sum(each.compute_slices for each in profiles) > max(_COMPUTE_SLICES, profiles[0].size):
@@ -73,7 +75,7 @@ def _lay_out(profiles: Sequence[MigProfile], used: tuple[Slice, ...] = ()) -> li
 
 def cut(
     card: Card,
-    layout: Sequence[Slice],
+    layout: Sequence[MigSlice],
     profiles: Mapping[str, MigProfile],
     replicas: Mapping[str, int],
     missing: dict[str, int],
@@ -85,7 +87,7 @@ def cut(
     shared = any(replicas[each.profile] > 1 for each in layout)
     if shared:
         names = [each.profile for each in layout for _ in range(replicas[each.profile])]
-        layout = [Slice(name, start, 1) for start, name in enumerate(names)]
+        layout = [MigSlice(name, start, 1) for start, name in enumerate(names)]
     offered, occupied = [], []
     for name in dict.fromkeys(each.profile for each in layout):
         places = [each for each in layout if each.profile == name]

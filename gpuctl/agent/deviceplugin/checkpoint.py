@@ -1,0 +1,69 @@
+"""The kubelet's device checkpoint. It is a private file, so every known shape is read."""
+
+from pathlib import Path
+
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Struct, field
+
+from gpuctl.agent.deviceplugin.deviceplugin_pb2 import Reply
+from gpuctl.errors import RunError
+from gpuctl.objects import names
+
+Key = tuple[str, str]
+"""A pod's UID and a container's name."""
+
+
+class UnknownCheckpoint(RunError):
+    """Without the checkpoint, nothing says which container a call is for."""
+
+
+class Entry(Struct, frozen=True):
+    """The slots that a container was given, and the reply that the kubelet keeps for it."""
+
+    ids: frozenset[str]
+    reply: Reply
+
+
+class _Entry(Struct, rename="pascal"):
+    pod_uid: str = field(name="PodUID")
+    container_name: str
+    resource_name: str
+    # From Kubernetes 1.20 on, they are grouped by NUMA node.
+    ids: list[str] | dict[str, list[str] | None] | None = field(name="DeviceIDs")
+    alloc_resp: bytes | None
+
+
+class _Data(Struct, rename="pascal"):
+    pod_device_entries: list[_Entry] | None
+
+
+class _Wrapper(Struct, rename="pascal"):
+    data: _Data | None = None
+
+
+def read_checkpoint(kubelet_dir: Path) -> dict[Key, Entry]:
+    """The entries for gpuctl's resource. Those of finished pods may linger."""
+    path = kubelet_dir / "device-plugins/kubelet_internal_checkpoint"
+    try:
+        text = path.read_bytes()
+        data = msgspec.json.decode(text, type=_Wrapper).data
+        data = data or msgspec.json.decode(text, type=_Data)
+        return {
+            (each.pod_uid, each.container_name): _entry(each)
+            for each in data.pod_device_entries or ()
+            if each.resource_name == names.GPU
+        }
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.DecodeError, DecodeError, UnicodeError) as error:
+        raise UnknownCheckpoint(
+            f"the kubelet's checkpoint {path} cannot be read ({error}); "
+            "use a gpuctl that knows this Kubernetes version"
+        ) from error
+
+
+def _entry(raw: _Entry) -> Entry:
+    groups = raw.ids.values() if isinstance(raw.ids, dict) else [raw.ids]
+    ids = frozenset(each for group in groups for each in group or ())
+    return Entry(ids, Reply.FromString(raw.alloc_resp or b""))

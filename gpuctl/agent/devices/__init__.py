@@ -1,0 +1,1 @@
+"""Preparing a container's devices, whichever way the kubelet asks for them."""

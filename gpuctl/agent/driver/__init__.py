@@ -1,1 +1,0 @@
-"""The cards themselves: NVML, or an emulation of it."""

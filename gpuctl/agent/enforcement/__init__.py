@@ -1,0 +1,1 @@
+"""Measuring what containers use, and holding them to what they booked."""

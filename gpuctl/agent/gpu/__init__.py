@@ -1,0 +1,1 @@
+"""The cards themselves: NVML or the emulator, inventory and health."""

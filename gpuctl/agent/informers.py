@@ -1,0 +1,53 @@
+"""The API objects that concern one node."""
+
+import asyncio
+from collections.abc import Callable
+
+from gpuctl.agent.devices.mig_instances import Owner
+from gpuctl.kube import paths
+from gpuctl.kube.client import Client
+from gpuctl.kube.watch import Mirror, by_name
+from gpuctl.objects.meta import Loose
+from gpuctl.objects.pods import Pod
+
+
+class Informers:
+    def __init__(self, client: Client, node: str, changed: Callable[[str], object]) -> None:
+        self._client, self._name = client, node
+        own = {"fieldSelector": f"metadata.name={node}"}
+        here = {"fieldSelector": f"spec.nodeName={node}"}
+        self._nodes = Mirror(client, paths.nodes(), Loose, touched=changed, key=by_name, params=own)
+        self._gpunodes = Mirror(client, paths.gpunodes(), Loose, key=by_name, params=own)
+        self.pods = Mirror(client, paths.pods(), Pod, touched=changed, params=here)
+        self.gpupods = Mirror(
+            client,
+            paths.gpupods(),
+            Loose,
+            key=lambda each: f"{each.metadata.namespace}/{each.metadata.name}",
+            params=here,
+        )
+        self._watches = (self._nodes, self._gpunodes, self.pods, self.gpupods)
+
+    def node(self) -> Loose | None:
+        return self._nodes.items.get(self._name)
+
+    def gpunode(self) -> Loose | None:
+        return self._gpunodes.items.get(self._name)
+
+    async def run(self) -> None:
+        await asyncio.gather(*(watch.run() for watch in self._watches))
+
+    async def synced(self) -> None:
+        for watch in self._watches:
+            await watch.synced.wait()
+
+    async def reread(self, pod: Pod) -> Pod | None:
+        """Straight from the API server. None if it is gone or terminal."""
+        return await self._live(Owner(pod.namespace, pod.metadata.name, pod.uid))
+
+    async def is_live(self, owner: Owner) -> bool:
+        return await self._live(owner) is not None
+
+    async def _live(self, owner: Owner) -> Pod | None:
+        pod = await self._client.find(paths.pods(owner.namespace, owner.name), Pod, timeout_s=2)
+        return pod if pod and pod.uid == owner.uid and not pod.terminal else None

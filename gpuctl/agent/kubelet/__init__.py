@@ -1,1 +1,0 @@
-"""The kubelet's interfaces: its gRPC sockets, its pod list and its device checkpoint."""

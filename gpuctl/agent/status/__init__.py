@@ -1,0 +1,1 @@
+"""What the agent publishes: the GpuNode, GpuPods and metrics."""

@@ -1,0 +1,93 @@
+"""What the agent tells the cluster about its node: the GpuNode, the totals and the heartbeat."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from gpuctl.agent.tenants import amount
+from gpuctl.config.agent import AgentSettings
+from gpuctl.core.model.booking import peak
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card
+from gpuctl.hardware.matrix import Links
+from gpuctl.kube import paths
+from gpuctl.kube.client import Client, tolerate
+from gpuctl.kube.lease import create_in_namespace
+from gpuctl.objects import names
+from gpuctl.objects.gpunodes import encode_devices
+from gpuctl.objects.meta import Json, Loose, micro_time
+from gpuctl.objects.pods import Pod
+from gpuctl.objects.quantity import MIB, rounded_up
+
+
+def totals(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, int]:
+    """Never below what bound pods request, or a restarting kubelet would kill them."""
+    have = {
+        names.MEMORY: sum(card.memory_mib for card in cards) * MIB,
+        names.COMPUTE: len(cards) * FULL_COMPUTE,
+    }
+    asked = dict.fromkeys(have, 0)
+    for pod in pods:
+        for resource in have:
+            asked[resource] += peak([(role, amount(c, resource)) for role, c in pod.containers()])
+    return {resource: max(have[resource], asked[resource]) for resource in have}
+
+
+class Publisher:
+    """Each write is made only where the watched object differs, so anything lost is put back."""
+
+    def __init__(self, settings: AgentSettings, client: Client) -> None:
+        self._settings, self._client, self._name = settings, client, settings.node_name
+        self._last_seen: Loose | None = None
+        self._beat_at = -settings.heartbeat_seconds
+
+    async def gpunode(
+        self, current: Loose | None, cards: Sequence[Card], links: Links, own_slices: int
+    ) -> None:
+        if current is None:
+            # Cards that the operator disabled stay so when the Node is recreated.
+            last = self._last_seen or Loose()
+            reasons = {k: v for k, v in last.metadata.annotations.items() if names.PREFIX in k}
+            body = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "spec": last.spec}
+            with tolerate(409):
+                metadata = {"name": self._name, "annotations": reasons}
+                await self._client.post(paths.gpunodes(), body | {"metadata": metadata})
+        self._last_seen = current or self._last_seen
+        status = encode_devices(cards, links) | {"ownSlices": own_slices or None}
+        if current is None or any(current.status.get(key) != status[key] for key in status):
+            await self._client.patch(f"{paths.gpunodes(self._name)}/status", {"status": status})
+
+    async def node_totals(self, node: Loose, wanted: dict[str, int]) -> None:
+        """Allocatable would trail capacity by seconds, so both are written."""
+        fields = ("capacity", "allocatable")
+        if any(
+            rounded_up(node.status.get(field, {}).get(resource, 0)) != total
+            for field in fields
+            for resource, total in wanted.items()
+        ):
+            amounts = {
+                resource: f"{total // MIB}Mi" if total and not total % MIB else str(total)
+                for resource, total in wanted.items()
+            }
+            patch = {"status": dict.fromkeys(fields, amounts)}
+            await self._client.patch(f"{paths.nodes(self._name)}/status", patch)
+
+    async def heartbeat(self) -> None:
+        """Call it only after the two above: it vouches that what they wrote is current."""
+        if time.monotonic() - self._beat_at < self._settings.heartbeat_seconds:
+            return
+        namespace, name = self._settings.namespace, names.heartbeat_lease(self._name)
+        lease: Json = {
+            "metadata": {"name": name, "labels": {names.HEARTBEAT_LABEL: "true"}},
+            "spec": {"holderIdentity": self._name, "renewTime": micro_time()},
+        }
+        began, renewed = time.monotonic(), False
+        with tolerate(404):
+            renewed = bool(await self._client.patch(paths.leases(namespace, name), lease))
+        if not renewed:
+            await create_in_namespace(self._client, namespace, paths.leases(namespace), lease)
+        self._beat_at = began
+
+    async def resign(self) -> None:
+        """Give up the Lease, so that the controller need not wait out the grace period."""
+        path = paths.leases(self._settings.namespace, names.heartbeat_lease(self._name))
+        with tolerate(404):
+            await self._client.patch(path, {"spec": {"holderIdentity": ""}})

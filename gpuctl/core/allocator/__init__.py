@@ -1,0 +1,1 @@
+"""Choosing a pod's cards, or saying why none fit."""

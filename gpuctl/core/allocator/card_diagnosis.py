@@ -1,0 +1,124 @@
+"""Why each node's cards refuse a pod, whatever it needs beside them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuctl.core import feasibility
+from gpuctl.core.feasibility import Rows, Sieve
+from gpuctl.core.ledger import arrays as fields
+from gpuctl.core.ledger.arrays import Bools, Ints, Table, map_distinct
+from gpuctl.core.model import mig, topology
+from gpuctl.core.model.refusal import Code
+from gpuctl.core.model.request import Ask, Shape
+
+PER_CARD = 1 << 16  # a whole-card gap counts the missing cards first, then the tenants in the way
+_GAP_BITS = 40
+
+
+class CardShortfalls:
+    """Each row's code and gap. Shared by the shapes that differ only in CPU and memory."""
+
+    def __init__(self, rows: int) -> None:
+        self.codes: NDArray[np.int8] = np.zeros(rows, np.int8)
+        self.gaps: Ints = np.zeros(rows, np.int64)
+        self.culprits = np.zeros((rows, 2), np.int16)  # which ask, and which card
+        self._version = 0
+
+    @staticmethod
+    def of(table: Table, shape: Shape) -> "CardShortfalls":
+        key = (shape.asks, shape.foreign, shape.cards)
+        self = table.derived(key, lambda: CardShortfalls(len(table.stamps)))
+        if self._version != table.version:
+            stale = (table.stamps > self._version).nonzero()[0]
+            for rows, asks in feasibility.by_meaning(table, stale, shape):
+                self._examine(rows, shape, asks)
+            self._version = table.version
+        return self
+
+    def _examine(self, rows: Rows, shape: Shape, asks: tuple[Ask, ...]) -> None:
+        size = len(rows.index)
+        codes, gaps = np.full(size, Code.FITS.value), np.zeros(size, np.int64)
+
+        def lower(to: Ints | int, where: Bools | bool = True, gap: Ints | int = 0) -> Bools:
+            worse: Bools = where & (to < codes)
+            np.copyto(codes, to, where=worse)
+            np.copyto(gaps, gap, where=worse)
+            return worse
+
+        for number, ask in enumerate(asks):
+            code, gap, card = _examine_ask(rows, Sieve.of(rows.table, ask, shape.cards))
+            worse = lower(code, gap=gap)
+            self.culprits[rows.index[worse], 0] = number
+            self.culprits[rows.index[worse], 1] = card[worse]
+        if shape.needs_gpu:
+            closed = rows.host[fields.CLOSED]
+            lower(Code.NO_GPU.value, (rows.kinds[0] == 0) | (not asks))
+            lower(Code.NODE_NOT_READY.value, closed == fields.AGENT_SILENT)
+            lower(Code.UNSETTLED.value, closed == fields.UNSETTLED)
+        self.codes[rows.index], self.gaps[rows.index] = codes, gaps
+
+
+def _examine_ask(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints, Ints]:
+    """Each node's code and gap, which are those of the last card it would need, and that card."""
+    ask, count = sieve.ask, sieve.least_cards
+    width, size = rows.kinds.shape
+    if count > width:
+        return np.full(size, Code.TOO_FEW_CARDS), np.zeros(size, np.int64), np.zeros(size, np.int64)
+    fixed = sieve.codes[rows.kinds.T]
+    if sieve.accepted.uuids or sieve.accepted.excluded_uuids:
+        fixed = np.where(sieve.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED))
+    usable = sieve.fitting(rows)
+    busy, gaps = _busy(rows, sieve)
+    codes = np.where(usable, Code.FITS.value, np.minimum(fixed, busy))
+    too_large = sieve.wanted_mib[rows.kinds.T] - rows.cards[:, fields.MEMORY_MIB]
+    gaps = np.where(codes == Code.TOO_LARGE.value, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
+    card = _nth_lowest(gaps - (codes << _GAP_BITS), count)
+    code, gap = codes[np.arange(size), card], gaps[np.arange(size), card]
+    if ask.exclusive:
+        gap += (code == Code.NO_FREE_CARD) * (count - usable.sum(axis=1)) * PER_CARD
+    if sieve.wants_links and sieve.accepted.nvlink:
+        for cards, failure in (
+            (usable, Code.NVLINK_BUSY),
+            (fixed >= Code.UNHEALTHY, Code.NO_NVLINK),
+        ):
+            unjoined = sieve.linkage(rows, cards) != topology.JOINED
+            code = np.where(unjoined, np.minimum(code, failure), code)
+    return code, gap, card
+
+
+def _nth_lowest(keys: Ints, count: int) -> Ints:
+    """Its position in each row. Of equal keys, the first counts as the lower."""
+    width = keys.shape[1]
+    keys = keys * width + np.arange(width)
+    if count in (1, width):  # sorting along a short axis is slow
+        found = keys.min(axis=1) if count == 1 else keys.max(axis=1)
+    else:
+        found = np.sort(keys)[:, count - 1]
+    positions: Ints = found % width
+    return positions
+
+
+def _busy(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints]:
+    """Each card's code and gap, supposing that its tenants are what keeps the ask off it."""
+    ask, cards = sieve.ask, rows.cards
+    if ask.mig is not None:
+
+        def code(layout: int) -> int:
+            offered, used = rows.table.layouts.values[layout]
+            profile = mig.profile_for(offered, ask)
+            if profile and mig.open_places(profile, used):
+                return Code.GPU_SLOTS
+            fragmented = profile and mig.is_fragmented(offered, used, profile)
+            return Code.MIG_FRAGMENTED if fragmented else Code.MIG_FULL
+
+        return map_distinct(cards[:, fields.LAYOUT], code), cards[:, fields.TENANTS]
+    if ask.exclusive:
+        return np.full(cards[:, fields.KIND].shape, Code.NO_FREE_CARD), cards[:, fields.TENANTS]
+    room = cards[:, fields.ROOM]
+    short_mib = sieve.wanted_mib[cards[:, fields.KIND]] - cards[:, fields.FREE_MIB]
+    # Where memory merely follows from a percentage, compute is what the user wrote.
+    memory = (short_mib > 0) & ((ask.memory_mib is not None) | (room >= ask.compute))
+    taken = (cards[:, fields.FREE_MIB] == 0) & (cards[:, fields.FREE_COMPUTE] == 0)
+    closed = np.where(taken, Code.NO_FREE_CARD, Code.GPU_SLOTS)
+    codes = np.where(room < 0, closed, np.where(memory, Code.GPU_MEMORY, Code.GPU_COMPUTE))
+    return codes, np.where(memory, short_mib, ask.compute - room)

@@ -1,0 +1,161 @@
+"""What each node would cost for one shape of pod, kept from one decision to the next.
+
+A decision is then one `argmin`, and only the nodes that changed since are priced again.
+"""
+
+import numpy as np
+
+from gpuctl.core import feasibility
+from gpuctl.core.feasibility import Rows, Sieve
+from gpuctl.core.ledger.arrays import Bools, Floats, Ints, Table, map_distinct
+from gpuctl.core.model import topology
+from gpuctl.core.model.constraints import Constraints
+from gpuctl.core.model.inventory import FULL_COMPUTE
+from gpuctl.core.model.request import Ask, Request, Shape, leading
+from gpuctl.core.policies import Offer, Policy
+
+_LARGEST_COST = 1e300  # a policy's infinity or NaN is a high price, never a refusal
+_NARROWED_FROM_ROWS = 64  # for fewer, leaving out the unfit costs more than pricing them
+
+
+class Ranking:
+    """`costs` is infinite where the pod does not fit. A lower tier beats any cost."""
+
+    def __init__(self, table: Table, shape: Shape, rules: Constraints | None, policy: Policy):
+        rows, _, width = table.cards.shape
+        self.costs: Floats = np.full(rows, np.inf)
+        self.card_costs: Floats = np.empty((rows, width))  # for the leading ask
+        self.tiers: Ints | None = None
+        self._table, self._shape, self._rules, self._policy = table, shape, rules, policy
+        self._version = 0
+        self._epoch = policy.epoch
+
+    @staticmethod
+    def of(table: Table, request: Request, policy: Policy) -> "Ranking":
+        policy.prepare()
+        key = (request.shape, request.constraints, policy)
+        ranking = table.derived(key, lambda: Ranking(table, *key))
+        ranking._refresh()
+        return ranking
+
+    def cheapest(self, allowed: Bools | None) -> int | None:
+        """The best row that passes the screen; ties go to the first."""
+        costs = self.costs if allowed is None else np.where(allowed, self.costs, np.inf)
+        if not len(costs):
+            return None
+        row = int(costs.argmin())
+        if costs[row] == np.inf:
+            return None
+        if self.tiers is not None:
+            best_tier = self.tiers[costs < np.inf].min()
+            row = int(np.where(self.tiers == best_tier, costs, np.inf).argmin())
+        return row
+
+    def strike(self, row: int) -> None:
+        """The row passed the screen but does not fit. It stays out until it changes."""
+        self.costs[row] = np.inf
+
+    def _refresh(self) -> None:
+        table, epoch = self._table, self._policy.epoch
+        if self._version == table.version and self._epoch == epoch:
+            return
+        # Where the pod did not fit, only a gain of room can change that.
+        stale = self.costs < np.inf
+        if self._epoch == epoch:
+            stale &= table.stamps > self._version
+        if table.last_gain > self._version:
+            stale |= table.gain_stamps > self._version
+        self._version, self._epoch = table.version, epoch
+        for rows, asks in feasibility.by_meaning(table, stale.nonzero()[0], self._shape):
+            self._price(rows, asks)
+
+    def _price(self, rows: Rows, asks: tuple[Ask, ...]) -> None:
+        shape, index = self._shape, rows.index
+        if not asks and shape.needs_gpu:
+            self.costs[index] = np.inf
+            return
+        fits = feasibility.host_fits(rows, shape.host)
+        if self._rules is not None:
+            barred = feasibility.barred(rows.table, self._rules)
+            if barred is not None:
+                fits &= ~barred[index]
+        lead = self._screen_cards(rows, asks, fits) if asks else None
+        unfit = len(index) - np.count_nonzero(fits)
+        if unfit == len(index) or (unfit >= _NARROWED_FROM_ROWS and 4 * unfit > len(index)):
+            self.costs[index] = np.inf
+            if unfit < len(index):
+                self._price(Rows(rows.table, index[fits]), asks)
+            return
+
+        if lead is None:
+            costs = price(self._policy, Offer(rows, shape))[1]
+        else:
+            sieve, usable, _ = lead
+            cards, costs = price(self._policy, Offer(rows, shape, sieve, usable))
+            self.card_costs[index] = cards
+            costs = costs + _cheapest(cards, sieve.least_cards)
+            if (tiers := self._tiers(rows, *lead)) is not None:
+                self._set_tiers(rows, tiers)
+        self.costs[index] = np.where(fits, costs, np.inf) if unfit else costs
+
+    def _screen_cards(
+        self, rows: Rows, asks: tuple[Ask, ...], fits: Bools
+    ) -> tuple[Sieve, Bools, Ints | None]:
+        """Clears `fits` where the cards fall short. Returns the leading ask's cards and linkage."""
+        accepted, lead = self._shape.cards, leading(asks)
+        for ask in asks:
+            sieve = Sieve.of(rows.table, ask, accepted)
+            usable = sieve.fitting(rows)
+            # A node with no usable card gets an infinite price anyway.
+            if len(asks) > 1 or sieve.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
+                fits &= usable.sum(axis=1) >= sieve.least_cards
+            linkage = sieve.linkage(rows, usable) if sieve.wants_links else None
+            if linkage is not None and accepted.nvlink:
+                fits &= linkage == topology.JOINED
+            if ask is lead:
+                found = sieve, usable, linkage
+        if len(asks) > 1:
+            fits &= feasibility.may_fit_together(rows, asks)
+        return found
+
+    def _tiers(self, rows: Rows, sieve: Sieve, usable: Bools, linkage: Ints | None) -> Ints | None:
+        if linkage is not None:
+            return linkage if len(rows.table.topologies.values) > 1 else None
+        if not self._policy.packs:
+            return None
+        if sieve.ask.mig is not None:
+            losses: Ints = np.where(usable, sieve.mig_losses(rows), 1 << 40).min(axis=1)
+            return losses
+        if len(rows.table.topologies.values) == 1:
+            return None
+
+        def breaks_group(key: int) -> int:
+            links, free = feasibility.split_key(rows.table, key)
+            return bool(links and free and links.breaks_group(free))
+
+        empty = usable & (rows.room.T == FULL_COMPUTE)
+        must_open = (usable == empty).all(axis=1, keepdims=True)
+        return map_distinct(feasibility.topology_keys(rows, empty & must_open), breaks_group)
+
+    def _set_tiers(self, rows: Rows, tiers: Ints) -> None:
+        if self.tiers is None:
+            self.tiers = np.zeros(len(self.costs), np.int64)
+            # Rows priced before any node had links were unlinked, and so may belong in a tier.
+            if (self.costs < np.inf).any():
+                self._epoch -= 1
+                self._refresh()
+        self.tiers[rows.index] = tiers
+
+
+def _cheapest(cards: Floats, count: int) -> Floats:
+    """For each node, the sum of that many of its lowest prices."""
+    lowest: Floats = np.minimum.reduce(cards, 1) if count == 1 else np.sort(cards)[:, :count].sum(1)
+    return lowest
+
+
+def price(policy: Policy, offer: Offer) -> tuple[Floats, Floats]:
+    """By card, infinite where the ask does not fit, and by node."""
+    cards, nodes = policy.prices(offer)
+    if offer.ask is not None:
+        cards = np.where(offer.usable, np.fmin(cards, _LARGEST_COST), np.inf)
+    return cards, np.fmin(nodes, _LARGEST_COST)

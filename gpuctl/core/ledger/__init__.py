@@ -1,0 +1,1 @@
+"""Which pod holds what, as objects and as arrays."""

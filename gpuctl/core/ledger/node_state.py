@@ -1,0 +1,91 @@
+"""One node's bookings and their running totals."""
+
+from collections import Counter
+
+from gpuctl.core.model.booking import Booking, Charge, charges
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card, MigSlice, Node
+
+
+class CardUse:
+    """What is booked on one card."""
+
+    __slots__ = ("charges", "compute", "exclusive_pods", "memory_mib", "slots")
+
+    def __init__(self) -> None:
+        self.charges: dict[str, Charge] = {}  # by pod UID
+        self.memory_mib = self.compute = self.slots = self.exclusive_pods = 0
+
+    def _count(self, charge: Charge, sign: int) -> None:
+        self.memory_mib += sign * charge.memory_mib
+        self.compute += sign * charge.compute
+        self.slots += sign * charge.slots
+        self.exclusive_pods += sign * (charge.compute >= FULL_COMPUTE)
+
+    @property
+    def slices(self) -> list[MigSlice]:
+        return [each for charge in self.charges.values() for each in charge.slices]
+
+    def free_memory_mib(self, card: Card) -> int:
+        return max(card.memory_mib - card.foreign_memory_mib - self.memory_mib, 0)
+
+    def compute_room(self, card: Card) -> int:
+        """The most compute that one more pod can book, or -1 if none can join at all.
+
+        100 means having the card alone, so any tenant, even one with no compute, caps this at 99.
+        """
+        if self.exclusive_pods or self.slots >= card.slots:
+            return -1
+        if self.charges or card.foreign_memory_mib:
+            return max(min(FULL_COMPUTE - self.compute, FULL_COMPUTE - 1), 0)
+        return FULL_COMPUTE
+
+    def used_slices(self, card: Card) -> frozenset[MigSlice]:
+        return frozenset((*self.slices, *(card.mig.occupied if card.mig else ())))
+
+
+_UNUSED = CardUse()
+
+
+class NodeState:
+    """Read it freely; change it only through the `Ledger`."""
+
+    __slots__ = ("bookings", "cpu_milli", "memory_bytes", "node", "other", "unsettled", "uses")
+
+    def __init__(self, node: Node | None = None) -> None:
+        self.node = node  # None while pods name a node that the ledger does not know
+        self.bookings: dict[str, Booking] = {}
+        self.uses: dict[str, CardUse] = {}  # by card UUID, cards that have vanished included
+        self.unsettled: set[str] = set()
+        self.cpu_milli = self.memory_bytes = 0
+        self.other: Counter[str] = Counter()
+
+    def use(self, uuid: str) -> CardUse:
+        return self.uses.get(uuid, _UNUSED)
+
+    def add(self, booking: Booking) -> None:
+        self.bookings[booking.uid] = booking
+        if booking.unsettled:
+            self.unsettled.add(booking.uid)
+        self._count_host(booking, 1)
+        for charge in charges(booking.grants):
+            use = self.uses.get(charge.uuid)
+            if use is None:
+                use = self.uses[charge.uuid] = CardUse()
+            use.charges[booking.uid] = charge
+            use._count(charge, 1)
+
+    def remove(self, booking: Booking) -> None:
+        del self.bookings[booking.uid]
+        self.unsettled.discard(booking.uid)
+        self._count_host(booking, -1)
+        for uuid in {grant.uuid for grant in booking.grants}:
+            use = self.uses[uuid]
+            use._count(use.charges.pop(booking.uid), -1)
+            if not use.charges:
+                del self.uses[uuid]
+
+    def _count_host(self, booking: Booking, sign: int) -> None:
+        self.cpu_milli += sign * booking.host.cpu_milli
+        self.memory_bytes += sign * booking.host.memory_bytes
+        for name, amount in booking.host.other:
+            self.other[name] += sign * amount

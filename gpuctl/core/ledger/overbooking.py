@@ -1,0 +1,59 @@
+"""Bookings that the cards cannot honour."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from msgspec import Struct
+
+from gpuctl.core.ledger.node_state import CardUse, NodeState
+from gpuctl.core.model import mig
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card
+
+
+class Overbooking(Struct, frozen=True):
+    node: str
+    uuid: str
+    problem: str
+    pods: tuple[str, ...]
+    """As ``namespace/name``."""
+
+
+def overbookings(books: NodeState) -> list[Overbooking]:
+    """Each card of a node that is promised more than it has, or that no longer exists."""
+    if books.node is None:
+        return []
+    cards = {card.uuid: card for card in books.node.cards}
+    found = []
+    for uuid, use in sorted(books.uses.items()):
+        problems = _problems(cards[uuid], use) if uuid in cards else ["the node has no such card"]
+        for problem in problems:
+            pods = tuple(sorted(books.bookings[uid].key for uid in use.charges))
+            found.append(Overbooking(books.node.name, uuid, problem, pods))
+    return found
+
+
+def _problems(card: Card, use: CardUse) -> Iterator[str]:
+    if card.memory_mib and use.memory_mib > card.memory_mib:
+        yield f"{use.memory_mib} MiB are booked of {card.memory_mib}"
+    if use.compute > FULL_COMPUTE:
+        yield f"{use.compute} compute is booked of {FULL_COMPUTE}"
+    elif use.exclusive_pods and len(use.charges) > 1:
+        yield "a pod that booked the whole card shares it"
+    if use.slots > card.slots:
+        yield f"{use.slots} containers use its {card.slots} slots"
+    slices = use.slices
+    if card.mig is None:
+        if slices:
+            yield "slices are booked, but it is not in MIG mode"
+        return
+    if any(not charge.slices for charge in use.charges.values()):
+        yield "a share is booked, but it is in MIG mode"
+    for each in slices:
+        if not mig.is_legal(card.mig, each):
+            yield f"it has no {each.profile} slice at {each.start}"
+    for profile in card.mig.profiles:
+        if mig.instances_left(profile, slices) < 0:
+            yield f"more than {profile.max_count} {profile.name} slices are booked"
+    for one, other in combinations(slices, 2):
+        if mig.span(one) & mig.span(other):
+            yield f"{one.profile} at {one.start} overlaps {other.profile} at {other.start}"

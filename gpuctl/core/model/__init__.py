@@ -1,0 +1,1 @@
+"""The values that everything else speaks in: cards, requests, bookings and refusals."""

@@ -1,0 +1,200 @@
+"""Everything that was read, sorted by kind, with one copy of each object."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpuctl.errors import InputError
+from gpuctl.inputs.files import encoding
+from gpuctl.inputs.files.documents import Item, read_items
+from gpuctl.inputs.trace import Trace, is_csv, read_trace
+from gpuctl.objects import names
+from gpuctl.objects.budgets import Budget
+from gpuctl.objects.dialects import gpu_scheduler, instaslice
+from gpuctl.objects.installation import USAGE_GROUP
+from gpuctl.objects.meta import Loose, Metadata, Object, typed
+from gpuctl.objects.nodes import NodeObject
+from gpuctl.objects.pods import Pod, PodSpec
+from gpuctl.text import quoted
+
+T = TypeVar("T", bound=Object)
+
+WORKLOAD_KINDS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
+_LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
+_BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *WORKLOAD_KINDS)}
+_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
+
+
+class PriorityClass(Object):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+class BrokenPod(Pod):
+    """What could be saved of a pod that does not have a pod's form."""
+
+    problem: str = ""
+    mentions_gpu: bool = False
+
+
+@dataclass
+class Dump:
+    nodes: dict[str, NodeObject] = field(default_factory=dict)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    """By namespace and name, in input order."""
+    workloads: dict[tuple[str, str, str], Loose] = field(default_factory=dict)
+    """By namespace, kind and name."""
+    priority_classes: dict[str, PriorityClass] = field(default_factory=dict)
+    budgets: dict[str, Budget] = field(default_factory=dict)
+    custom: defaultdict[tuple[str, str], dict[str, Loose]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    """By API group and kind, then by name; gpuctl's GpuPods by namespace and name."""
+    trace: Trace = field(default_factory=Trace)
+    sources: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Where each Node and workload came from, by kind and name."""
+    arrival: dict[object, int] = field(default_factory=dict)
+    """The input order of pods and workloads."""
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, item: Item) -> None:
+        """Kinds that have nothing to do with placement are skipped."""
+        group, kind = item.api_version.rpartition("/")[0], item.kind
+        if kind in ("GpuNode", "GpuPod") and not group:  # the items of a List inherit its `v1`
+            group = names.GROUP
+        if group in _LOOSE_GROUPS:
+            loose = _decode(item, Loose)
+            namespaced = (group, kind) == (names.GROUP, "GpuPod")
+            self._keep(
+                self.custom[group, kind], _key(loose) if namespaced else loose.metadata.name, loose
+            )
+            self.sources[kind, loose.metadata.name] = item.source
+        elif "." in group and group != "scheduling.k8s.io":  # such as Volcano's Job
+            return
+        elif kind == "Pod":
+            pod = _pod(item, len(self.pods))
+            self.arrival.setdefault(pod.key, len(self.arrival))
+            self._keep(self.pods, pod.key, pod)
+        elif kind == "Node":
+            node = _decode(item, NodeObject)
+            self._keep(self.nodes, node.metadata.name, node)
+            self.sources[kind, node.metadata.name] = item.source
+        elif kind in WORKLOAD_KINDS:
+            workload = _decode(item, Loose)
+            key = (workload.metadata.namespace or "default", kind, workload.metadata.name)
+            self.arrival.setdefault(key, len(self.arrival))
+            self._keep(self.workloads, key, workload)
+            self.sources[kind, _key(workload)] = item.source
+        elif kind == "PriorityClass":
+            priority = _decode(item, PriorityClass)
+            self._keep(self.priority_classes, priority.metadata.name, priority)
+        elif kind == "PodDisruptionBudget":
+            budget = _decode(item, Budget)
+            self._keep(self.budgets, _key(budget), budget)
+        elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", kind.lower())):
+            raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
+
+    def _keep(self, table: dict[Any, T], key: object, new: T) -> None:
+        """The newer copy wins, whichever came first. A cluster's copy outranks a manifest."""
+        old = table.get(key)
+        if old is None or _age(new) >= _age(old):
+            table[key] = new
+        if old is not None and _age(old) == _age(new) and old != new:
+            self.warnings.append(
+                f"{new.metadata.name} is given twice, with differences; the later one is used"
+            )
+
+
+def read_dump(paths: Iterable[str], reading: Callable[[str], object] = lambda label: None) -> Dump:
+    dump = Dump()
+    for path in dict.fromkeys(paths):
+        if path == encoding.STDIN or not Path(path).is_dir():
+            reading(encoding.label_of(path))
+            _read_file(dump, path)
+            continue
+        files = list(encoding.files_in(Path(path)))
+        if not files:
+            raise InputError(f"the folder {path} is empty; put the dumps in it")
+        for file in files:
+            reading(str(file))
+            try:
+                _read_file(dump, str(file))
+            except InputError as error:
+                if file.suffix.lower() in _DATA_SUFFIXES:
+                    raise
+                dump.warnings.append(f"skipped a file that is not a dump: {error}")
+    return dump
+
+
+def _read_file(dump: Dump, path: str) -> None:
+    content, label = encoding.read_utf8(path), encoding.label_of(path)
+    if is_csv(content):
+        read_trace(content, label, dump.trace, dump.warnings)
+    else:
+        for item in read_items(content, label):
+            dump.add(item)
+
+
+def _key(item: Object) -> str:
+    return f"{item.metadata.namespace or 'default'}/{item.metadata.name}"
+
+
+def _age(item: Object) -> tuple[int, str, str]:
+    version = item.metadata.resource_version
+    return len(version), version, item.metadata.creation_timestamp or ""
+
+
+def _loosely(item: Item) -> Any:
+    try:
+        return msgspec.json.decode(item.raw)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{item.source}: unreadable {item.kind} ({error}); correct it") from error
+
+
+def _decode(item: Item, kind: type[T]) -> T:
+    try:
+        found = msgspec.json.decode(item.raw, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        parsed = _loosely(item)
+        name = _text_at(parsed, "metadata", "name")
+        found = typed(parsed, kind, f"{item.source}, {item.kind} {name}".rstrip())
+    if not found.metadata.name:
+        found.metadata.name = found.metadata.generate_name.rstrip("-")
+    if not found.metadata.name:
+        raise InputError(f"{item.source}: the {item.kind} has no name; add metadata.name")
+    return found
+
+
+def _pod(item: Item, number: int) -> Pod:
+    try:
+        pod = _decode(item, Pod)
+        if pod.metadata.name == pod.metadata.generate_name.rstrip("-") and not pod.metadata.uid:
+            pod.metadata.name += f"-{number}"
+        return pod
+    except InputError as error:
+        parsed = None
+        with contextlib.suppress(InputError):
+            parsed = _loosely(item)
+        name = _text_at(parsed, "metadata", "name") or f"unnamed-{number}"
+        broken = BrokenPod(
+            metadata=Metadata(name=name, namespace=_text_at(parsed, "metadata", "namespace")),
+            spec=PodSpec(node_name=_text_at(parsed, "spec", "nodeName")),
+            # The place is left out, so that the report does not depend on the file's form.
+            problem=str(error).removeprefix(item.source).lstrip(",: "),
+            mentions_gpu=any(word in bytes(item.raw) for word in (b"gpu", b"mig-", b"vcuda")),
+        )
+        broken.status.phase = _text_at(parsed, "status", "phase")
+        return broken
+
+
+def _text_at(value: Any, *path: str) -> str:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) else ""

@@ -1,0 +1,1 @@
+"""Serving certificates: making, loading and renewing them."""

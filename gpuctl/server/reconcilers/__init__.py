@@ -1,0 +1,1 @@
+"""What `serve` does between kube-scheduler's calls."""

@@ -1,1 +1,0 @@
-"""What `serve` answers over TLS: the admission webhook and the usage API."""

@@ -1,0 +1,42 @@
+"""Opening the two TLS ports."""
+
+import asyncio
+
+from prometheus_client import CollectorRegistry, Gauge
+
+from gpuctl.config.tls import TlsSettings
+from gpuctl.kube.client import Client
+from gpuctl.runtime.http import listening
+from gpuctl.runtime.tls.identity import Identity
+from gpuctl.runtime.tls.keeper import keep_certificate
+from gpuctl.server.usage_api.api import UsageApi
+from gpuctl.server.usage_api.auth import FrontProxy
+from gpuctl.server.view import ClusterView
+from gpuctl.server.webhook import review as webhook
+
+
+async def serve_tls(
+    settings: TlsSettings,
+    client: Client,
+    view: ClusterView,
+    registry: CollectorRegistry,
+    opened: asyncio.Event,
+) -> None:
+    identity, proxy = Identity(), FrontProxy(client)
+    async with asyncio.TaskGroup() as group:
+        keeper = group.create_task(keep_certificate(settings, client, identity))
+        if settings.usage_listen:
+            group.create_task(proxy.config.run())
+        await identity.loaded.wait()
+        Gauge(
+            "gpuctl_certificate_expiry_timestamp_seconds",
+            "When the certificate in service expires.",
+            registry=registry,
+        ).set_function(lambda: identity.expires.timestamp() if identity.expires else 0)
+        usage = UsageApi(view, proxy).routes()
+        async with (
+            listening(settings.webhook_listen, webhook.routes(view, registry), identity.port()),
+            listening(settings.usage_listen, usage, identity.port(proxy.cas)),
+        ):
+            opened.set()
+            await keeper

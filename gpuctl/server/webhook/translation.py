@@ -1,0 +1,77 @@
+"""A pod written for another GPU system, in gpuctl's words. Amounts per card become totals."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuctl.core.model.inventory import FULL_COMPUTE
+from gpuctl.core.model.request import Ask, CardFilter
+from gpuctl.errors import InputError
+from gpuctl.objects import names
+from gpuctl.objects.dialects import Context, foreign_meaning, gpushare
+from gpuctl.objects.pods import Pod
+
+
+class Translation(Struct):
+    limits: dict[str, dict[str, str]] = {}
+    """By container."""
+    annotations: dict[str, str] = {}
+    warnings: list[str] = []
+
+
+def translate(pod: Pod, models: Collection[str]) -> Translation | None:
+    """None if it asks for no other system's GPUs. `models` are those in the cluster."""
+    context = Context()
+    meaning = foreign_meaning(pod, context)
+    if meaning is None:
+        return None
+    if pod.names_gpuctl:
+        raise InputError("it asks for GPUs through gpuctl and another system; keep one")
+    result, asks = Translation(), meaning.asks
+    if shares := gpushare.units_by_container(pod):  # one ask stands for the whole pod there
+        unit_mib = gpushare.unit_of_request(sum(shares.values()), context)
+        asks = tuple(
+            replace(asks[0], container=c, memory_mib=n * unit_mib) for c, n in shares.items()
+        )
+    profiles = {ask.mig for ask in asks}
+    if len(profiles) > 1:
+        raise InputError(f"{names.MIG} is one profile for a whole pod; split this one into several")
+    for ask in asks:
+        result.limits[ask.container] = _limits(ask, result.warnings)
+    wanted = {
+        names.MIG: profiles.pop(),
+        names.MODEL: ",".join(_models(meaning.cards, models)),
+        names.POLICY: meaning.policy,
+    }
+    result.annotations = {key: value for key, value in wanted.items() if value}
+    return result
+
+
+def _limits(ask: Ask, warnings: list[str]) -> dict[str, str]:
+    limits, compute = {names.GPU: str(ask.count)}, ask.compute
+    if ask.mig is not None:
+        return limits
+    if ask.memory_mib:
+        limits[names.MEMORY] = f"{ask.memory_mib * ask.count}Mi"
+    elif ask.memory_mib == 0:
+        compute = FULL_COMPUTE
+        warnings.append(f"a time-sliced GPU has no size, so {ask.container} gets a whole card")
+    elif compute != ask.memory_percent:  # a percentage books memory and compute alike
+        compute = max(compute, ask.memory_percent)
+        warnings.append(f"{ask.container} books {compute}% of both memory and compute")
+    return limits | ({names.COMPUTE: str(compute * ask.count)} if compute else {})
+
+
+def _models(cards: CardFilter, models: Collection[str]) -> list[str]:
+    """gpuctl has no exclusions and no substrings, so the models that they leave are listed."""
+    if cards.uuids or cards.excluded_uuids:
+        raise InputError(
+            f"gpuctl does not choose cards by UUID; use {names.MODEL} or a nodeSelector"
+        )
+    if not cards.models and not cards.excluded_models:
+        return []
+    present = sorted(model for model in models if model and cards.accepts_model(model))
+    if cards.excluded_models and not present:
+        raise InputError(f"it excludes every model in the cluster; name some in {names.MODEL}")
+    return present or list(cards.models)

@@ -1,1 +1,0 @@
-"""Serving certificates: making, sharing, renewing and reloading them."""

@@ -1,1 +1,0 @@
-"""A dump or a live cluster becomes a ledger."""
