@@ -40,6 +40,9 @@ class ServiceSettings(ClusterSettings, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="Least level to log.")
     ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], Meta(description="Log lines of text, or one JSON object a line.")
+    ] = "text"
     metrics_listen: Annotated[
         str,
         Meta(pattern=OPTIONAL_ADDRESS, description="HOST:PORT for probes and metrics; else none."),
