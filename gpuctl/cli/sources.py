@@ -43,9 +43,10 @@ def on_cluster(flags: Mapping[str, Any], work: Callable[["Client"], Awaitable[T]
     from gpuctl.kube.client import Client
 
     settings = load(AccessSettings, flags)
+    access = find_access(settings.kubeconfig, settings.context)
 
     async def connected() -> T:
-        async with Client(find_access(settings.kubeconfig, settings.context)) as client:
+        async with Client(access, patient=True) as client:
             return await work(client)
 
     return asyncio.run(connected())

@@ -7,12 +7,17 @@ from msgspec import Meta
 from gpuctl.config.common import ADDRESS, OPTIONAL_ADDRESS, ServiceSettings
 from gpuctl.errors import InputError
 
+_SUBDOMAIN = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+_TAINT_KEY = f"^({_SUBDOMAIN}/)?[A-Za-z0-9]([-_.A-Za-z0-9]{{0,61}}[A-Za-z0-9])?$"
+
 
 class TlsSettings(ServiceSettings, frozen=True, kw_only=True):
+    """Where the certificate comes from, the two ports, and what the webhook adds to a pod."""
+
     tls_secret: Annotated[
         str,
         Meta(
-            pattern=r"^$|^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$",
+            pattern=f"^$|^{_SUBDOMAIN}$",
             description="Serve TLS with a certificate that gpuctl makes, keeps in this Secret "
             "and renews.",
         ),
@@ -34,6 +39,17 @@ class TlsSettings(ServiceSettings, frozen=True, kw_only=True):
     usage_listen: Annotated[
         str, Meta(pattern=OPTIONAL_ADDRESS, description="HOST:PORT of the usage API, with TLS.")
     ] = ":9444"
+    tolerate_taints: Annotated[
+        tuple[Annotated[str, Meta(pattern=_TAINT_KEY)], ...],
+        Meta(description="Keys of the NoSchedule taints that the webhook lets GPU pods tolerate."),
+    ] = ("nvidia.com/gpu",)
+    pod_runtime_class: Annotated[
+        str,
+        Meta(
+            pattern=f"^$|^{_SUBDOMAIN}$",
+            description="RuntimeClass that the webhook gives to GPU pods that name none.",
+        ),
+    ] = ""
 
     def __post_init__(self) -> None:
         if self.tls_secret and self.tls_cert_file:

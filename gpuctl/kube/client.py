@@ -1,17 +1,23 @@
-"""API calls with raw JSON bodies. Nothing here retries: only the caller knows what is safe to."""
+"""Calls to the API server, with JSON bodies.
+
+A failed call is not repeated here, since only the caller knows what is safe to repeat. The one
+exception is a patient client's call that the server has itself asked for again.
+"""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Generic, TypeVar
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from typing import TypeVar
 
 import aiohttp
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
-from gpuctl.errors import RunError
+from gpuctl.errors import InputError, RunError
 from gpuctl.kube.access import Access
+from gpuctl.kube.decoding import Page as Page
+from gpuctl.kube.decoding import Skipped, decode, decode_page, log_skipped
 from gpuctl.objects.meta import Json
 
 T = TypeVar("T")
@@ -23,29 +29,21 @@ JSON_PATCH = "application/json-patch+json"
 _TIMEOUT_S = 15.0
 _CREDENTIALS_S = 60.0
 _PAGE_SIZE = 500
+_MOST_RETRIES = 10  # as in https://github.com/kubernetes/client-go/blob/master/rest/request.go
 
 
 class ApiError(RunError):
     """A call failed. `status` is 0 if no answer came, and a write may then still land."""
 
-    def __init__(self, status: int, message: str, retry_after_s: float = 0.0) -> None:
+    def __init__(self, status: int, message: str, retry_after_s: float | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.retry_after_s = retry_after_s
+        self.invites_retry = retry_after_s is not None
+        self.retry_after_s = retry_after_s or 0.0
 
     @property
     def transient(self) -> bool:
         return self.status in (0, 408, 429) or self.status >= 500
-
-
-class _ListMeta(Struct, rename="camel"):
-    resource_version: str = ""
-    token: str = field(default="", name="continue")
-
-
-class Page(Struct, Generic[T]):
-    metadata: _ListMeta
-    items: list[T] | None = None
 
 
 class _Failure(Struct):
@@ -53,10 +51,14 @@ class _Failure(Struct):
 
 
 class Client:
-    """Use it as ``async with Client(access) as client``."""
+    """A connection to one cluster. Use it as ``async with Client(access) as client``.
 
-    def __init__(self, access: Access) -> None:
-        self.access = access
+    A `patient` one is for commands: like kubectl, it waits out a Retry-After and calls again.
+    A service has deadlines to keep, and backs off by itself.
+    """
+
+    def __init__(self, access: Access, *, patient: bool = False) -> None:
+        self.access, self._patient = access, patient
         self._authorization: str | None = None
         self._authorized_until = 0.0
         self._logging_in = asyncio.Lock()
@@ -73,11 +75,12 @@ class Client:
 
     async def headers(self) -> dict[str, str]:
         """The current credentials, for a call that does not go through this client."""
-        if time.monotonic() >= self._authorized_until:
+        now = asyncio.get_running_loop().time
+        if now() >= self._authorized_until:
             async with self._logging_in:
-                if time.monotonic() >= self._authorized_until:
+                if now() >= self._authorized_until:
                     self._authorization = await asyncio.to_thread(self.access.authorization)
-                    self._authorized_until = time.monotonic() + _CREDENTIALS_S
+                    self._authorized_until = now() + _CREDENTIALS_S
         return {"Authorization": self._authorization} if self._authorization else {}
 
     @contextlib.asynccontextmanager
@@ -115,12 +118,12 @@ class Client:
             self._authorized_until = 0.0
         body = await response.read()
         try:
-            message = msgspec.json.decode(body, type=_Failure).message
-        except msgspec.DecodeError:
+            message = decode(body, _Failure).message
+        except InputError:
             message = body[:200].decode(errors="replace").strip()
         wait = response.headers.get("Retry-After", "")
         text = f"{method} {path}: {message} ({response.status})"
-        return ApiError(response.status, text, float(wait) if wait.isdecimal() else 0.0)
+        return ApiError(response.status, text, float(wait) if wait.isdecimal() else None)
 
     async def request(
         self,
@@ -132,8 +135,20 @@ class Client:
         content_type: str = "application/json",
         timeout_s: float = _TIMEOUT_S,
     ) -> bytes:
-        async with self._call(method, path, params, timeout_s, body, content_type) as response:
-            return await response.read()
+        """The body of the reply. Raises `ApiError`."""
+        attempts = itertools.count()
+        while True:
+            try:
+                async with self._call(method, path, params, timeout_s, body, content_type) as reply:
+                    return await reply.read()
+            except ApiError as error:
+                # An eviction's 429 is its answer: a disruption budget forbids it.
+                throttled = error.status == 429 and not path.endswith("/eviction")
+                harmless = throttled or (error.status >= 500 and method == "GET")
+                invited = self._patient and harmless and error.invites_retry
+                if not invited or next(attempts) == _MOST_RETRIES:
+                    raise
+                await asyncio.sleep(error.retry_after_s)
 
     async def get(
         self, path: str, kind: type[T], params: Params | None = None, timeout_s: float = _TIMEOUT_S
@@ -161,26 +176,35 @@ class Client:
             await self.request("DELETE", path, {"preconditions": {"uid": uid}} if uid else None)
 
     async def pages(
-        self, path: str, kind: type[T], params: Params | None = None
+        self, path: str, kind: type[T], params: Params | None = None, skipped: Skipped = log_skipped
     ) -> AsyncIterator[Page[T]]:
-        """One consistent snapshot of a collection."""
+        """One consistent snapshot of a collection. An unreadable item goes to `skipped`."""
         token = ""
         while True:
             paging = {**(params or {}), "limit": str(_PAGE_SIZE), "continue": token}
-            page = await self.get(path, Page[kind], paging, timeout_s=60)  # type: ignore[valid-type]
+            body = await self.request("GET", path, params=paging, timeout_s=60)
+            with _expecting_json():
+                page = decode_page(body, kind, skipped)
             yield page
             if not (token := page.metadata.token):
                 return
 
-    async def items(self, path: str, kind: type[T], params: Params | None = None) -> list[T]:
-        return [item async for page in self.pages(path, kind, params) for item in page.items or ()]
+    async def items(
+        self, path: str, kind: type[T], params: Params | None = None, skipped: Skipped = log_skipped
+    ) -> list[T]:
+        """The items of all `pages`."""
+        pages = self.pages(path, kind, params, skipped)
+        return [item async for page in pages for item in page.items or ()]
 
     async def lines(
         self, path: str, params: Params, timeout_s: float
     ) -> AsyncGenerator[bytes, None]:
-        """A streamed reply. Lines may be of any length, which aiohttp's own reader forbids."""
+        """The lines of a streamed reply, after an empty one that says the call was accepted.
+
+        Lines may be of any length, which aiohttp's own reader forbids.
+        """
         async with self._call("GET", path, params, timeout_s) as response:
-            rest = b""
+            yield (rest := b"")
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
@@ -198,7 +222,13 @@ class tolerate(contextlib.AbstractContextManager[None, bool]):
 
 
 def _decode(body: bytes, kind: type[T]) -> T:
+    with _expecting_json():
+        return decode(body, kind)
+
+
+@contextlib.contextmanager
+def _expecting_json() -> Iterator[None]:
     try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError as error:
+        yield
+    except InputError as error:
         raise ApiError(0, f"the API server's answer is not what was asked for: {error}") from error
