@@ -16,10 +16,10 @@ from gpuctl.core.ledger.arrays import (
     LEVELS_PER_COMPUTE,
     Bools,
     Ints,
-    Kind,
     Table,
     map_distinct,
 )
+from gpuctl.core.ledger.card_fit import Kind, kind_fits
 from gpuctl.core.model import constraints as fit
 from gpuctl.core.model import mig, topology
 from gpuctl.core.model.booking import peak
@@ -28,6 +28,8 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Role, Shape
 
 NO_PLACE = -1
+NEARNESS = np.array([code.nearness for code in Code], np.int8)
+"""`Code.nearness`, by the code's number."""
 _BATCH_ROWS = 8192  # bounds the memory of one step; smaller ones cost more in calls
 
 
@@ -71,30 +73,10 @@ def by_meaning(table: Table, index: Ints, shape: Shape) -> Iterator[tuple[Rows, 
             yield Rows(table, group[start : start + _BATCH_ROWS]), shape.asks_on(system)
 
 
-def judge(kind: Kind, ask: Ask, accepted: CardFilter) -> tuple[Code, int]:
-    """Whether an empty card of this kind could take the ask, and the MiB that it would take."""
-    if not accepted.accepts_model(kind.model):
-        return Code.MODEL, 0
-    if ask.mig is not None:
-        profile = mig.profile_for(kind.mig, ask) if kind.mig else None
-        if profile is None:
-            return Code.MIG_PROFILE, 0
-        wanted_mib = profile.memory_mib
-    else:
-        wanted_mib = ask.memory_on(kind.memory_mib)
-        if kind.mig is not None:
-            return Code.MIG_ONLY, wanted_mib
-        if accepted.hard_limit and not kind.hard_limit and not ask.exclusive:
-            return Code.HARD_LIMIT, wanted_mib
-        if wanted_mib > kind.memory_mib:
-            return Code.TOO_LARGE, wanted_mib
-    return Code.FITS if kind.in_service else Code.UNHEALTHY, wanted_mib
-
-
 @functools.lru_cache(maxsize=16_384)
 def level_on(kind: Kind, ask: Ask, accepted: CardFilter) -> int:
     """The levels that the ask takes of such a card; 0 if it cannot use it, or books no amount."""
-    code, wanted_mib = judge(kind, ask, accepted)
+    code, wanted_mib = kind_fits(kind, ask, accepted)
     if code != Code.FITS:
         return 0
     by_memory = -(-wanted_mib * EMPTY_LEVEL // kind.memory_mib) if kind.memory_mib else 0
@@ -117,10 +99,12 @@ class Sieve:
     def of(table: Table, ask: Ask, accepted: CardFilter) -> "Sieve":
         sieve = table.derived((ask, accepted), lambda: Sieve(ask, accepted))
         if len(sieve.codes) != len(table.kinds.values):
-            verdicts = [judge(kind, ask, accepted) for kind in table.kinds.values[1:]]
-            sieve.codes, sieve.wanted_mib = np.array([(Code.TOO_FEW_CARDS, 0), *verdicts]).T
+            verdicts = [kind_fits(kind, ask, accepted) for kind in table.kinds.values[1:]]
+            verdicts.insert(0, (Code.TOO_FEW_CARDS, 0))
+            sieve.codes, sieve.wanted_mib = np.array(verdicts).T
             sieve.levels = np.array([level_on(kind, ask, accepted) for kind in table.kinds.values])
-            sieve._bar_mib = np.where(sieve.codes == Code.FITS, sieve.wanted_mib, UNLIMITED)
+            needed_mib = 0 if ask.exclusive else sieve.wanted_mib  # its compute bars any tenant
+            sieve._bar_mib = np.where(sieve.codes == Code.FITS, needed_mib, UNLIMITED)
         return sieve
 
     def fitting(self, rows: Rows) -> Bools:
@@ -188,7 +172,8 @@ def may_fit_together(rows: Rows, asks: tuple[Ask, ...]) -> Bools:
     room, free_mib = rows.room.T, rows.free_mib.T
     may: Bools = (room == 100).sum(axis=1) >= whole
     may &= room.clip(0).sum(axis=1) >= sum(ask.count * ask.compute for ask in shares)
-    may &= free_mib.sum(axis=1) >= sum(ask.count * (ask.memory_mib or 0) for ask in shares)
+    wanted_mib = sum(ask.count * (ask.memory_mib or 0) for ask in shares if not ask.exclusive)
+    may &= free_mib.sum(axis=1) >= wanted_mib
     return may
 
 

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from gpuctl.core.ledger.card_fit import fit_together
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model import mig, topology
 from gpuctl.core.model.booking import Charge, Grant, charges
+from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.inventory import Card, Node
 from gpuctl.core.model.request import Ask, Role, size_of
-
-_SEARCH_STEPS = 20_000
-"""Packing a pod's containers is NP-hard. Past this many trials the node counts as too tight."""
 
 Costs = Sequence[float]
 """An ask's price on each card of the node; infinite where it does not fit even alone."""
@@ -35,10 +34,11 @@ class Assigner:
         *,
         packs: bool,
         nvlink: bool,
+        budget: WorkBudget,
     ) -> None:
         self._books, self._node, self._links = books, node, links
         self._packs, self._nvlink = packs, nvlink
-        self._steps_left = _SEARCH_STEPS
+        self._budget = budget
 
     def assign(self, asks: tuple[Ask, ...], costs: Sequence[Costs]) -> tuple[Grant, ...] | None:
         if not needs_search(asks):
@@ -61,15 +61,14 @@ class Assigner:
     def _search(self, steps: list[tuple[Ask, Costs]]) -> tuple[Grant, ...] | None:
         stack: list[tuple[list[Grant], Iterator[tuple[Grant, ...]]]]
         stack = [([], self._options(*steps[0], []))]
-        while stack and self._steps_left > 0:
-            self._steps_left -= 1
+        while stack and not self._budget.ran_out and self._budget.spend():
             held, options = stack[-1]
             option = next(options, None)
             if option is None:
                 stack.pop()
                 continue
             grants = self._in_spec_order([*held, *option])
-            if all(self._has_room(charge) for charge in charges(grants)):
+            if all(self._has_room(grant.uuid, grants) for grant in option):
                 if len(stack) == len(steps):
                     return tuple(grants)
                 stack.append((grants, self._options(*steps[len(stack)], grants)))
@@ -78,15 +77,9 @@ class Assigner:
     def _in_spec_order(self, grants: list[Grant]) -> list[Grant]:
         return sorted(grants, key=lambda grant: self._spec_order[grant.container])
 
-    def _has_room(self, charge: Charge) -> bool:
-        card = next(card for card in self._node.cards if card.uuid == charge.uuid)
-        use = self._books.use(card.uuid)
-        if use.slots + charge.slots > card.slots:
-            return False
-        return bool(charge.slices) or (
-            charge.memory_mib <= use.free_memory_mib(card)
-            and charge.compute <= use.compute_room(card)
-        )
+    def _has_room(self, uuid: str, grants: list[Grant]) -> bool:
+        card = next(card for card in self._node.cards if card.uuid == uuid)
+        return fit_together(card, self._books.use(uuid), [g for g in grants if g.uuid == uuid])
 
     def _options(self, ask: Ask, costs: Costs, held: list[Grant]) -> Iterator[tuple[Grant, ...]]:
         """Ways to serve one step, best first."""
@@ -104,8 +97,7 @@ class Assigner:
             return
         links, seen = self._links, set()
         for chosen in self._sets(ask, count, usable, held):
-            self._steps_left -= 1
-            if self._steps_left <= 0:
+            if held and not self._budget.spend():
                 return
             if self._nvlink and count > 1:
                 if links is None or links.linkage(_mask(chosen)) != topology.JOINED:
@@ -122,8 +114,9 @@ class Assigner:
         for i in usable:
             card = self._node.cards[i]
             own = [grant for grant in held if grant.uuid == card.uuid]
-            after = charges(self._in_spec_order([*own, _share(ask, card)]))[0]
-            if self._has_room(after):
+            together = self._in_spec_order([*own, _share(ask, card)])
+            if self._has_room(card.uuid, together):
+                after = charges(together)[0]
                 before = charges(own)[0] if own else Charge(card.uuid, 0, 0)
                 added = (after.memory_mib - before.memory_mib, after.compute - before.compute)
                 borrows = bool(own) and ask.role is Role.INIT

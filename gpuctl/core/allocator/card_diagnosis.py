@@ -19,7 +19,7 @@ class CardShortfalls:
     """Each row's code and gap. Shared by the shapes that differ only in CPU and memory."""
 
     def __init__(self, rows: int) -> None:
-        self.codes: NDArray[np.int8] = np.zeros(rows, np.int8)
+        self.nearness: NDArray[np.int8] = np.zeros(rows, np.int8)
         self.gaps: Ints = np.zeros(rows, np.int64)
         self.culprits = np.zeros((rows, 2), np.int16)  # which ask, and which card
         self._version = 0
@@ -37,7 +37,7 @@ class CardShortfalls:
 
     def _examine(self, rows: Rows, shape: Shape, asks: tuple[Ask, ...]) -> None:
         size = len(rows.index)
-        codes, gaps = np.full(size, Code.FITS.value), np.zeros(size, np.int64)
+        codes, gaps = np.full(size, Code.FITS.nearness), np.zeros(size, np.int64)
 
         def lower(to: Ints | int, where: Bools | bool = True, gap: Ints | int = 0) -> Bools:
             worse: Bools = where & (to < codes)
@@ -52,10 +52,10 @@ class CardShortfalls:
             self.culprits[rows.index[worse], 1] = card[worse]
         if shape.needs_gpu:
             closed = rows.host[fields.CLOSED]
-            lower(Code.NO_GPU.value, (rows.kinds[0] == 0) | (not asks))
-            lower(Code.NODE_NOT_READY.value, closed == fields.AGENT_SILENT)
-            lower(Code.UNSETTLED.value, closed == fields.UNSETTLED)
-        self.codes[rows.index], self.gaps[rows.index] = codes, gaps
+            lower(Code.NO_GPU.nearness, (rows.kinds[0] == 0) | (not asks))
+            lower(Code.NODE_NOT_READY.nearness, closed == fields.AGENT_SILENT)
+            lower(Code.UNSETTLED.nearness, closed == fields.UNSETTLED)
+        self.nearness[rows.index], self.gaps[rows.index] = codes, gaps
 
 
 def _examine_ask(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints, Ints]:
@@ -63,23 +63,27 @@ def _examine_ask(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints, Ints]:
     ask, count = sieve.ask, sieve.least_cards
     width, size = rows.kinds.shape
     if count > width:
-        return np.full(size, Code.TOO_FEW_CARDS), np.zeros(size, np.int64), np.zeros(size, np.int64)
-    fixed = sieve.codes[rows.kinds.T]
+        return (
+            np.full(size, Code.TOO_FEW_CARDS.nearness),
+            np.zeros(size, np.int64),
+            np.zeros(size, np.int64),
+        )
+    fixed = feasibility.NEARNESS[sieve.codes].astype(np.int64)[rows.kinds.T]
     if sieve.accepted.uuids or sieve.accepted.excluded_uuids:
-        fixed = np.where(sieve.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED))
+        fixed = np.where(sieve.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED.nearness))
     usable = sieve.fitting(rows)
     busy, gaps = _busy(rows, sieve)
-    codes = np.where(usable, Code.FITS.value, np.minimum(fixed, busy))
+    codes = np.where(usable, Code.FITS.nearness, np.minimum(fixed, busy))
     too_large = sieve.wanted_mib[rows.kinds.T] - rows.cards[:, fields.MEMORY_MIB]
-    gaps = np.where(codes == Code.TOO_LARGE.value, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
+    gaps = np.where(codes == Code.TOO_LARGE.nearness, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
     card = _nth_lowest(gaps - (codes << _GAP_BITS), count)
     code, gap = codes[np.arange(size), card], gaps[np.arange(size), card]
     if ask.exclusive:
-        gap += (code == Code.NO_FREE_CARD) * (count - usable.sum(axis=1)) * PER_CARD
+        gap += (code == Code.NO_FREE_CARD.nearness) * (count - usable.sum(axis=1)) * PER_CARD
     if sieve.wants_links and sieve.accepted.nvlink:
         for cards, failure in (
-            (usable, Code.NVLINK_BUSY),
-            (fixed >= Code.UNHEALTHY, Code.NO_NVLINK),
+            (usable, Code.NVLINK_BUSY.nearness),
+            (fixed >= Code.UNHEALTHY.nearness, Code.NO_NVLINK.nearness),
         ):
             unjoined = sieve.linkage(rows, cards) != topology.JOINED
             code = np.where(unjoined, np.minimum(code, failure), code)
@@ -107,18 +111,22 @@ def _busy(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints]:
             offered, used = rows.table.layouts.values[layout]
             profile = mig.profile_for(offered, ask)
             if profile and mig.open_places(profile, used):
-                return Code.GPU_SLOTS
+                return Code.GPU_SLOTS.nearness
             fragmented = profile and mig.is_fragmented(offered, used, profile)
-            return Code.MIG_FRAGMENTED if fragmented else Code.MIG_FULL
+            return Code.MIG_FRAGMENTED.nearness if fragmented else Code.MIG_FULL.nearness
 
         return map_distinct(cards[:, fields.LAYOUT], code), cards[:, fields.TENANTS]
     if ask.exclusive:
-        return np.full(cards[:, fields.KIND].shape, Code.NO_FREE_CARD), cards[:, fields.TENANTS]
+        return np.full(cards[:, fields.KIND].shape, Code.NO_FREE_CARD.nearness), cards[
+            :, fields.TENANTS
+        ]
     room = cards[:, fields.ROOM]
     short_mib = sieve.wanted_mib[cards[:, fields.KIND]] - cards[:, fields.FREE_MIB]
     # Where memory merely follows from a percentage, compute is what the user wrote.
     memory = (short_mib > 0) & ((ask.memory_mib is not None) | (room >= ask.compute))
     taken = (cards[:, fields.FREE_MIB] == 0) & (cards[:, fields.FREE_COMPUTE] == 0)
-    closed = np.where(taken, Code.NO_FREE_CARD, Code.GPU_SLOTS)
-    codes = np.where(room < 0, closed, np.where(memory, Code.GPU_MEMORY, Code.GPU_COMPUTE))
+    closed = np.where(taken, Code.NO_FREE_CARD.nearness, Code.GPU_SLOTS.nearness)
+    codes = np.where(
+        room < 0, closed, np.where(memory, Code.GPU_MEMORY.nearness, Code.GPU_COMPUTE.nearness)
+    )
     return codes, np.where(memory, short_mib, ask.compute - room)

@@ -5,22 +5,25 @@ from numpy.typing import NDArray
 
 from gpuctl.core import feasibility
 from gpuctl.core.allocator.card_diagnosis import PER_CARD, CardShortfalls
+from gpuctl.core.allocator.verdicts import Verdicts, is_searched
 from gpuctl.core.ledger import arrays as fields
-from gpuctl.core.ledger.arrays import Bools, Table
+from gpuctl.core.ledger.arrays import Bools, Ints, Table
+from gpuctl.core.ledger.card_fit import Kind
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model import constraints as fit
 from gpuctl.core.model import mig
+from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.inventory import Card, MigSlice
-from gpuctl.core.model.refusal import Code, Refusal, Refused
+from gpuctl.core.model.refusal import BY_NEARNESS, Code, Refusal, Refused
 from gpuctl.core.model.request import Ask, Request, Shape
 
-_BY_NUMBER = list(Code)
+_NUMBERS = np.array(BY_NEARNESS)
 
 
-class Shortfalls:
-    """For one shape: each row's code, and how far it is from fitting (`gaps`, in that code's unit).
+class Diagnosis:
+    """Each row's reason for refusing one shape of pod, and how far it is from fitting.
 
-    It assumes that every row it is asked about has refused.
+    Reasons are held as `Code.nearness`, and a gap is in its code's own unit.
     """
 
     def __init__(self, table: Table, shape: Shape, rules: fit.Constraints | None) -> None:
@@ -29,48 +32,76 @@ class Shortfalls:
         self._summary: Refused | None = None
 
     @staticmethod
-    def of(table: Table, request: Request) -> "Shortfalls":
+    def of(table: Table, request: Request) -> "Diagnosis":
         key = (request.shape, request.constraints)
-        self = table.derived(key, lambda: Shortfalls(table, *key))
+        self = table.derived(key, lambda: Diagnosis(table, *key))
         if self._version != table.version:
             self._examine()
             self._version, self._summary = table.version, None
         return self
 
-    def summary(self, allowed: Bools | None) -> Refused:
-        if allowed is not None:
-            return self._summarise(self.codes * allowed)
-        if self._summary is None:
-            self._summary = self._summarise(self.codes)
-        return self._summary
+    def codes(self, excluded: Exclusions | None) -> Ints:
+        """Each row's `Code`, by number."""
+        codes: Ints = _NUMBERS[self._reasons(excluded)[0]]
+        return codes
 
-    def _summarise(self, codes: NDArray[np.int8]) -> Refused:
-        counts = enumerate(np.bincount(codes).tolist())
-        node_counts = {_BY_NUMBER[code]: count for code, count in counts if code and count}
+    def summary(self, allowed: Bools | None, excluded: Exclusions | None) -> Refused:
+        """The nearest miss among the allowed rows, and a count of them by reason."""
+        reusable = allowed is None and excluded is None and not self._searched
+        if reusable and self._summary is not None:
+            return self._summary
+        nearness, gaps = self._reasons(excluded)
+        if allowed is not None:
+            nearness = nearness * allowed
+        counts = enumerate(np.bincount(nearness).tolist())
+        node_counts = {BY_NEARNESS[near]: count for near, count in counts if near and count}
         if not node_counts:
             return Refused(Refusal(code=Code.NO_NODES), {})
-        nearest = (codes == max(node_counts).value).nonzero()[0]
-        return Refused(self.refusal(int(nearest[self._gaps[nearest].argmin()])), node_counts)
+        code = next(reversed(node_counts))
+        nearest = (nearness == code.nearness).nonzero()[0]
+        row = int(nearest[gaps[nearest].argmin()])
+        if excluded is not None and code in excluded.by_code and excluded.by_code[code][row]:
+            subject = excluded.subject(code, row)
+            refusal = Refusal(code=code, node=self._table.names[row], subject=subject)
+        else:
+            refusal = self._refusal(code, row)
+        summary = Refused(refusal, node_counts)
+        if reusable:
+            self._summary = summary
+        return summary
 
     def _examine(self) -> None:
+        """Find the reasons that follow from the arrays alone."""
         table, cards = self._table, CardShortfalls.of(self._table, self._shape)
-        self.codes: NDArray[np.int8] = cards.codes.copy()
-        self._gaps, self._culprits = cards.gaps.copy(), cards.culprits
+        nearness, gaps = cards.nearness.copy(), cards.gaps.copy()
         for limit, _, wanted, free in feasibility.host_limits(table, self._shape.host):
-            worse = (free < wanted) & (self.codes > limit.value)
-            self.codes[worse], self._gaps[worse] = limit.value, wanted - free[worse]
+            worse = (free < wanted) & (nearness > limit.nearness)
+            nearness[worse], gaps[worse] = limit.nearness, wanted - free[worse]
         if self._rules is not None:
-            broken = feasibility.constraint_codes(table, self._rules)
-            worse = broken < self.codes
-            self.codes[worse], self._gaps[worse] = broken[worse], 0
-        # Where the pod passed the screen, it was the search that failed.
-        worse = self.codes == Code.FITS.value
-        self.codes[worse], self._gaps[worse] = Code.CONTAINERS.value, 0
-        self.codes[table.hosts[:, fields.FREE_PODS] < 0] = Code.NO_NODES.value
+            broken = feasibility.NEARNESS[feasibility.constraint_codes(table, self._rules)]
+            worse = broken < nearness
+            nearness[worse], gaps[worse] = broken[worse], 0
+        nearness[table.hosts[:, fields.FREE_PODS] < 0] = Code.NO_NODES.nearness
+        self._nearness, self._gaps, self._culprits = nearness, gaps, cards.culprits
+        self._searched = is_searched(self._shape)
 
-    def refusal(self, row: int) -> Refusal:
-        """One row's reason in full."""
-        code, books, shape = _BY_NUMBER[self.codes[row]], self._table.books[row], self._shape
+    def _reasons(self, excluded: Exclusions | None) -> tuple[NDArray[np.int8], Ints]:
+        """Add what the searches so far have shown, and the exclusions."""
+        nearness, gaps = self._nearness, self._gaps
+        if self._searched:
+            undecided = nearness == Code.FITS.nearness
+            unfit = Verdicts.of(self._table, self._shape).unfit()
+            nearness, gaps = nearness.copy(), np.where(undecided, 0, gaps)
+            nearness[undecided] = Code.SEARCH_LIMIT.nearness
+            nearness[undecided & unfit] = Code.CONTAINERS.nearness
+        for code, rows in excluded.by_code.items() if excluded else ():
+            worse = rows & (nearness > code.nearness)
+            nearness, gaps = np.where(worse, code.nearness, nearness), np.where(worse, 0, gaps)
+        return nearness, gaps
+
+    def _refusal(self, code: Code, row: int) -> Refusal:
+        """One row's reason, with its figures."""
+        books, shape = self._table.books[row], self._shape
         node = books.node
         if node is None:
             return Refusal(code=Code.NO_NODES)
@@ -89,7 +120,7 @@ class Shortfalls:
             return Refusal(code=code, node=node.name, subject=pod)
         if code is Code.NODE_NOT_READY:
             return Refusal(code=code, node=node.name, subject="GPU agent")
-        if code in (Code.NO_GPU, Code.CONTAINERS):
+        if code in (Code.NO_GPU, Code.CONTAINERS, Code.SEARCH_LIMIT):
             return Refusal(code=code, node=node.name)
         number, position = self._culprits[row].tolist()
         ask = shape.asks_on(node.system)[number]
@@ -135,6 +166,6 @@ class Shortfalls:
             blockers=blockers,
         )
 
-    def _kinds(self) -> list[fields.Kind]:
+    def _kinds(self) -> list[Kind]:
         present = np.bincount(self._table.cards[:, fields.KIND].ravel("K")).nonzero()[0]
         return [self._table.kinds.values[number] for number in present.tolist()]

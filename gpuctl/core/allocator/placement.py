@@ -5,13 +5,16 @@ from itertools import repeat
 
 import numpy as np
 
-from gpuctl.core.allocator.assignment import Assigner, needs_search
-from gpuctl.core.allocator.diagnosis import Shortfalls
+from gpuctl.core.allocator.assignment import Assigner
+from gpuctl.core.allocator.diagnosis import Diagnosis
 from gpuctl.core.allocator.scoring import Ranking, price
+from gpuctl.core.allocator.verdicts import Verdicts, is_searched
 from gpuctl.core.feasibility import Rows, Sieve
 from gpuctl.core.ledger.arrays import TOPOLOGY, Bools, Ints, Table
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Placement
+from gpuctl.core.model.budget import WorkBudget
+from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.refusal import Code, Refusal, Refused
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import DEFAULT_POLICY, Offer, Policy, make_policy
@@ -28,6 +31,9 @@ def place(
     request: Request,
     candidates: Iterable[str] | None = None,
     policy: Policy | None = None,
+    *,
+    excluded: Exclusions | None = None,
+    budget: WorkBudget | None = None,
 ) -> Placement | Refused:
     """The best place for a pod among the named nodes (default: all), or why there is none.
 
@@ -41,30 +47,45 @@ def place(
     if policy is None:
         name = request.policy or DEFAULT_POLICY
         policy = table.derived(name, lambda: make_policy(name))
-    return find(ledger, request, names, policy) or Shortfalls.of(table, request).summary(
-        None if names is None else _allowed(table, names)
-    )
+    if placement := find(ledger, request, names, policy, excluded=excluded, budget=budget):
+        return placement
+    allowed = None if names is None else _allowed(table, names)
+    return Diagnosis.of(table, request).summary(allowed, excluded)
 
 
 def find(
-    ledger: Ledger, request: Request, candidates: Candidates | None, policy: Policy
+    ledger: Ledger,
+    request: Request,
+    candidates: Candidates | None,
+    policy: Policy,
+    *,
+    excluded: Exclusions | None = None,
+    budget: WorkBudget | None = None,
 ) -> Placement | None:
     """`place` without the reasons, which cost more than the decision."""
     if _gates(request):
         return None
-    table = ledger.table()
-    allowed = _allowed(table, candidates) if candidates and candidates.looked_up else None
+    table, budget = ledger.table(), budget or WorkBudget()
     ranking = Ranking.of(table, request, policy)
+    allowed = _open_rows(table, candidates, excluded)
+    verdicts = Verdicts.of(table, request.shape) if is_searched(request.shape) else None
+    if verdicts:
+        allowed &= ~verdicts.unfit()
     while (row := ranking.cheapest(allowed)) is not None:
-        # The best of all nodes is usually a candidate, and then no other name is looked up.
-        if allowed is None and candidates is not None and table.names[row] not in candidates:
-            allowed = _allowed(table, candidates)
-        elif placement := _on_node(table, row, request, policy, ranking):
+        part = budget.part(budget.steps_left // 2)
+        if placement := _on_node(table, row, request, policy, ranking, part):
             return placement
-        else:
-            ranking.strike(row)
-            allowed = None if candidates is None else _allowed(table, candidates)
+        if verdicts and not part.ran_out:
+            verdicts.record_unfit(row)
+        allowed[row] = False
     return None
+
+
+def _open_rows(table: Table, names: Iterable[str] | None, excluded: Exclusions | None) -> Bools:
+    allowed = np.ones(table.capacity, np.bool_) if names is None else _allowed(table, names)
+    if excluded is not None and excluded.barred is not None:
+        allowed &= ~excluded.barred
+    return allowed
 
 
 def _gates(request: Request) -> tuple[str, ...]:
@@ -72,14 +93,22 @@ def _gates(request: Request) -> tuple[str, ...]:
 
 
 def rank(
-    ledger: Ledger, request: Request, candidates: Iterable[str], policy: Policy
+    ledger: Ledger,
+    request: Request,
+    candidates: Iterable[str],
+    policy: Policy,
+    *,
+    excluded: Exclusions | None = None,
+    budget: WorkBudget | None = None,
 ) -> list[tuple[str, int]]:
     """Every candidate that fits, best first, with its rank. Equally good nodes share a rank."""
     table = ledger.table()
     ranking = Ranking.of(table, request, policy)
-    rows = (_allowed(table, candidates) & (ranking.costs < np.inf)).nonzero()[0]
-    if needs_search(request.shape.asks) or request.shape.foreign:
-        rows = rows[[bool(_on_node(table, r, request, policy, ranking)) for r in rows.tolist()]]
+    rows = (_open_rows(table, candidates, excluded) & (ranking.costs < np.inf)).nonzero()[0]
+    if is_searched(request.shape):
+        budget = budget or WorkBudget()
+        found = (_on_node(table, r, request, policy, ranking, budget) for r in rows.tolist())
+        rows = rows[[bool(each) for each in found]]
     costs = ranking.costs[rows]
     tiers = np.zeros(len(rows), np.int64) if ranking.tiers is None else ranking.tiers[rows]
     order = np.lexsort((costs, tiers))
@@ -88,12 +117,13 @@ def rank(
     return [(table.names[row], ranks[i]) for i, row in enumerate(rows[order].tolist())]
 
 
-def refusal_codes(ledger: Ledger, request: Request, names: Iterable[str]) -> Ints:
+def refusal_codes(
+    ledger: Ledger, request: Request, names: Iterable[str], *, excluded: Exclusions | None = None
+) -> Ints:
     """The `Code` of each named node, all of which must have refused. Unknown nodes have no GPU."""
     table = ledger.table()
-    codes: Ints = np.append(Shortfalls.of(table, request).codes, Code.NO_GPU.value)[
-        _rows(table, names)
-    ]
+    by_row = Diagnosis.of(table, request).codes(excluded)
+    codes: Ints = np.append(by_row, Code.NO_GPU.value)[_rows(table, names)]
     return codes
 
 
@@ -115,7 +145,7 @@ def _allowed(table: Table, names: Iterable[str]) -> Bools:
 
 
 def _on_node(
-    table: Table, row: int, request: Request, policy: Policy, ranking: Ranking
+    table: Table, row: int, request: Request, policy: Policy, ranking: Ranking, budget: WorkBudget
 ) -> Placement | None:
     books, shape = table.books[row], request.shape
     node = books.node
@@ -133,6 +163,8 @@ def _on_node(
             for sieve in sieves
         ]
     links = table.topologies.values[table.hosts.item(row, TOPOLOGY)]
-    assigner = Assigner(books, node, links, packs=policy.packs, nvlink=shape.cards.nvlink)
+    assigner = Assigner(
+        books, node, links, packs=policy.packs, nvlink=shape.cards.nvlink, budget=budget
+    )
     grants = assigner.assign(asks, costs)
     return None if grants is None else Placement(node.name, grants)

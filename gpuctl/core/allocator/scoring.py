@@ -51,10 +51,6 @@ class Ranking:
             row = int(np.where(self.tiers == best_tier, costs, np.inf).argmin())
         return row
 
-    def strike(self, row: int) -> None:
-        """The row passed the screen but does not fit. It stays out until it changes."""
-        self.costs[row] = np.inf
-
     def _refresh(self) -> None:
         table, epoch = self._table, self._policy.epoch
         if self._version == table.version and self._epoch == epoch:

@@ -10,11 +10,12 @@ from gpuctl.core import feasibility
 from gpuctl.core.feasibility import Rows, Sieve
 from gpuctl.core.ledger import arrays as fields
 from gpuctl.core.ledger.arrays import Bools, Ints, Table
+from gpuctl.core.ledger.card_fit import in_service as in_service
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import CardUse
 from gpuctl.core.model import mig
 from gpuctl.core.model.constraints import Constraints
-from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Node
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card
 from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Ask, HostNeeds, Request, Shape
 
@@ -30,11 +31,6 @@ class Largest(Struct):
     """On one card."""
     compute: int = 0
     mig_profile: str | None = None
-
-
-def in_service(node: Node, card: Card) -> bool:
-    open_node = node.ready and node.cards_ready and not node.cordoned
-    return open_node and card.healthy and not card.disabled
 
 
 def booked_share(card: Card, use: CardUse) -> float:

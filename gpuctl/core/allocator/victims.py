@@ -6,8 +6,7 @@ from itertools import combinations, islice
 from msgspec import Struct
 
 from gpuctl.core.allocator.placement import place
-from gpuctl.core.feasibility import judge
-from gpuctl.core.ledger.arrays import Kind
+from gpuctl.core.ledger.card_fit import Kind, kind_fits
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import CardUse, NodeState
 from gpuctl.core.model import mig
@@ -152,7 +151,9 @@ def _clearances(
     evictable = {booking.uid: booking for booking in pool}
     by_card = []
     for card in books.node.cards:
-        if judge(Kind.of(card), ask, accepted)[0] is Code.FITS and accepted.accepts_uuid(card.uuid):
+        if kind_fits(Kind.of(card), ask, accepted)[0] is Code.FITS and accepted.accepts_uuid(
+            card.uuid
+        ):
             options = _options(card, books.use(card.uuid), ask, evictable)
             by_card += sorted(filter(permitted, options), key=_harm)[:1]
     by_card.sort(key=_harm)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
+from gpuctl.core.ledger.card_fit import Kind, card_in_service
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model import topology
 from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED, Card, Mig, MigSlice, Node
@@ -33,22 +33,6 @@ LEVELS_PER_COMPUTE = EMPTY_LEVEL // FULL_COMPUTE
 
 _CACHE_BYTES = 128 * 2**20
 _CACHE_ENTRIES = 4096
-
-
-class Kind(Struct, frozen=True):
-    """What a card is, apart from what is booked on it. A cluster has few kinds."""
-
-    model: str = ""
-    memory_mib: int = 0
-    in_service: bool = False
-    hard_limit: bool = False
-    mig: Mig | None = None
-
-    @classmethod
-    def of(cls, card: Card) -> "Kind":
-        mig = card.mig and Mig(card.mig.profiles, (), card.mig.compute_slices)
-        hard_limit = card.mig is not None or card.enforcement == "cgroup"
-        return cls(card.model, card.memory_mib, card.healthy and not card.disabled, hard_limit, mig)
 
 
 class Interned(Generic[T]):
@@ -89,6 +73,11 @@ class Table:
         self._other: dict[str, Ints] = {}
         self._derived: OrderedDict[Hashable, Any] = OrderedDict()
         self._derived_limit = _CACHE_ENTRIES
+
+    @property
+    def capacity(self) -> int:
+        """The length of every array by row. Some rows are vacant."""
+        return len(self.stamps)
 
     def _allocate(self, rows: int, width: int) -> None:
         self.width = width
@@ -173,10 +162,11 @@ class Table:
         if card.mig is not None and (mig := self.kinds.values[kind].mig) is not None:
             layout = self.layouts.number((mig, use.used_slices(card)))
         tenants = len(use.charges)
-        if closed or card.disabled or not card.healthy or use.exclusive_pods:
+        if closed or not card_in_service(card) or use.exclusive_pods:
             return (kind, 0, -1, 0, size_mib, 0, tenants, layout)
         if not tenants and not card.foreign_memory_mib and card.slots > 0:
-            return (kind, size_mib, FULL_COMPUTE, EMPTY_LEVEL, size_mib, FULL_COMPUTE, 0, layout)
+            free_mib = use.free_memory_mib(card)
+            return (kind, free_mib, FULL_COMPUTE, EMPTY_LEVEL, size_mib, FULL_COMPUTE, 0, layout)
         free_mib, room = use.free_memory_mib(card), use.compute_room(card)
         compute = max(FULL_COMPUTE - use.compute, 0)
         by_memory = free_mib * EMPTY_LEVEL // size_mib if size_mib else EMPTY_LEVEL

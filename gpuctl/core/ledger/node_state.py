@@ -26,7 +26,9 @@ class CardUse:
         return [each for charge in self.charges.values() for each in charge.slices]
 
     def free_memory_mib(self, card: Card) -> int:
-        return max(card.memory_mib - card.foreign_memory_mib - self.memory_mib, 0)
+        """The most memory that one more share can book."""
+        unbookable_mib = card.foreign_memory_mib + card.idle_memory_mib
+        return max(card.memory_mib - unbookable_mib - self.memory_mib, 0)
 
     def compute_room(self, card: Card) -> int:
         """The most compute that one more pod can book, or -1 if none can join at all.
@@ -47,9 +49,18 @@ _UNUSED = CardUse()
 
 
 class NodeState:
-    """Read it freely; change it only through the `Ledger`."""
+    """A node, its bookings and their totals. Change it only through the `Ledger`."""
 
-    __slots__ = ("bookings", "cpu_milli", "memory_bytes", "node", "other", "unsettled", "uses")
+    __slots__ = (
+        "bookings",
+        "cpu_milli",
+        "last_gain",
+        "memory_bytes",
+        "node",
+        "other",
+        "unsettled",
+        "uses",
+    )
 
     def __init__(self, node: Node | None = None) -> None:
         self.node = node  # None while pods name a node that the ledger does not know
@@ -58,6 +69,7 @@ class NodeState:
         self.unsettled: set[str] = set()
         self.cpu_milli = self.memory_bytes = 0
         self.other: Counter[str] = Counter()
+        self.last_gain = 0  # the ledger's version when the node last changed or lost a pod
 
     def use(self, uuid: str) -> CardUse:
         return self.uses.get(uuid, _UNUSED)
@@ -83,6 +95,17 @@ class NodeState:
             use._count(use.charges.pop(booking.uid), -1)
             if not use.charges:
                 del self.uses[uuid]
+
+    def restore(self, order: list[str], last_gain: int) -> None:
+        """Finish undoing a trial: its pods are back, but not yet in their old order."""
+        self.last_gain = last_gain
+        if order == list(self.bookings):
+            return
+        for uid in order:
+            booking = self.bookings[uid] = self.bookings.pop(uid)
+            for grant in booking.grants:
+                on_card = self.uses[grant.uuid].charges
+                on_card[uid] = on_card.pop(uid)
 
     def _count_host(self, booking: Booking, sign: int) -> None:
         self.cpu_milli += sign * booking.host.cpu_milli

@@ -66,6 +66,10 @@ class Card(Struct, frozen=True, kw_only=True):
     """How many containers may use it at once."""
     foreign_memory_mib: int = 0
     """Memory held by processes that belong to no booking."""
+    idle_memory_mib: int = 0
+    """Memory in use by no compute process, as by a desktop. It bars no pod from the whole card."""
+    whole_only: bool = False
+    """It cannot be shared, as in exclusive-process compute mode."""
     enforcement: str = "watchdog"
     """What holds a tenant to its memory: `mig`, `cgroup` or `watchdog`."""
     memory_source: str = ""

@@ -36,7 +36,24 @@ _BRIEF = {
     Code.HOST_MEMORY: "not enough host memory",
     Code.HOST_CPU: "not enough CPU",
     Code.FITS: "fits",
+    Code.SEARCH_LIMIT: "not searched to the end",
+    Code.WHOLE_ONLY: "cards serve whole-card requests only",
 }
+_RULES = {
+    Code.POD_AFFINITY: "pod affinity not met",
+    Code.POD_ANTI_AFFINITY: "pod anti-affinity not met",
+    Code.TOPOLOGY_SPREAD: "topology spread constraint not met",
+    Code.HOST_PORT: "host port in use",
+    Code.VOLUME_NODE: "volume not available",
+    Code.VOLUME_LIMIT: "volume limit reached",
+    Code.VOLUME_IN_USE: "volume in use",
+    Code.VOLUME_CLAIM: "volume claim not usable",
+    Code.QUOTA: "over its resource quota",
+    Code.LIMIT_RANGE: "outside its limit range",
+    Code.RUNTIME_CLASS: "runtime class not usable",
+}
+"""Kubernetes' own rules, whose details come ready worded in `Refusal.subject`."""
+_BRIEF |= _RULES
 
 
 def brief(code: Code) -> str:
@@ -49,7 +66,8 @@ def describe(refused: Refused) -> str:
     nearest, counts = describe_node(refused.nearest), refused.node_counts
     if sum(counts.values()) <= 1:
         return nearest
-    tally = "; ".join(f"{counts[code]:,}: {brief(code)}" for code in sorted(counts, reverse=True))
+    nearest_first = sorted(counts, key=lambda code: -code.nearness)
+    tally = "; ".join(f"{counts[code]:,}: {brief(code)}" for code in nearest_first)
     return f"{nearest} ({counted(sum(counts.values()), 'node')}; {tally})"
 
 
@@ -57,6 +75,10 @@ def describe_node(refusal: Refusal) -> str:
     """One node's reason, with its figures."""
     node, subject, wanted, free = refusal.node, refusal.subject, refusal.wanted, refusal.free
     match refusal.code:
+        case code if code in _RULES:
+            return brief(code) + f" on {node}" * bool(node) + f": {subject}" * bool(subject)
+        case Code.SEARCH_LIMIT:
+            return f"may fit {node or 'a node'}, but the search for its cards reached its limit"
         case Code.GATED:
             return f"held by the scheduling gate {subject}"
         case Code.NODE_SELECTOR:
@@ -112,6 +134,8 @@ def _about_card(refusal: Refusal, card: Card) -> str:
     notes = [f"the driver reserves {card.reserved_mib} MiB"] * bool(card.reserved_mib)
     if card.foreign_memory_mib:
         notes.append(f"processes outside any booking hold {card.foreign_memory_mib} MiB")
+    if card.idle_memory_mib and refusal.code is Code.GPU_MEMORY:
+        notes.append(f"{card.idle_memory_mib} MiB are in use by no compute process")
     aside = "".join(f"; {note}" for note in notes)
     match refusal.code:
         case Code.TOO_LARGE if not free:
@@ -124,6 +148,9 @@ def _about_card(refusal: Refusal, card: Card) -> str:
             return f"needs {wanted} MiB on one card, and {nearest}{aside}"
         case Code.GPU_COMPUTE:
             return f"needs {wanted} compute on one card, and the nearest, {where}, has {free} free"
+        case Code.WHOLE_ONLY:
+            why = "`gpuctl doctor` on the node says why"
+            return f"needs part of a card, and {where} is offered whole only ({why})"
         case Code.GPU_SLOTS:
             return f"all {counted(card.slots, 'tenant slot')} of {where} are taken"
         case Code.UNHEALTHY:

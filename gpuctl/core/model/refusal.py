@@ -8,39 +8,51 @@ from gpuctl.core.model.inventory import Card, MigSlice
 
 
 class Code(enum.IntEnum):
-    """Ordered by how near the pod came: of several nodes' reasons, the highest is reported."""
+    """Why a node refuses a pod. Names and numbers are public: a new code takes the next number."""
 
     NO_NODES = 0
-    GATED = enum.auto()
-    NO_GPU = enum.auto()
-    NODE_SELECTOR = enum.auto()
-    TAINT = enum.auto()
-    TOO_FEW_CARDS = enum.auto()
-    MODEL = enum.auto()
-    CARD_EXCLUDED = enum.auto()
-    MIG_ONLY = enum.auto()
-    MIG_PROFILE = enum.auto()
-    HARD_LIMIT = enum.auto()
-    TOO_LARGE = enum.auto()
-    NO_NVLINK = enum.auto()
-    CORDONED = enum.auto()
-    NODE_NOT_READY = enum.auto()
-    UNSETTLED = enum.auto()
-    UNHEALTHY = enum.auto()
-    # From here on, pods that leave can make room.
-    NO_FREE_CARD = enum.auto()
-    GPU_SLOTS = enum.auto()
-    GPU_MEMORY = enum.auto()
-    GPU_COMPUTE = enum.auto()
-    MIG_FULL = enum.auto()
-    MIG_FRAGMENTED = enum.auto()
-    NVLINK_BUSY = enum.auto()
-    CONTAINERS = enum.auto()
-    POD_LIMIT = enum.auto()
-    OTHER_RESOURCE = enum.auto()
-    HOST_MEMORY = enum.auto()
-    HOST_CPU = enum.auto()
-    FITS = enum.auto()
+    GATED = 1
+    NO_GPU = 2
+    NODE_SELECTOR = 3
+    TAINT = 4
+    TOO_FEW_CARDS = 5
+    MODEL = 6
+    CARD_EXCLUDED = 7
+    MIG_ONLY = 8
+    MIG_PROFILE = 9
+    HARD_LIMIT = 10
+    TOO_LARGE = 11
+    NO_NVLINK = 12
+    CORDONED = 13
+    NODE_NOT_READY = 14
+    UNSETTLED = 15
+    UNHEALTHY = 16
+    NO_FREE_CARD = 17
+    GPU_SLOTS = 18
+    GPU_MEMORY = 19
+    GPU_COMPUTE = 20
+    MIG_FULL = 21
+    MIG_FRAGMENTED = 22
+    NVLINK_BUSY = 23
+    CONTAINERS = 24
+    POD_LIMIT = 25
+    OTHER_RESOURCE = 26
+    HOST_MEMORY = 27
+    HOST_CPU = 28
+    FITS = 29
+    POD_AFFINITY = 30
+    POD_ANTI_AFFINITY = 31
+    TOPOLOGY_SPREAD = 32
+    HOST_PORT = 33
+    VOLUME_NODE = 34
+    VOLUME_LIMIT = 35
+    VOLUME_IN_USE = 36
+    VOLUME_CLAIM = 37
+    QUOTA = 38
+    LIMIT_RANGE = 39
+    RUNTIME_CLASS = 40
+    SEARCH_LIMIT = 41
+    WHOLE_ONLY = 42
 
     @property
     def label(self) -> str:
@@ -48,12 +60,67 @@ class Code(enum.IntEnum):
         return self.name.lower().replace("_", "-")
 
     @property
+    def nearness(self) -> int:
+        """How near the pod came. A node gives its lowest reason; a refusal, the highest node's."""
+        return _NEARNESS[self]
+
+    @property
     def eviction_could_help(self) -> bool:
-        return self >= Code.NO_FREE_CARD
+        """Whether pods that leave could lift this reason."""
+        return self in _CAUSED_BY_PODS
 
     @property
     def about_host(self) -> bool:
-        return Code.POD_LIMIT <= self <= Code.HOST_CPU
+        """Whether it is the node's CPU, memory, pod limit or another resource that is short."""
+        return self in _ABOUT_HOST
+
+
+_CAUSED_BY_NO_POD = (
+    Code.NO_NODES,
+    Code.GATED,
+    Code.RUNTIME_CLASS,
+    Code.LIMIT_RANGE,
+    Code.QUOTA,
+    Code.VOLUME_CLAIM,
+    Code.NO_GPU,
+    Code.NODE_SELECTOR,
+    Code.TAINT,
+    Code.VOLUME_NODE,
+    Code.POD_AFFINITY,
+    Code.TOO_FEW_CARDS,
+    Code.MODEL,
+    Code.CARD_EXCLUDED,
+    Code.MIG_ONLY,
+    Code.MIG_PROFILE,
+    Code.WHOLE_ONLY,
+    Code.HARD_LIMIT,
+    Code.TOO_LARGE,
+    Code.NO_NVLINK,
+    Code.CORDONED,
+    Code.NODE_NOT_READY,
+    Code.UNSETTLED,
+    Code.UNHEALTHY,
+)
+_ABOUT_HOST = (Code.POD_LIMIT, Code.OTHER_RESOURCE, Code.HOST_MEMORY, Code.HOST_CPU)
+_CAUSED_BY_PODS = (
+    Code.NO_FREE_CARD,
+    Code.GPU_SLOTS,
+    Code.GPU_MEMORY,
+    Code.GPU_COMPUTE,
+    Code.MIG_FULL,
+    Code.MIG_FRAGMENTED,
+    Code.NVLINK_BUSY,
+    Code.CONTAINERS,
+    *_ABOUT_HOST,
+    Code.VOLUME_IN_USE,
+    Code.VOLUME_LIMIT,
+    Code.HOST_PORT,
+    Code.TOPOLOGY_SPREAD,
+    Code.POD_ANTI_AFFINITY,
+)
+BY_NEARNESS = (*_CAUSED_BY_NO_POD, *_CAUSED_BY_PODS, Code.SEARCH_LIMIT, Code.FITS)
+"""Farthest first. A node that was not searched to the end may fit, so it outranks every refusal."""
+_NEARNESS = {code: nearness for nearness, code in enumerate(BY_NEARNESS)}
 
 
 class Refusal(Struct, frozen=True, kw_only=True):
@@ -74,7 +141,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
 
 class Refused(Struct, frozen=True):
-    """No candidate fits."""
+    """No place was found. None exists, unless the nearest code is `Code.SEARCH_LIMIT`."""
 
     nearest: Refusal
     node_counts: dict[Code, int]

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gpuctl.core.feasibility import level_on
-from gpuctl.core.ledger.arrays import Floats, Ints, Kind
+from gpuctl.core.ledger.arrays import Floats, Ints
+from gpuctl.core.ledger.card_fit import Kind
 from gpuctl.core.model.request import Ask, CardFilter, Shape, leading
 
 _MOST_SHAPES = 1024

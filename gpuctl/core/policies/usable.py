@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuctl.core.ledger import arrays as fields
-from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Kind, Table
+from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Table
+from gpuctl.core.ledger.card_fit import Kind
 from gpuctl.core.policies.demand import Demand
 
 LEVELS = EMPTY_LEVEL + 1

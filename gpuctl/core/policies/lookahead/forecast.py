@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from gpuctl.core.ledger import arrays as fields
-from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Kind, Table
+from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Table
+from gpuctl.core.ledger.card_fit import Kind
 from gpuctl.core.model.inventory import UNLIMITED
 from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Shape
 from gpuctl.core.policies import usable

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gpuctl.core.ledger import arrays as fields
-from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Kind, Table
+from gpuctl.core.ledger.arrays import EMPTY_LEVEL, Floats, Ints, Table
+from gpuctl.core.ledger.card_fit import Kind
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.request import HostNeeds, Request
 from gpuctl.core.policies.base import Offer, Policy
