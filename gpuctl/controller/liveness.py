@@ -3,38 +3,40 @@
 The times inside a Lease come from another machine, so only their changing counts.
 """
 
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 _LONGEST_SUSPICION = 10  # grace periods; after that, most agents really are down
 
 
 class Liveness:
-    def __init__(self, grace_s: float) -> None:
+    """Decides from the agents' Leases which GpuNodes are Ready."""
+
+    def __init__(self, grace_s: float, clock: Callable[[], float]) -> None:
         self.suspects_api_server = False
         self.stopped: set[str] = set()
         """Nodes whose agent has said goodbye. Seeing its Lease again takes a node out."""
-        self._grace_s = grace_s
+        self._grace_s, self._clock = grace_s, clock
         self._seen: dict[str, object] = {}
         self._heard_at: dict[str, float] = {}
         self._doubted_at: dict[str, float] = {}
         self._stalled_at: float | None = None
 
     def see(self, node: str, renewal: object, *, news: bool) -> None:
-        """Without `news`, a Lease that is seen for the first time may be of any age."""
+        """Note a Lease's `renewTime`. Without `news`, a first sight of it may be of any age."""
         if self._seen.get(node, None if news else renewal) != renewal:
-            self._heard_at[node] = time.monotonic()
+            self._heard_at[node] = self._clock()
         self._seen[node] = renewal
         self.stopped.discard(node)
 
     def forget(self, node: str) -> None:
+        """Drop all that is kept for a node that is gone."""
         for table in (self._seen, self._heard_at, self._doubted_at):
             table.pop(node, None)
         self.stopped.discard(node)
 
     def judge(self, ready: Mapping[str, bool | None], *, connected: bool) -> dict[str, bool]:
         """Given each node's present condition, the ones that must change."""
-        now = time.monotonic()
+        now = self._clock()
         self._doubted_at = {node: self._doubted_at.get(node, now) for node in ready}
         silent_s = {n: now - self._heard_at.get(n, self._doubted_at[n]) for n in ready}
         serving = [node for node in ready if ready[node]]

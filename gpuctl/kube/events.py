@@ -1,7 +1,7 @@
 """Events on pods and nodes."""
 
+import asyncio
 import logging
-import time
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
@@ -23,19 +23,19 @@ def node_reference(name: str) -> Json:
 
 
 class Events:
-    """Best effort: a failure is logged, and the same event is sent once in five minutes."""
+    """Posts events, as best it can: a failure is logged, and a repeat waits five minutes."""
 
     def __init__(self, client: Client, component: str) -> None:
         self._client, self._component = client, component
         self._sent_at: dict[tuple[str, str, str], float] = {}
 
     async def emit(self, about: Json, reason: str, message: str, *, warning: bool = True) -> None:
-        key = (about["uid"], reason, message)
-        if time.monotonic() - self._sent_at.get(key, -_REPEAT_S) < _REPEAT_S:
+        key, now_s = (about["uid"], reason, message), asyncio.get_running_loop().time()
+        if now_s - self._sent_at.get(key, -_REPEAT_S) < _REPEAT_S:
             return
         if len(self._sent_at) >= _REMEMBERED:
             del self._sent_at[next(iter(self._sent_at))]
-        self._sent_at[key] = time.monotonic()
+        self._sent_at[key] = now_s
         now = second_time()
         event = {
             "metadata": {"generateName": about["name"][:200].rstrip(".-") + "-"},

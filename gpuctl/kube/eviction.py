@@ -4,13 +4,19 @@ from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
 
 
-async def evict(client: Client, *, namespace: str, name: str, uid: str) -> bool:
-    """True if the pod is leaving or gone; False if a disruption budget forbids it for now."""
+async def evict(
+    client: Client, *, namespace: str, name: str, uid: str, dry_run: bool = False
+) -> bool:
+    """Evict a pod: True if it is leaving or gone, False if a disruption budget forbids it for now.
+
+    A pod under two budgets can never be evicted, and the API server answers 500 for it:
+    https://kubernetes.io/docs/concepts/scheduling-eviction/api-eviction/
+    """
     eviction = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"namespace": namespace, "name": name},
-        "deleteOptions": {"preconditions": {"uid": uid}},
+        "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry_run else None},
     }
     try:
         await client.post(f"{paths.pods(namespace, name)}/eviction", eviction)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -15,7 +14,11 @@ log = logging.getLogger(__name__)
 
 
 class Election:
-    """A Lease does not fence: what a leader does must be harmless if briefly done twice."""
+    """Campaigns for a Lease, and runs the leader's work while it is held.
+
+    A Lease does not fence, so that work must be harmless if briefly done twice. See
+    https://pkg.go.dev/k8s.io/client-go/tools/leaderelection.
+    """
 
     def __init__(
         self, client: Client, namespace: str, name: str, identity: str, duration_s: int = 15
@@ -73,12 +76,13 @@ class Election:
 
     def may_take(self, lease: Loose) -> bool:
         """Whether it is free, ours, or has not changed for its duration by our own clock."""
+        now = asyncio.get_running_loop().time()
         if self._seen[0] != lease.spec:
-            self._seen = (lease.spec, time.monotonic())
+            self._seen = (lease.spec, now)
         if lease.spec.get("holderIdentity") in (None, "", self._identity):
             return True
         duration_s: int = lease.spec.get("leaseDurationSeconds", self._duration_s)
-        return time.monotonic() - self._seen[1] > duration_s
+        return now - self._seen[1] > duration_s
 
     def _mine(self, lease: Loose | None) -> Json:
         spec = dict(lease.spec) if lease else {}

@@ -4,33 +4,21 @@ import asyncio
 import json
 import logging
 import signal
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gpuctl.config.common import ServiceSettings
 from gpuctl.config.load import as_mapping
 from gpuctl.errors import InputError, RunError
-from gpuctl.text import printable
+from gpuctl.runtime import logs
 
 log = logging.getLogger("gpuctl")
 S = TypeVar("S", bound=ServiceSettings)
 
 
-class _OneLine(logging.Formatter):
-    """Names and reasons come from users, and must not be able to forge a line."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-        return f"{moment}.{int(record.msecs):03}Z {record.levelname} {printable(record.message)}"
-
-
 def run_service(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> None:
     """Log the settings and run `main`. SIGTERM and SIGINT cancel it, which is a clean stop."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    log.setLevel(settings.log_level.upper())
+    logs.set_up(settings.log_level, settings.log_format)
     log.info("effective settings %s", json.dumps(as_mapping(settings)))
     try:
         asyncio.run(_until_stopped(main(settings)))

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from freezegun import freeze_time
 
@@ -6,7 +8,7 @@ from gpuctl.controller.liveness import Liveness
 
 class Fleet:
     def __init__(self, clock, size):
-        self.clock, self.liveness, self.beat = clock, Liveness(40), 0
+        self.clock, self.liveness, self.beat = clock, Liveness(40, lambda: time.monotonic()), 0
         self.ready = {f"n{number}": None for number in range(size)}
 
     def run(self, seconds, silent=(), connected=True):
@@ -27,7 +29,7 @@ def fleet():
         yield made
 
 
-def test_a_silent_agent_is_not_ready_after_the_grace_and_returns_unaided_19(fleet):
+def test_a_silent_agent_is_not_ready_after_the_grace_and_returns_unaided(fleet):
     assert fleet.run(40, silent=["n1"]) == []
     assert fleet.run(10, silent=["n1"]) == ["n1"]
     assert fleet.run(10) == []
@@ -46,7 +48,7 @@ def test_the_suspicion_ends_unless_the_controller_itself_is_cut_off(fleet):
 
 
 def test_a_new_leader_does_not_revive_a_node_by_an_old_lease():
-    liveness = Liveness(40)
+    liveness = Liveness(40, lambda: time.monotonic())
     liveness.see("n", "long ago", news=False)
     assert liveness.judge({"n": False}, connected=True) == {}
 
