@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 
 import click
 
-from gpuctl.cli import output, sources
+from gpuctl.cli import sources
 from gpuctl.cli.options import settings_options
 from gpuctl.config.common import AccessSettings
-from gpuctl.text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,10 +21,6 @@ def _cards(command: F) -> F:
     return click.argument("node")(command)
 
 
-def say(line: str) -> None:
-    output.show(printable(line))
-
-
 @click.command()
 @_reason
 @_cards
@@ -33,7 +28,7 @@ def cordon(node: str, gpus: tuple[str, ...], reason: str, **flags: Any) -> None:
     """Keep new pods off a card. Its tenants stay."""
     from gpuctl.operations.cordon import set_cordon
 
-    sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, reason, say))
+    sources.change_cluster(flags, lambda client, say: set_cordon(client, node, gpus, reason, say))
 
 
 @click.command()
@@ -42,7 +37,7 @@ def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
     """Put a cordoned card back in service, and forget its fatal fault."""
     from gpuctl.operations.cordon import set_cordon
 
-    sources.on_cluster(flags, lambda client: set_cordon(client, node, gpus, None, say))
+    sources.change_cluster(flags, lambda client, say: set_cordon(client, node, gpus, None, say))
 
 
 @click.command()
@@ -60,4 +55,6 @@ def drain(node: str, gpus: tuple[str, ...], reason: str, timeout_s: float, **fla
     """Cordon a card and evict its tenants, within their disruption budgets."""
     from gpuctl.operations.cordon import drain as empty
 
-    sources.on_cluster(flags, lambda client: empty(client, node, gpus, reason, timeout_s, say))
+    sources.change_cluster(
+        flags, lambda client, say: empty(client, node, gpus, reason, timeout_s, say)
+    )

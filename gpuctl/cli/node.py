@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from gpuctl.cli import sources
-from gpuctl.cli.cordon import say
 from gpuctl.cli.options import settings_options
 from gpuctl.config.common import AccessSettings, ClusterSettings
 
@@ -27,7 +26,9 @@ def adopt(name: str, dry_run: bool, **flags: Any) -> None:
     """Start the agent on a node. Exit 1 if another system is in the way."""
     from gpuctl.operations import membership
 
-    sources.on_cluster(flags, lambda client: membership.adopt(client, name, say, dry_run=dry_run))
+    sources.change_cluster(
+        flags, lambda client, say: membership.adopt(client, name, say, dry_run=dry_run)
+    )
 
 
 @node.command()
@@ -40,6 +41,6 @@ def release(name: str, dry_run: bool, **flags: Any) -> None:
     from gpuctl.operations import membership
 
     namespace = load(ClusterSettings, flags).namespace
-    sources.on_cluster(
-        flags, lambda client: membership.release(client, name, namespace, say, dry_run=dry_run)
+    sources.change_cluster(
+        flags, lambda client, say: membership.release(client, name, namespace, say, dry_run=dry_run)
     )

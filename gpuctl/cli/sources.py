@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gpuctl.cli import output
+from gpuctl.text import printable
+
 if TYPE_CHECKING:
     from gpuctl.inputs.dump import Dump
     from gpuctl.kube.client import Client
@@ -35,6 +38,7 @@ def chosen_policy(flag: str | None, config: str | None) -> str:
 
 
 def on_cluster(flags: Mapping[str, Any], work: Callable[["Client"], Awaitable[T]]) -> T:
+    """Run `work` with a client for the cluster that the flags, or else kubectl's rules, select."""
     import asyncio
 
     from gpuctl.config.common import AccessSettings
@@ -50,6 +54,27 @@ def on_cluster(flags: Mapping[str, Any], work: Callable[["Client"], Awaitable[T]
             return await work(client)
 
     return asyncio.run(connected())
+
+
+def change_cluster(
+    flags: Mapping[str, Any], work: Callable[["Client", Callable[[str], None]], Awaitable[T]]
+) -> T:
+    """Run a command that writes. `work` gets a way to print, which first names the context."""
+
+    def announced(client: "Client") -> Awaitable[T]:
+        access, named = client.access, False
+
+        def say(line: str) -> None:
+            nonlocal named
+            if not named:
+                where = f"context {access.context}" if access.context else "this pod's cluster"
+                click.echo(printable(f"using {where} ({access.server})"), err=True)
+                named = True
+            output.show(printable(line))
+
+        return work(client, say)
+
+    return on_cluster(flags, announced)
 
 
 def read(files: Sequence[str], flags: Mapping[str, Any], *, ledger: bool = False) -> "Dump":

@@ -2,26 +2,52 @@
 
 import os
 import ssl
-from collections.abc import Callable
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
 
 from gpuctl.errors import InputError, RunError
+from gpuctl.kube.credentials import Credentials, read_token, run_plugin
+from gpuctl.kube.kubeconfig import Context, User, choose_context
+from gpuctl.kube.proxy import choose_proxy, is_loopback, split_url
+from gpuctl.text import quoted
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
+    """How to reach one API server, and as whom."""
+
     server: str
+    context: str = ""
+    """The kubeconfig context's name. Empty for a pod's service account."""
+    namespace: str = "default"
+    """Where kubectl would look when it is given no `-n`."""
     ca_file: str | None = None
     verify: bool = True
     cert_file: str | None = None
     key_file: str | None = None
     server_name: str | None = None
     proxy: str | None = None
-    authorization: Callable[[], str | None] = lambda: None
-    """The current Authorization header. It may block: tokens rotate, and login plugins run."""
+    impersonation: tuple[tuple[str, str], ...] = ()
+    """Headers for every call."""
+    issue: Callable[[], Credentials] = Credentials
+    credentials: Credentials = field(default=Credentials(), repr=False)
+    """Those of the latest `log_in`."""
+
+    def log_in(self) -> None:
+        """Renew `credentials`. It may block: tokens are read from files, and login plugins run."""
+        issued = self.issue()
+        texts = (issued.authorization or "", *(value for _, value in self.impersonation))
+        if not "".join(texts).isprintable():
+            raise RunError(f"the credentials for {self.server} hold a line break; remove it")
+        self.credentials = issued
 
     def tls(self, *, ca_file: str | None = None, verify: bool | None = None) -> ssl.SSLContext:
         """A context with the client certificate. The arguments are for a kubelet."""
@@ -29,10 +55,16 @@ class Access:
             context = ssl.create_default_context(cafile=ca_file or self.ca_file)
             if not (self.verify if verify is None else verify):
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            # Go, and so kubectl, accepts the loosely formed CAs that many clusters have.
+            # Go accepts the loosely formed CAs that many clusters have, and trusts any
+            # certificate of the bundle, where OpenSSL wants the chain to end in a self-signed one.
             context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             if self.cert_file:
-                context.load_cert_chain(self.cert_file, self.key_file)
+                context.load_cert_chain(self.cert_file, self.key_file, password="")
+            elif pem := self.credentials.certificate_pem:
+                with tempfile.NamedTemporaryFile("w") as file:  # ssl loads a key from a file only
+                    print(pem, file=file, flush=True)
+                    context.load_cert_chain(file.name, password="")
         except OSError as error:
             raise InputError(f"cannot load the certificates for {self.server}: {error}") from error
         return context
@@ -42,47 +74,94 @@ def find_access(kubeconfig: str = "", context: str = "") -> Access:
     """In order: the given file, `KUBECONFIG`, `~/.kube/config`, the pod's service account."""
     if kubeconfig and not Path(kubeconfig).exists():
         raise InputError(f"kubeconfig {kubeconfig} does not exist; check --kubeconfig")
-    listed = kubeconfig or os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: PTH111
-    files = [name for name in listed.split(os.pathsep) if name and os.path.isfile(name)]  # noqa: PTH113
-    if files:
-        return _from_kubeconfig(os.pathsep.join(files), context)
+    listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: PTH111
+    files = [
+        Path(name) for name in ([kubeconfig] if kubeconfig else listed.split(os.pathsep)) if name
+    ]
+    if chosen := choose_context(files, context):
+        return _from_context(chosen)
     host, token = os.environ.get("KUBERNETES_SERVICE_HOST"), _SERVICE_ACCOUNT / "token"
     if not host or not token.exists():
+        if found := [str(file) for file in files if file.exists()]:
+            raise InputError(
+                f"kubeconfig {os.pathsep.join(found)} has no current-context; pass --context NAME"
+            )
         raise RunError("no cluster is configured; pass --kubeconfig FILE or set KUBECONFIG")
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    own = _SERVICE_ACCOUNT / "namespace"
     return Access(
         server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        namespace=own.read_text().strip() if own.exists() else "default",
         ca_file=str(_SERVICE_ACCOUNT / "ca.crt"),
-        authorization=lambda: f"Bearer {token.read_text().strip()}",
+        issue=lambda: read_token(token),
     )
 
 
-def _from_kubeconfig(files: str, context: str) -> Access:
+def _from_context(context: Context) -> Access:
+    cluster, user = context.cluster, context.user
+    url = split_url(cluster.server, f"the server of context {quoted(context.name)}")
+    server = url._replace(query="", fragment="").geturl().rstrip("/")
+    proxy, loaded = choose_proxy(server, cluster.proxy_url, os.environ), _load(context, server)
+
+    def issue() -> Credentials:
+        if url.scheme == "http" and (proxy or not is_loopback(server)):
+            return Credentials()  # they would cross the network in the clear
+        if user.token_file:
+            return read_token(Path(user.token_file), user.token)
+        if user.plugin and not (user.token or user.username or loaded.cert_file):
+            return run_plugin(user.plugin, cluster)
+        try:
+            if loaded.refresh_api_key_hook is not None:
+                loaded.refresh_api_key_hook(loaded)
+        except Exception as error:  # it passes on whatever an identity provider causes
+            raise RunError(f"cannot log in to context {quoted(context.name)}: {error}") from error
+        return Credentials(loaded.api_key.get("BearerToken") or loaded.api_key.get("authorization"))
+
+    return Access(
+        server=server,
+        context=context.name,
+        namespace=context.namespace,
+        ca_file=loaded.ssl_ca_cert,
+        verify=not cluster.insecure_skip_tls_verify,
+        cert_file=loaded.cert_file,
+        key_file=loaded.key_file,
+        server_name=cluster.tls_server_name or None,
+        proxy=proxy,
+        impersonation=tuple(_impersonation(user)),
+        issue=issue,
+    )
+
+
+def _load(context: Context, server: str) -> Any:
+    """The Python client's reading of the certificates, a token, a password or an auth-provider."""
     # Slow to import, and an agent in a pod must be back at its kubelet at once.
     from kubernetes import client, config
 
+    user = msgspec.structs.replace(context.user, plugin=None, token_file="")
+    cluster = msgspec.structs.replace(context.cluster, server=server, extensions=())
+    alone = {
+        "current-context": "",
+        "contexts": [{"name": "", "context": {"cluster": "", "user": "user"}}],
+        "clusters": [{"name": "", "cluster": msgspec.to_builtins(cluster)}],
+        "users": [{"name": "user", "user": msgspec.to_builtins(user)}],
+    }
     loaded = client.Configuration()
     try:
-        config.load_kube_config(files, context or None, loaded, persist_config=False)
-    except Exception as error:  # the loader passes on whatever a malformed file causes
+        config.load_kube_config_from_dict(alone, None, loaded, persist_config=False)
+    except Exception as error:  # the loader passes on whatever a malformed entry causes
         detail = " ".join(str(error).split())
-        raise InputError(f"cannot use kubeconfig {files}: {detail}") from error
+        raise InputError(f"cannot use context {quoted(context.name)}: {detail}") from error
+    return loaded
 
-    def authorization() -> str | None:
-        if loaded.refresh_api_key_hook is not None:
-            loaded.refresh_api_key_hook(loaded)
-        header: str | None = loaded.api_key.get("BearerToken") or loaded.api_key.get(
-            "authorization"
-        )
-        return header
 
-    return Access(
-        server=loaded.host.rstrip("/"),
-        ca_file=loaded.ssl_ca_cert,
-        verify=loaded.verify_ssl,
-        cert_file=loaded.cert_file,
-        key_file=loaded.key_file,
-        server_name=loaded.tls_server_name,
-        proxy=loaded.proxy,
-        authorization=authorization,
-    )
+def _impersonation(user: User) -> Iterator[tuple[str, str]]:
+    """https://kubernetes.io/docs/reference/access-authn-authz/user-impersonation/"""
+    if user.as_user:
+        yield "Impersonate-User", user.as_user
+    if user.as_uid:
+        yield "Impersonate-Uid", user.as_uid
+    for group in user.as_groups:
+        yield "Impersonate-Group", group
+    for key, values in user.as_user_extra.items():
+        for value in values:
+            yield f"Impersonate-Extra-{quote(key, safe='')}", value

@@ -27,7 +27,6 @@ MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
 _TIMEOUT_S = 15.0
-_CREDENTIALS_S = 60.0
 _PAGE_SIZE = 500
 _MOST_RETRIES = 10  # as in https://github.com/kubernetes/client-go/blob/master/rest/request.go
 
@@ -59,14 +58,15 @@ class Client:
 
     def __init__(self, access: Access, *, patient: bool = False) -> None:
         self.access, self._patient = access, patient
-        self._authorization: str | None = None
         self._authorized_until = 0.0
         self._logging_in = asyncio.Lock()
 
     async def __aenter__(self) -> "Client":
+        self._tls = self.access.tls()
+        await self.headers()
+        own = (("User-Agent", "gpuctl"), ("Accept", "application/json"))
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self.access.tls(), limit=64),
-            headers={"User-Agent": "gpuctl", "Accept": "application/json"},
+            connector=aiohttp.TCPConnector(limit=64), headers=[*own, *self.access.impersonation]
         )
         return self
 
@@ -79,9 +79,21 @@ class Client:
         if now() >= self._authorized_until:
             async with self._logging_in:
                 if now() >= self._authorized_until:
-                    self._authorization = await asyncio.to_thread(self.access.authorization)
-                    self._authorized_until = now() + _CREDENTIALS_S
-        return {"Authorization": self._authorization} if self._authorization else {}
+                    await self._log_in()
+                    self._authorized_until = now() + self.access.credentials.lifetime_s
+        header = self.access.credentials.authorization
+        return {"Authorization": header} if header else {}
+
+    async def _log_in(self) -> None:
+        certificate = self.access.credentials.certificate_pem
+        try:
+            await asyncio.to_thread(self.access.log_in)
+            if self.access.credentials.certificate_pem != certificate:
+                self._tls = (
+                    self.access.tls()
+                )  # connections are pooled by context, so none is reused
+        except (InputError, RunError) as error:
+            raise ApiError(401, str(error)) from error
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -101,6 +113,7 @@ class Client:
                 data=None if body is None else msgspec.json.encode(body),
                 headers={**await self.headers(), "Content-Type": content_type},
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=5),
+                ssl=self._tls,
                 server_hostname=self.access.server_name,
                 proxy=self.access.proxy,
             ) as response:
@@ -109,6 +122,8 @@ class Client:
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or "no answer in time"
+            if isinstance(error, aiohttp.ClientHttpProxyError):  # its text has the proxy's password
+                cause = f"the proxy answered {error.status} {error.message}"
             raise ApiError(
                 0, f"cannot reach the cluster at {self.access.server}: {cause}"
             ) from error
