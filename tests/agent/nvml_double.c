@@ -10,11 +10,12 @@
 #include <unistd.h>
 
 enum { CARDS = 16, PROFILES = NVML_GPU_INSTANCE_PROFILE_COUNT, SLOTS = 8, ROOM = 32, TEXT = 96 };
+enum { OWN_ACCOUNTING = 1, DMEM = 2 }; /* how the driver keeps memory limits */
 #define MIB (1ull << 20)
 #define OK NVML_SUCCESS
 
 struct profile { int id, slices, max, mib, size, start_mask; };
-struct process { int pid, mib, utilization, slice_start; };
+struct process { int pid, mib, utilization, slice_start, graphics; };
 struct event { int type, xid; };
 struct limit { char cgroup[512]; unsigned long long bytes; };
 struct nvmlDevice_st { int card, is_slice, gi, ci; char uuid[TEXT]; };
@@ -24,7 +25,8 @@ struct nvmlGpuInstance_st { int live, card, profile, start; struct nvmlComputeIn
 struct card {
     struct nvmlDevice_st device;
     char name[TEXT], fail[TEXT * 4], hang[TEXT * 4], profile_names[PROFILES][TEXT];
-    int total_mib, reserved_mib, minor, mig, lost, remap_failed, ci_names_parent;
+    int total_mib, reserved_mib, minor, mig, lost, remap_failed, ci_names_slice;
+    int idle_mib, compute_mode, virtualization, recovery_action, fail_code;
     int switch_links, switch_type, p2p_status, links_to[CARDS], pcie_level[CARDS];
     int process_count, event_count;
     struct profile profiles[PROFILES];
@@ -33,7 +35,7 @@ struct card {
     struct limit limits[ROOM];
     struct nvmlGpuInstance_st gi[SLOTS];
 };
-static struct state { int count, down, limits, serial; struct card cards[CARDS]; } *S;
+static struct state { int count, down, limits, serial, clients, calls, init_code; char version[TEXT]; struct card cards[CARDS]; } *S;
 struct nvmlEventSet_st { int mask[CARDS], seen[CARDS]; };
 
 /* ---- for the tests */
@@ -49,10 +51,11 @@ void *double_field(int index, const char *name) {
     struct card *c = &S->cards[index];
 #define GLOBAL(field) if (!strcmp(name, #field)) return &S->field;
 #define FIELD(field) if (!strcmp(name, #field)) return &c->field;
-    GLOBAL(count) GLOBAL(down) GLOBAL(limits)
+    GLOBAL(count) GLOBAL(down) GLOBAL(limits) GLOBAL(clients) GLOBAL(calls) GLOBAL(init_code) GLOBAL(version)
+    FIELD(idle_mib) FIELD(compute_mode) FIELD(virtualization) FIELD(recovery_action) FIELD(fail_code)
     FIELD(device.card) FIELD(device.uuid) FIELD(name) FIELD(fail) FIELD(hang) FIELD(profile_names)
     FIELD(total_mib) FIELD(reserved_mib) FIELD(minor) FIELD(mig) FIELD(lost) FIELD(remap_failed)
-    FIELD(ci_names_parent) FIELD(switch_links) FIELD(switch_type) FIELD(p2p_status) FIELD(links_to)
+    FIELD(ci_names_slice) FIELD(switch_links) FIELD(switch_type) FIELD(p2p_status) FIELD(links_to)
     FIELD(pcie_level) FIELD(process_count) FIELD(event_count) FIELD(profiles) FIELD(processes)
     FIELD(events)
     abort();
@@ -60,7 +63,10 @@ void *double_field(int index, const char *name) {
 
 static nvmlReturn_t enter(volatile struct card *c, const char *call) {
     while (strstr((char *)c->hang, call)) usleep(20000);
-    if (S->down || strstr((char *)c->fail, call)) return NVML_ERROR_UNKNOWN;
+    S->calls++;
+    if (!S->clients) abort(); /* the real library has freed what a handle points to */
+    if (S->down) return NVML_ERROR_UNKNOWN;
+    if (strstr((char *)c->fail, call)) return c->fail_code ? c->fail_code : NVML_ERROR_UNKNOWN;
     return c->lost ? NVML_ERROR_GPU_IS_LOST : OK;
 }
 #define ON_CARD(index) struct card *c = &S->cards[index]; { nvmlReturn_t r = enter(c, __func__); if (r) return r; }
@@ -70,14 +76,21 @@ static nvmlReturn_t enter(volatile struct card *c, const char *call) {
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     if (!S && getenv("NVML_DOUBLE_STATE")) double_open(getenv("NVML_DOUBLE_STATE"));
-    return S && !S->down ? OK : NVML_ERROR_DRIVER_NOT_LOADED;
+    REQUIRE(S && !S->down, DRIVER_NOT_LOADED);
+    S->clients += !S->init_code;
+    return S->init_code;
 }
+nvmlReturn_t nvmlShutdown(void) { REQUIRE(S->clients, UNINITIALIZED); S->clients--; return OK; }
+nvmlReturn_t nvmlSystemGetDriverVersion(char *out, unsigned n) { snprintf(out, n, "%s", S->version); return OK; }
+nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) { *version = 13040; return OK; }
 const char *nvmlErrorString(nvmlReturn_t code) { return "error from the test library"; }
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *n) { REQUIRE(!S->down, UNKNOWN); *n = S->count; return OK; }
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned i, nvmlDevice_t *d) { ON_CARD(i) *d = &c->device; return OK; }
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t d, char *out, unsigned n) { ON_CARD(d->card) snprintf(out, n, "%s", d->uuid); return OK; }
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t d, char *out, unsigned n) { ON_CARD(d->card) snprintf(out, n, "%s", c->name); return OK; }
-nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t d, unsigned *minor) { ON_CARD(d->card) *minor = c->minor; return OK; }
+nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t d, unsigned *minor) { ON_CARD(d->card) REQUIRE(c->minor >= 0, NOT_SUPPORTED); *minor = c->minor; return OK; }
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t d, nvmlComputeMode_t *mode) { ON_CARD(d->card) *mode = c->compute_mode; return OK; }
+nvmlReturn_t nvmlDeviceGetVirtualizationMode(nvmlDevice_t d, nvmlGpuVirtualizationMode_t *mode) { ON_CARD(d->card) *mode = c->virtualization; return OK; }
 
 static void address(nvmlPciInfo_t *pci, int bus) {
     memset(pci, 0, sizeof *pci);
@@ -87,7 +100,7 @@ static void address(nvmlPciInfo_t *pci, int bus) {
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t d, nvmlPciInfo_t *pci) { ON_CARD(d->card) address(pci, 0x0A + d->card); return OK; }
 
 static unsigned long long used(struct card *c) {
-    unsigned long long sum = 0;
+    unsigned long long sum = c->idle_mib * MIB;
     for (int i = 0; i < c->process_count; i++) sum += c->processes[i].mib * MIB;
     return sum;
 }
@@ -126,13 +139,16 @@ nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t a, nvmlDevice_t b,
 /* ---- health */
 
 nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) { *set = calloc(1, sizeof **set); return OK; }
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { free(set); return OK; }
 nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t d, unsigned long long *types) { *types = 0x1f; return OK; }
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t d, unsigned long long types, nvmlEventSet_t set) {
     ON_CARD(d->card) set->mask[d->card] = types, set->seen[d->card] = c->event_count;
     return OK;
 }
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, unsigned ms) {
-    for (unsigned waited = 0; waited <= ms; waited += 10, usleep(10000)) {
+    for (unsigned waited = 0; waited <= ms; waited += 10) {
+        if (waited) usleep(10000);
+        if (!S->clients) abort();
         REQUIRE(!S->down, UNKNOWN);
         for (int i = 0; i < S->count; i++)
             while (set->seen[i] < S->cards[i].event_count) {
@@ -141,6 +157,8 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, unsig
                 *out = (nvmlEventData_t){&S->cards[i].device, e.type, e.xid, -1, -1};
                 return OK;
             }
+        /* The header allows this, and does not say that it ever stops. */
+        for (int i = 0; i < S->count; i++) REQUIRE(!set->mask[i] || !S->cards[i].lost, GPU_IS_LOST);
     }
     return NVML_ERROR_TIMEOUT;
 }
@@ -151,15 +169,19 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t d, unsigned *fixed, unsigned
 
 /* ---- processes */
 
-static nvmlReturn_t list_processes(struct card *c, unsigned most, unsigned *n, nvmlProcessInfo_t *out) {
-    unsigned room = *n;
-    *n = c->process_count < most ? c->process_count : most;
-    REQUIRE(room >= *n, INSUFFICIENT_SIZE);
-    for (unsigned i = 0; i < *n; i++) out[i] = (nvmlProcessInfo_t){c->processes[i].pid, c->processes[i].mib * MIB, -1, -1};
-    return OK;
+/* The first process also draws, so it can be listed twice. Drivers 535.43 to 535.86 write longer
+ * records than the header's: https://github.com/XuehaiPan/nvitop/issues/79 */
+static nvmlReturn_t list_processes(struct card *c, int graphics, unsigned *n, nvmlProcessInfo_t *out) {
+    unsigned room = *n, stride = strncmp(S->version, "535.54", 6) ? sizeof *out : 32;
+    *n = 0;
+    for (struct process *p = c->processes; p < c->processes + c->process_count; p++) {
+        if (graphics ? !p->graphics && p != c->processes : p->graphics) continue;
+        if (*n < room) *(nvmlProcessInfo_t *)((char *)out + *n * stride) = (nvmlProcessInfo_t){p->pid, p->mib * MIB, -1, -1};
+        ++*n;
+    }
+    return room >= *n ? OK : NVML_ERROR_INSUFFICIENT_SIZE;
 }
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t d, unsigned *n, nvmlProcessInfo_t *out) { ON_CARD(d->card) return list_processes(c, ROOM, n, out); }
-/* The first process also draws, so it is listed twice. */
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t d, unsigned *n, nvmlProcessInfo_t *out) { ON_CARD(d->card) return list_processes(c, 0, n, out); }
 nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t d, unsigned *n, nvmlProcessInfo_t *out) { ON_CARD(d->card) return list_processes(c, 1, n, out); }
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t d, nvmlUtilization_t *rates) {
     ON_CARD(d->card) REQUIRE(!c->mig, NOT_SUPPORTED);
@@ -260,7 +282,7 @@ nvmlReturn_t nvmlGpuInstanceCreateComputeInstance(nvmlGpuInstance_t gi, unsigned
 }
 nvmlReturn_t nvmlComputeInstanceGetInfo_v2(nvmlComputeInstance_t ci, nvmlComputeInstanceInfo_t *info) {
     ON_CARD(ci->device.card)
-    *info = (nvmlComputeInstanceInfo_t){c->ci_names_parent ? &c->device : &ci->device, &c->gi[ci->device.gi], ci->device.ci, CI_ID_BASE + ci->profile};
+    *info = (nvmlComputeInstanceInfo_t){c->ci_names_slice ? &ci->device : &c->device, &c->gi[ci->device.gi], ci->device.ci, CI_ID_BASE + ci->profile};
     return OK;
 }
 nvmlReturn_t nvmlComputeInstanceDestroy(nvmlComputeInstance_t ci) {
@@ -269,11 +291,12 @@ nvmlReturn_t nvmlComputeInstanceDestroy(nvmlComputeInstance_t ci) {
     ci->live = 0;
     return OK;
 }
-nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t d, unsigned *n) { *n = SLOTS * SLOTS; return OK; }
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t d, unsigned *n) { *n = SLOTS; return OK; }
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t d, unsigned i, nvmlDevice_t *out) {
-    ON_CARD(d->card) REQUIRE(c->gi[i / SLOTS].ci[i % SLOTS].live, NOT_FOUND);
-    *out = &c->gi[i / SLOTS].ci[i % SLOTS].device;
-    return OK;
+    ON_CARD(d->card) /* indices shift as slices come and go */
+    for (int at = 0; at < SLOTS * SLOTS; at++)
+        if (c->gi[at / SLOTS].ci[at % SLOTS].live && !i--) return *out = &c->gi[at / SLOTS].ci[at % SLOTS].device, OK;
+    return NVML_ERROR_NOT_FOUND;
 }
 nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t d, unsigned *id) { REQUIRE(d->is_slice, NOT_SUPPORTED); *id = GI_ID_BASE + d->gi; return OK; }
 nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t d, unsigned *id) { REQUIRE(d->is_slice, NOT_SUPPORTED); *id = d->ci; return OK; }
@@ -297,23 +320,77 @@ nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfoV(nvmlDevice_t d, unsigned numbe
     snprintf(info->name, sizeof info->name, "MIG %.60s", c->profile_names[number]);
     return OK;
 }
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int n, nvmlFieldValue_t *values) {
+    ON_CARD(d->card)
+    for (nvmlFieldValue_t *v = values; v < values + n; v++) {
+        int known = v->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION && c->recovery_action >= 0;
+        v->nvmlReturn = known ? OK : NVML_ERROR_NOT_SUPPORTED, v->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        v->value.ullVal = -1; /* the header: undefined unless the field's own code is success */
+        if (known) v->value.uiVal = c->recovery_action;
+    }
+    return OK;
+}
+
+/* Memory limits follow memacctGetLimits and memacctSetLimits in
+ * https://github.com/NVIDIA/open-gpu-kernel-modules/blob/615.71.09/src/nvidia/src/kernel/mem_mgr/memacct.c
+ * A read gives the nearest limit at or above the cgroup, or NotSupported, and the root takes none. */
+static int file_has(const char *folder, const char *name, const char *word) {
+    char path[1024], text[256] = "";
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    int fd = open(path, O_RDONLY), found = fd >= 0 && read(fd, text, sizeof text - 1) >= 0 && strstr(text, word);
+    if (fd >= 0) close(fd);
+    return found;
+}
 static struct limit *limit_of(struct card *c, const char *cgroup) {
     struct limit *limit = c->limits;
     while (limit < c->limits + ROOM - 1 && limit->bytes && strcmp(limit->cgroup, cgroup)) limit++;
     return limit;
 }
 nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t d, nvmlSetMemoryLimits_v1_t *wanted) {
-    ON_CARD(d->card) REQUIRE(S->limits, NOT_SUPPORTED); REQUIRE(!access(wanted->nameSpace, F_OK), OPERATING_SYSTEM);
-    REQUIRE(!wanted->softLimit && wanted->hardLimit <= c->total_mib * MIB, INVALID_ARGUMENT);
-    struct limit *limit = limit_of(c, wanted->nameSpace);
-    snprintf(limit->cgroup, sizeof limit->cgroup, "%s", wanted->nameSpace);
+    const char *cgroup = wanted->nameSpace;
+    ON_CARD(d->card) REQUIRE(S->limits && c->total_mib, NOT_SUPPORTED); REQUIRE(!access(cgroup, F_OK), OPERATING_SYSTEM);
+    REQUIRE(!file_has(cgroup, "cgroup.controllers", "") || file_has(cgroup, "../cgroup.controllers", ""), NOT_SUPPORTED);
+    REQUIRE(S->limits != DMEM || file_has(cgroup, "../cgroup.subtree_control", "dmem"), OPERATING_SYSTEM);
+    REQUIRE(!wanted->softLimit, INVALID_ARGUMENT);
+    REQUIRE(wanted->hardLimit <= c->total_mib * MIB || wanted->hardLimit == NVML_DEVICE_MEMORY_LIMIT_MAX, INVALID_ARGUMENT);
+    struct limit *limit = limit_of(c, cgroup);
+    snprintf(limit->cgroup, sizeof limit->cgroup, "%s", cgroup);
     limit->bytes = wanted->hardLimit;
     return OK;
 }
 nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t d, nvmlGetMemoryLimits_v1_t *out) {
     ON_CARD(d->card) REQUIRE(S->limits, NOT_SUPPORTED); REQUIRE(!access(out->nameSpace, F_OK), OPERATING_SYSTEM);
-    REQUIRE(limit_of(c, out->nameSpace)->bytes, NOT_FOUND);
-    out->hardLimit = limit_of(c, out->nameSpace)->bytes;
+    char cgroup[512], *end;
+    snprintf(cgroup, sizeof cgroup, "%s", out->nameSpace);
+    while (!limit_of(c, cgroup)->bytes) {
+        REQUIRE(end = strrchr(cgroup, '/'), NOT_SUPPORTED);
+        *end = 0;
+    }
+    out->hardLimit = limit_of(c, cgroup)->bytes;
     return OK;
+}
+
+/* How many limits are in force on a card. */
+int double_limit_count(int index) {
+    int count = 0;
+    for (struct limit *l = S->cards[index].limits; l->bytes; l++) count += l->bytes != NVML_DEVICE_MEMORY_LIMIT_MAX;
+    return count;
+}
+
+/* For the stand-in for CUDA: this process now holds `mib` more and keeps the card that busy.
+ * It returns 0 if the card, or the limit of a cgroup that lists the process, has no room. */
+int double_use(int index, int mib, int utilization) {
+    struct card *c = &S->cards[index];
+    struct process *p = c->processes;
+    char pid[16];
+    snprintf(pid, sizeof pid, "%d", getpid());
+    while (p < c->processes + c->process_count && p->pid != getpid()) p++;
+    if (p == c->processes + c->process_count) *p = (struct process){getpid(), 0, 0, -1, 0}, c->process_count++;
+    for (struct limit *l = c->limits; l->bytes; l++)
+        if (file_has(l->cgroup, "cgroup.procs", pid) && (p->mib + mib) * MIB > l->bytes) return 0;
+    if (p->mib + mib > c->total_mib) return 0;
+    p->mib += mib, p->utilization = utilization;
+    if (!p->mib) *p = c->processes[--c->process_count];
+    return 1;
 }
 #endif

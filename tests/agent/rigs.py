@@ -1,5 +1,6 @@
 """Two benches with the same controls: the emulator, and real pynvml over the C test library."""
 
+import asyncio
 import ctypes
 import functools
 import importlib.util
@@ -8,12 +9,24 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pynvml
 import pytest
 
 from gpuctl.agent.files import read_json, write_json
 from gpuctl.agent.gpu.emulator import CardFaults, Emulator, Faults, Workload
 from gpuctl.agent.gpu.nvml import Nvml
 from gpuctl.hardware.machine import load_machine
+
+
+class InlineWorkers:
+    """`Workers` for the virtual clock, which does not wait for threads."""
+
+    async def call(self, name, function, *args):
+        if name != "events":
+            return function(*args)
+        if (event := function(0)) is None:
+            await asyncio.sleep(args[0] / 1000)
+        return event
 
 
 class EmulatedRig:
@@ -44,6 +57,18 @@ class EmulatedRig:
 
     def fail_remap(self, index):
         self._edit(index, remap_failed=True)
+
+    def ask_for_recovery(self, index, action):
+        self._edit(index, recovery_action=action)
+
+    def set_idle(self, index, mib):
+        self._edit(index, idle_memory_mib=mib)
+
+    def set_compute_mode(self, index, mode):
+        self._edit(index, compute_mode=mode)
+
+    def set_fabric(self, up):
+        self._edit(links_down=not up)
 
     def emit(self, index, event):
         self._edit(index, events=lambda events: [*events, event])
@@ -80,7 +105,7 @@ def build_double(*flags):
 
 
 C_CALLS = {
-    "sample": "nvmlDeviceGetRemappedRows",
+    "sample": "nvmlDeviceGetMemoryInfo_v2",
     "create_instance": "nvmlDeviceCreateGpuInstanceWithPlacement",
     "create_compute_instance": "nvmlGpuInstanceCreateComputeInstance",
     "destroy_instance": "nvmlGpuInstanceDestroy",
@@ -93,6 +118,16 @@ A30 = {(1, 1, 0): (0, 14), (1, 1, 1): (7, 21), (2, 2, 0): (1, 5), (2, 2, 1): (8,
 A30 |= {(4, 4, 0): (3, 0)}
 PCIE_LEVELS = {"PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40}
 TEXT_BYTES = 96
+IDLE_MIB = 4  # no real card idles at zero
+COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
+
+
+def cgroup_tree(directory, controllers="cpu memory"):
+    """A folder that looks like the root of cgroup v2."""
+    (root := directory / "cgroup").mkdir()
+    (root / "cgroup.controllers").write_text(f"{controllers}\n")
+    (root / "cgroup.subtree_control").write_text("cpu memory\n")
+    return root
 
 
 class NvmlRig:
@@ -106,6 +141,7 @@ class NvmlRig:
         self.library.double_field.restype = ctypes.c_void_p
         self.library.double_open(bytes(self.state))
         self.poke(0, "count", len(self.uuids))
+        self.write(0, "version", "615.71.09")
         for card in self.machine.cards:
             self._install(card)
         self._write_kernel_tables()
@@ -133,6 +169,7 @@ class NvmlRig:
         self.poke(index, "minor", len(self.uuids) - 1 - index)
         self.poke(index, "total_mib", card.memory_mib + card.reserved_mib)
         self.poke(index, "reserved_mib", card.reserved_mib)
+        self.set_idle(index, IDLE_MIB)
         self.poke(index, "mig", card.mig is not None)
         row = self.machine.links[index]
         counts = [int(link[2:]) if link.startswith("NV") else 0 for link in row]
@@ -183,6 +220,20 @@ class NvmlRig:
     def fail_remap(self, index):
         self.poke(index, "remap_failed", 1)
 
+    def ask_for_recovery(self, index, action):
+        self.poke(index, "recovery_action", action)
+
+    def set_idle(self, index, mib):
+        self.poke(index, "idle_mib", mib)
+
+    def set_compute_mode(self, index, mode):
+        self.poke(index, "compute_mode", COMPUTE_MODES[mode])
+
+    def set_fabric(self, up):
+        """Until Fabric Manager has run, links are active but peer access is denied."""
+        for index in range(len(self.uuids)):
+            self.poke(index, "p2p_status", 0 if up else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED)
+
     def emit(self, index, event):
         kind = {"single-bit-ecc": 1, "double-bit-ecc": 2}.get(event)
         count = self.ints(index, "event_count")[0]
@@ -192,7 +243,8 @@ class NvmlRig:
     def run(self, index, *workloads: Workload):
         for row, w in enumerate(workloads):
             start = -1 if w.slice_start is None else w.slice_start
-            self.poke(index, "processes", w.pid, w.memory_mib, w.utilization, start, at=4 * row)
+            values = (w.pid, w.memory_mib, w.utilization, start, w.graphics)
+            self.poke(index, "processes", *values, at=len(values) * row)
         self.poke(index, "process_count", len(workloads))
 
     def fail(self, index, *calls):

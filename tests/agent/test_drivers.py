@@ -8,6 +8,7 @@ from gpuctl.agent.gpu.base import CardEvent, CardLost, DriverError, InUse, Proce
 from gpuctl.agent.gpu.emulator import Workload
 from gpuctl.core.model.inventory import MigSlice
 from gpuctl.hardware.presets import PRESETS
+from tests.agent.rigs import cgroup_tree
 
 
 def opened(rig):
@@ -41,6 +42,7 @@ def test_a_lost_card_does_not_hide_the_others(make_rig):
     driver = opened(rig)
     rig.set_lost(1, True)
     assert [card.index for card in driver.cards()] == [0, 2, 3]
+    assert list(driver.report().silent) == [1]
     assert [row[3] for row in driver.links(rig.uuids)] == ["SYS", "SYS", "NV12", "X"]
     assert driver.links(rig.uuids)[0][1] == "SYS"
     with pytest.raises(CardLost):
@@ -62,17 +64,22 @@ def test_a_driver_that_was_down_is_opened_later(make_rig):
 def test_a_sample_lists_each_process_once(make_rig):
     rig = make_rig("1xt4")
     driver = opened(rig)
-    assert driver.sample(rig.uuids[0]) == Sample(0, 0)
-    rig.run(0, Workload(5000, os.getpid(), 30), Workload(700, 1, 5))
+    rig.set_idle(0, 211)
+    assert driver.sample(rig.uuids[0]) == Sample(211, 0)
+    rig.run(0, Workload(5000, os.getpid(), 30), Workload(700, 1, 5, graphics=True))
     rig.fail_remap(0)
-    processes = (Process(os.getpid(), 5000, 30), Process(1, 700, 5))
-    assert driver.sample(rig.uuids[0]) == Sample(5700, 35, processes, remap_failed=True)
+    rig.ask_for_recovery(0, 4)
+    processes = (Process(os.getpid(), 5000, 30), Process(1, 700, 5, compute=False))
+    assert driver.sample(rig.uuids[0]) == Sample(
+        5911, 35, processes, remap_failed=True, recovery_action=4
+    )
 
 
 def test_utilisation_is_unknown_in_mig_mode(make_rig):
     rig = make_rig("2xa100-mig")
+    rig.set_idle(0, 37)
     rig.run(0, Workload(900, 1, 30))
-    assert opened(rig).sample(rig.uuids[0]) == Sample(900, None, (Process(1, 900, None),))
+    assert opened(rig).sample(rig.uuids[0]) == Sample(937, None, (Process(1, 900, None),))
 
 
 def test_events_arrive_once_and_only_after_opening(make_rig):
@@ -82,11 +89,12 @@ def test_events_arrive_once_and_only_after_opening(make_rig):
     rig.emit(2, 79)
     rig.emit(2, "double-bit-ecc")
     rig.set_lost(2, True)
-    assert [driver.next_event(0) for _ in range(3)] == [
+    assert [driver.next_event(0) for _ in range(2)] == [
         CardEvent(rig.uuids[2], "xid", 79),
         CardEvent(rig.uuids[2], "double-bit-ecc"),
-        None,
     ]
+    rig.set_lost(2, False)
+    assert driver.next_event(0) is None
 
 
 def test_a_slice_is_made_in_two_steps_and_outlives_the_client(make_rig):
@@ -151,14 +159,50 @@ def test_every_published_placement_can_be_made(make_rig, preset):
 
 
 def test_memory_limits_read_back_where_the_driver_has_them(make_rig, tmp_path):
-    rig = make_rig("4xt4")
-    driver, card = opened(rig), rig.uuids[0]
-    assert not driver.has_memory_limits(card, tmp_path)
-    rig.offer_limits()
-    assert driver.has_memory_limits(card, tmp_path)
-    assert driver.memory_limit_mib(card, tmp_path) is None
-    driver.set_memory_limit(card, tmp_path, 5000)
-    assert driver.memory_limit_mib(card, tmp_path) == 5000
-    assert driver.memory_limit_mib(rig.uuids[1], tmp_path) is None
+    rig, root = make_rig("4xt4"), cgroup_tree(tmp_path)
+    (inner := root / "container/inner").mkdir(parents=True)
+    driver, card, container = opened(rig), rig.uuids[0], inner.parent
     with pytest.raises(DriverError):
-        driver.set_memory_limit(card, tmp_path / "gone", 5000)
+        driver.probe_memory_limits(card, root)
+    rig.offer_limits()
+    driver.probe_memory_limits(card, root)
+    assert driver.memory_limit_mib(card, container) is None
+    driver.set_memory_limit(card, container, 5000)
+    assert [driver.memory_limit_mib(card, each) for each in (root, container, inner)] == [
+        None,
+        5000,
+        5000,
+    ]
+    assert driver.memory_limit_mib(rig.uuids[1], container) is None
+    driver.set_memory_limit(card, container, None)
+    assert driver.memory_limit_mib(card, container) is None
+    with pytest.raises(DriverError):
+        driver.set_memory_limit(card, root / "gone", 5000)
+
+
+def test_compute_mode_decides_how_a_card_is_offered(make_rig):
+    """An MPS daemon that crashes leaves its card in exclusive mode."""
+    rig = make_rig("4xt4")
+    rig.set_compute_mode(1, "exclusive")
+    rig.set_compute_mode(2, "prohibited")
+    driver = rig.driver()
+    assert [(card.healthy, card.whole_only) for card in driver.cards()] == [
+        (True, False),
+        (True, True),
+        (False, False),
+        (True, False),
+    ]
+    assert list(driver.report().restricted) == rig.uuids[1:3]
+
+
+def test_a_closed_driver_answers_nothing_until_it_is_opened_again(make_rig):
+    rig = make_rig("1xt4")
+    driver = opened(rig)
+    for _ in range(2):
+        driver.close(0)
+    for call in (lambda: driver.sample(rig.uuids[0]), lambda: driver.next_event(0)):
+        with pytest.raises(DriverError, match="not open"):
+            call()
+    driver.cards()
+    rig.emit(0, 48)
+    assert driver.next_event(0) == CardEvent(rig.uuids[0], "xid", 48)

@@ -23,13 +23,17 @@ def container_in(cgroup_file: str) -> tuple[str, str] | None:
 
 
 def container_of(pid: int, proc: Path = Path("/proc")) -> tuple[str, str] | None:
+    """The pod's UID and the container's ID of a process, or None if it is in no pod or gone."""
     with contextlib.suppress(OSError):
         return container_in((proc / str(pid) / "cgroup").read_text(errors="replace"))
     return None
 
 
 def find_cgroup(root: Path, container_id: str) -> Path | None:
-    """It is searched for, because ``/proc`` gives paths relative to the agent's own cgroup."""
+    """The container's cgroup, or None if it has none.
+
+    It is searched for, because ``/proc`` gives paths relative to the agent's own cgroup.
+    """
     for folder, children, _ in os.walk(root):
         for child in children:
             if container_id in child and "conmon" not in child:

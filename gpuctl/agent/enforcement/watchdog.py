@@ -1,11 +1,11 @@
 """Naming, and then evicting, a container that uses more GPU memory than it booked."""
 
+import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable
 
 from gpuctl.agent.enforcement.usage import Tenancy
-from gpuctl.config.agent import AgentSettings
+from gpuctl.config.driver import DriverSettings
 from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
@@ -19,15 +19,25 @@ log = logging.getLogger(__name__)
 
 
 class Watchdog:
+    """Warns a container that is over its share, and evicts its pod if that lasts.
+
+    It also watches containers under the driver's limit, which does not count what they took
+    before it was set.
+    """
+
     def __init__(
-        self, settings: AgentSettings, client: Client, events: Events, evicted: Callable[[], object]
+        self,
+        settings: DriverSettings,
+        client: Client,
+        events: Events,
+        evicted: Callable[[], object],
     ) -> None:
         self._settings, self._client, self._events = settings, client, events
         self._evicted = evicted
         self._since: dict[Tenancy, float] = {}
 
     async def check(self, pods: Iterable[GpuPod]) -> None:
-        """`pods` must leave out those that are being deleted."""
+        """Judges the latest measurements. `pods` must leave out those that are being deleted."""
         over = {
             (pod.pod_uid, each.name, device.uuid): (pod, device)
             for pod in pods
@@ -35,9 +45,10 @@ class Watchdog:
             for device in each.devices
             if device.mig is None
             and device.compute < FULL_COMPUTE
+            and device.memory_mib  # 0 on a card of unknown size, where no amount was booked
             and (device.used_memory_mib or 0) > device.memory_mib
         }
-        now, earlier = time.monotonic(), self._since
+        now, earlier = asyncio.get_running_loop().time(), self._since
         self._since = {tenancy: earlier.get(tenancy, now) for tenancy in over}
         for tenancy, (pod, device) in over.items():
             facts = (

@@ -21,8 +21,48 @@ CONTROL_NODES = (
 """Device nodes that belong to the driver rather than to a card."""
 
 
+OLDEST_DRIVER = "535.104"
+"""The oldest driver that gpuctl supports."""
+
+RECOVERY_ACTIONS = {
+    1: "a reset of the card",
+    2: "a reboot of the node",
+    3: "its peer-to-peer traffic to be drained",
+    4: "the card to be drained and reset",
+    5: "its IMEX domain to be recovered",
+    6: "a reset of its PCIe bus",
+    7: "a reboot of the system",
+}
+"""By their numbers in NVML's `nvmlDeviceGpuRecoveryAction_t`, where 0 is none."""
+
+
+class Advice(Struct, frozen=True):
+    """Something that is wrong, and what to do about it if that is known."""
+
+    problem: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.fix}" if self.fix else self.problem
+
+
+_SET_DEFAULT_MODE = "run `nvidia-smi -i INDEX -c DEFAULT`"
+PROHIBITED_MODE = Advice("its compute mode prohibits CUDA", _SET_DEFAULT_MODE)
+EXCLUSIVE_MODE = Advice(
+    "its compute mode admits one process at a time", f"stop any MPS daemon, and {_SET_DEFAULT_MODE}"
+)
+
+
 class DriverError(RunError):
     """A call failed."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(str(Advice(problem, fix)))
+        self.problem, self.fix = problem, fix
+
+
+class LibraryUnusable(DriverError):
+    """The driver's library is missing, or is not the kernel module's."""
 
 
 class CardLost(DriverError):
@@ -30,10 +70,12 @@ class CardLost(DriverError):
 
 
 class InUse(DriverError):
-    """A process still holds the slice. Try again later."""
+    """The slice, or the driver, is still in use. Try again later."""
 
 
 class ComputeInstance(Struct, frozen=True):
+    """The part of a MIG GPU instance that CUDA sees as a device."""
+
     id: int
     uuid: str
     name: str
@@ -49,10 +91,14 @@ class Instance(Struct, frozen=True):
 
 
 class Process(Struct, frozen=True):
+    """A process on a card, by its PID on the host."""
+
     pid: int
     memory_mib: int | None
     utilization: int | None = None
     """Percent of the card's time. None where the driver does not measure it."""
+    compute: bool = True
+    """False if it only draws."""
 
 
 class Sample(Struct, frozen=True):
@@ -63,9 +109,26 @@ class Sample(Struct, frozen=True):
     processes: tuple[Process, ...] = ()
     remap_failed: bool = False
     """It has bad memory and no spare rows left to replace it."""
+    processes_known: bool = True
+    """False if the driver would not list them."""
+    recovery_action: int | None = 0
+    """A key of `RECOVERY_ACTIONS`, 0 for none, or None if the driver does not say."""
+
+
+class DriverReport(Struct):
+    """What the driver said beside the list of cards."""
+
+    version: str = ""
+    cuda_version: str = ""
+    silent: dict[int, Advice] = {}
+    """By index, the cards that do not answer."""
+    restricted: dict[str, Advice] = {}
+    """By UUID, why a card is unhealthy or is offered only whole."""
 
 
 class CardEvent(Struct, frozen=True):
+    """An error that the driver announced."""
+
     uuid: str
     kind: str
     """`xid`, `double-bit-ecc` or `single-bit-ecc`."""
@@ -73,6 +136,8 @@ class CardEvent(Struct, frozen=True):
 
 
 class DeviceNode(Struct, frozen=True):
+    """A character device that a container needs."""
+
     path: str
     major: int
     minor: int
@@ -81,8 +146,16 @@ class DeviceNode(Struct, frozen=True):
 
 
 class Driver(Protocol):
+    """NVML, or the emulator."""
+
     def cards(self) -> list[Card]:
         """The cards that answer. This opens the driver if need be, so it comes first."""
+
+    def report(self) -> DriverReport:
+        """What else the last `cards()` found."""
+
+    def close(self, wait_s: float) -> None:
+        """Lets go of the driver, waiting that long for other calls to end. `cards()` reopens it."""
 
     def links(self, uuids: Sequence[str]) -> Links: ...
 
@@ -105,8 +178,11 @@ class Driver(Protocol):
 
     def destroy_instance(self, uuid: str, instance_id: int) -> None: ...
 
-    def has_memory_limits(self, uuid: str, cgroup_root: Path) -> bool: ...
+    def probe_memory_limits(self, uuid: str, cgroup_root: Path) -> None:
+        """Raises `DriverError`, with the reason, unless a cgroup's memory can be limited."""
 
-    def memory_limit_mib(self, uuid: str, cgroup: Path) -> int | None: ...
+    def memory_limit_mib(self, uuid: str, cgroup: Path) -> int | None:
+        """The limit on that cgroup, or else on its nearest ancestor that has one."""
 
-    def set_memory_limit(self, uuid: str, cgroup: Path, limit_mib: int) -> None: ...
+    def set_memory_limit(self, uuid: str, cgroup: Path, limit_mib: int | None) -> None:
+        """None clears the limit."""

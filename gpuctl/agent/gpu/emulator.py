@@ -9,6 +9,7 @@ import time
 import uuid as uuids
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -16,11 +17,15 @@ from msgspec.structs import replace
 from gpuctl.agent.files import read_json, write_json
 from gpuctl.agent.gpu.base import (
     CONTROL_NODES,
+    EXCLUSIVE_MODE,
+    PROHIBITED_MODE,
+    Advice,
     CardEvent,
     CardLost,
     ComputeInstance,
     DeviceNode,
     DriverError,
+    DriverReport,
     Instance,
     InUse,
     Process,
@@ -30,19 +35,30 @@ from gpuctl.core.model.inventory import Card, MigSlice, Node
 from gpuctl.hardware.matrix import Links
 
 _POLL_SECONDS = 0.1
+_COMPUTE_MODES = {"exclusive": EXCLUSIVE_MODE, "prohibited": PROHIBITED_MODE}
 
 
 class Workload(Struct, rename="camel", forbid_unknown_fields=True):
+    """A process on an emulated card."""
+
     memory_mib: int = field(name="memoryMiB")
     pid: int = 0
     """It ends when this process does. 0 is a process that the agent cannot see."""
     utilization: int = 0
     slice_start: int | None = None
+    graphics: bool = False
+    """It only draws, as a desktop does."""
 
 
 class CardFaults(Struct, rename="camel", forbid_unknown_fields=True):
+    """What is going on in one emulated card."""
+
     lost: bool = False
     remap_failed: bool = False
+    recovery_action: int = 0
+    """A key of `RECOVERY_ACTIONS`."""
+    idle_memory_mib: int = field(default=0, name="idleMemoryMiB")
+    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
     events: list[int | str] = []
     """Xids or event kinds. Append to it: only additions are reported, as by a real driver."""
     processes: list[Workload] = []
@@ -52,8 +68,12 @@ class CardFaults(Struct, rename="camel", forbid_unknown_fields=True):
 
 
 class Faults(Struct, rename="camel", forbid_unknown_fields=True):
+    """The emulator's ``faults.json``. Cards are named by index."""
+
     driver_down: bool = False
     memory_limits: bool = False
+    links_down: bool = False
+    """NVLinks carry no traffic, as before Fabric Manager has started."""
     cards: dict[int, CardFaults] = {}
 
 
@@ -63,13 +83,16 @@ class Emulator:
     def __init__(self, machine: Node, directory: Path) -> None:
         self._machine, self._directory = machine, directory
         self._cards = {card.uuid: card for card in machine.cards}
-        self._limits_mib: dict[tuple[str, Path], int] = {}
+        self._limits_mib: dict[tuple[str, Path], int | None] = {}
+        self._report, self._closed = DriverReport(), False
         self._events_seen = {i: len(card.events) for i, card in self._faults().cards.items()}
 
     def _faults(self) -> Faults:
         return read_json(self._directory / "faults.json", Faults)
 
     def _working(self) -> Faults:
+        if self._closed:
+            raise DriverError("the driver is not open")
         if (faults := self._faults()).driver_down:
             raise DriverError("the emulated driver is down")
         return faults
@@ -87,17 +110,41 @@ class Emulator:
         return faults
 
     def cards(self) -> list[Card]:
-        lost = {index for index, faults in self._working().cards.items() if faults.lost}
-        return [card for card in self._machine.cards if card.index not in lost]
+        self._closed = False
+        faults, cards, report = self._working(), [], DriverReport()
+        for card in self._machine.cards:
+            own = faults.cards.get(card.index, CardFaults())
+            if own.lost:
+                report.silent[card.index] = Advice("GPU is lost")
+                continue
+            if not card.mig and (advice := _COMPUTE_MODES.get(own.compute_mode)):
+                report.restricted[card.uuid] = advice
+                if advice is EXCLUSIVE_MODE:
+                    cards.append(replace(card, whole_only=True))
+                else:
+                    cards.append(replace(card, healthy=False, fault=str(advice)))
+            else:
+                cards.append(card)
+        self._report = report
+        return cards
+
+    def report(self) -> DriverReport:
+        return self._report
+
+    def close(self, wait_s: float) -> None:
+        self._closed = True
 
     def links(self, uuids: Sequence[str]) -> Links:
         if not self._machine.links:
             return ()
-        present = {card.uuid: card.index for card in self.cards()}
+        faults = self._working()
+        lost = {index for index, own in faults.cards.items() if own.lost}
+        present = {uuid: card.index for uuid, card in self._cards.items() if card.index not in lost}
 
         def between(a: str, b: str) -> str:
             if a in present and b in present:
-                return self._machine.links[present[a]][present[b]]
+                link = self._machine.links[present[a]][present[b]]
+                return "SYS" if faults.links_down and link.startswith("NV") else link
             return "X" if a == b else "SYS"
 
         return tuple(tuple(between(a, b) for b in uuids) for a in uuids)
@@ -105,14 +152,16 @@ class Emulator:
     def sample(self, uuid: str) -> Sample:
         faults = self._enter("sample", uuid)
         running, timed = _running(faults), self._cards[uuid].mig is None
+        used_mib = faults.idle_memory_mib + sum(each.memory_mib for each in running)
         return Sample(
-            used_mib=sum(each.memory_mib for each in running),
+            used_mib=used_mib if self._cards[uuid].memory_mib else None,
             utilization=min(100, sum(each.utilization for each in running)) if timed else None,
             processes=tuple(
-                Process(each.pid, each.memory_mib, each.utilization if timed else None)
-                for each in running
+                Process(w.pid, w.memory_mib, w.utilization if timed else None, not w.graphics)
+                for w in running
             ),
             remap_failed=faults.remap_failed,
+            recovery_action=faults.recovery_action,
         )
 
     def next_event(self, timeout_ms: int) -> CardEvent | None:
@@ -205,14 +254,18 @@ class Emulator:
         del instances[instance_id]
         self._store(uuid, instances)
 
-    def has_memory_limits(self, uuid: str, cgroup_root: Path) -> bool:
-        return self._faults().memory_limits
+    def probe_memory_limits(self, uuid: str, cgroup_root: Path) -> None:
+        if not self._faults().memory_limits:
+            raise DriverError("the emulated driver has no memory limits")
 
     def memory_limit_mib(self, uuid: str, cgroup: Path) -> int | None:
         self._enter("memory_limit_mib", uuid)
-        return self._limits_mib.get((uuid, cgroup))
+        for folder in (cgroup, *cgroup.parents):
+            if (uuid, folder) in self._limits_mib:
+                return self._limits_mib[uuid, folder]
+        return None
 
-    def set_memory_limit(self, uuid: str, cgroup: Path, limit_mib: int) -> None:
+    def set_memory_limit(self, uuid: str, cgroup: Path, limit_mib: int | None) -> None:
         self._enter("set_memory_limit", uuid)
         if not self._faults().memory_limits or not cgroup.is_dir():
             raise DriverError(f"cannot set a memory limit on {cgroup}")

@@ -1,28 +1,40 @@
 """Which cards are faulty, and when they may return."""
 
-import time
+import asyncio
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from gpuctl.agent.files import read_json, write_json
-from gpuctl.agent.gpu.base import CardEvent
+from gpuctl.agent.gpu.base import RECOVERY_ACTIONS, CardEvent, Sample
 
-APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+log = logging.getLogger(__name__)
+
+# The catalogue is https://docs.nvidia.com/deploy/xid-errors/
+HARMLESS_XIDS = frozenset({13, 31, 43, 45, 63, 68, 109})
+"""Caused by applications, but for 63, which says that a spare row of memory was put to use."""
 FATAL_XIDS = {
+    46: "it stopped processing",
     48: "double-bit ECC error",
     62: "a micro-controller halted",
     64: "memory could not be remapped",
     74: "NVLink error",
     79: "it fell off the bus",
     95: "uncontained memory error",
+    110: "security fault",
     119: "its GSP timed out",
     120: "GSP error",
+    136: "link training failed",
     140: "unrecovered ECC error",
     143: "it failed to initialise",
+    155: "NVLink error, raised by software",
+    156: "a resource was retired",
+    158: "fatal timeout",
 }
 """These need a reset. Any other Xid takes the card out until it has behaved for a while."""
+REMAP_FAILED = "memory could not be remapped"
 
 
 class _Saved(Struct):
@@ -30,20 +42,35 @@ class _Saved(Struct):
     recoverable: dict[str, str] = {}
 
 
+def recovery_asked(action: int) -> str:
+    """The fault of a card whose driver states that recovery action."""
+    return f"the driver asks for {RECOVERY_ACTIONS.get(action, f'recovery action {action}')}"
+
+
 class Health:
-    """Kept in a file that outlasts the agent, but not the reboot that resets the cards."""
+    """Each card's fault, of which there are three kinds.
+
+    A fatal one lasts until the operator clears it, and a recoverable one until the card has
+    answered for `recheck_s`. Both are kept in a file that outlasts the agent, but not the reboot
+    that resets the cards. A recovery action lasts for as long as the driver states it.
+    """
 
     def __init__(self, path: Path, recheck_s: float, ignored_xids: Iterable[int]) -> None:
         self._path, self._recheck_s = path, recheck_s
-        self._ignored = APPLICATION_XIDS.union(ignored_xids)
+        self._ignored = HARMLESS_XIDS.union(ignored_xids)
         self._saved = read_json(path, _Saved)
-        self._failed_at = dict.fromkeys(self._saved.recoverable, time.monotonic())
+        self._unsaved = False
+        self._failed_at: dict[str, float] = {}
+        self._actions: dict[str, int] = {}
 
     def fault(self, uuid: str) -> str:
-        return self._saved.fatal.get(uuid) or self._saved.recoverable.get(uuid, "")
+        """Why the card is out of service, or nothing."""
+        action = self._actions.get(uuid)
+        asked = recovery_asked(action) if action else ""
+        return self._saved.fatal.get(uuid) or asked or self._saved.recoverable.get(uuid, "")
 
     def event(self, event: CardEvent) -> None:
-        """Single-bit errors are corrected by the card, and are no fault."""
+        """Takes in an event. Single-bit errors are corrected by the card, and are no fault."""
         if event.kind == "double-bit-ecc":
             self.fail(event.uuid, "double-bit ECC error", fatal=True)
         elif event.kind == "xid" and event.xid not in self._ignored:
@@ -52,20 +79,39 @@ class Health:
             self.fail(event.uuid, reason, fatal=meaning is not None)
 
     def fail(self, uuid: str, reason: str, *, fatal: bool = False) -> None:
-        self._failed_at[uuid] = time.monotonic()
+        """Takes the card out, or starts its wait again."""
+        self._failed_at[uuid] = asyncio.get_running_loop().time()
         faults = self._saved.fatal if fatal else self._saved.recoverable
         if uuid not in faults:  # the first reason is the cause, and later ones its effects
             faults[uuid] = reason
-            write_json(self._path, self._saved)
+            self._save()
 
-    def passed(self, uuid: str) -> None:
-        """The card has just answered a check."""
-        quiet_s = time.monotonic() - self._failed_at.get(uuid, 0)
-        if uuid in self._saved.recoverable and quiet_s >= self._recheck_s:
+    def answered(self, uuid: str, sample: Sample) -> None:
+        """Takes in a sample, which also shows that the card answers."""
+        if sample.recovery_action is not None:  # one failed reading lifts nothing
+            self._actions[uuid] = sample.recovery_action
+        if sample.remap_failed:
+            self.fail(uuid, REMAP_FAILED, fatal=True)
+        now = asyncio.get_running_loop().time()
+        # A fault from before a restart has no time, so its wait starts here.
+        quiet_s = now - self._failed_at.setdefault(uuid, now)
+        recovered = quiet_s >= self._recheck_s and uuid in self._saved.recoverable
+        if recovered:
             del self._saved.recoverable[uuid]
-            write_json(self._path, self._saved)
+        if recovered or self._unsaved:
+            self._save()
 
     def pardon(self, uuid: str) -> None:
-        """The operator has put the card back in service, presumably after a reset."""
+        """Clears a fatal fault: the operator has uncordoned the card, presumably after a reset."""
         if self._saved.fatal.pop(uuid, None):
+            self._save()
+
+    def _save(self) -> None:
+        """A full disk must not end the agent. The next sample tries again."""
+        try:
             write_json(self._path, self._saved)
+            self._unsaved = False
+        except OSError as error:
+            if not self._unsaved:
+                log.warning("cannot save faults file=%s error=%s", self._path, error)
+            self._unsaved = True

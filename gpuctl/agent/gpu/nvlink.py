@@ -28,8 +28,13 @@ def link_matrix(
     ports: Sequence[Ports | None],
     pcie_level: Callable[[int, int], int | None],
     nvlink_works: Callable[[int, int], bool],
+    warned: set[object],
 ) -> Links:
-    """`ports` is None for a card that does not answer, which then counts as far from all."""
+    """The link between each pair of cards.
+
+    `ports` is None for a card that does not answer, which then counts as far from all. `warned`
+    is kept between calls, so that an oddity is logged once.
+    """
 
     bus_ids = {each.bus_id for each in ports if each}
 
@@ -44,7 +49,8 @@ def link_matrix(
         if one is None or other is None:
             return "SYS"
         there, back = direct(one, other), direct(other, one)
-        if there != back:
+        if there != back and (a, b, there, back) not in warned:
+            warned.add((a, b, there, back))
             log.warning(
                 "NVLinks differ by direction, using the fewer cards=%d,%d links=%d,%d",
                 *(a, b, there, back),

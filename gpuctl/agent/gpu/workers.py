@@ -21,7 +21,9 @@ class Hung(DriverError):
     """A call has outlasted the limit."""
 
 
-class _Lane:
+class _Worker:
+    """A thread that runs its jobs in order."""
+
     def __init__(self, name: str) -> None:
         self.jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self.jobs = queue.SimpleQueue()
@@ -43,21 +45,23 @@ class _Lane:
 
 
 class Workers:
+    """Threads by name: one for each card, one for surveys and one for events."""
+
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
-        self._workers: dict[str, _Lane] = {}
+        self._workers: dict[str, _Worker] = {}
 
     async def call(self, name: str, function: Callable[..., T], *args: Any) -> T:
-        """Once started, `function` runs to its end even if the caller stops waiting."""
+        """Runs `function` on that thread. Once started it ends, even if nobody waits."""
         if name not in self._workers:
-            self._workers[name] = _Lane(name)
-        lane = self._workers[name]
+            self._workers[name] = _Worker(name)
+        worker = self._workers[name]
         hung = Hung(f"the driver has not answered for {self._timeout_seconds:g} s")
-        busy_since = lane.busy_since
+        busy_since = worker.busy_since
         if busy_since is not None and time.monotonic() - busy_since > self._timeout_seconds:
             raise hung
         future: Future[T] = Future()
-        lane.jobs.put((future, lambda: function(*args)))
+        worker.jobs.put((future, lambda: function(*args)))
         try:
             async with asyncio.timeout(self._timeout_seconds):
                 return await asyncio.wrap_future(future)
@@ -65,5 +69,5 @@ class Workers:
             raise hung from None
 
     def close(self) -> None:
-        for lane in self._workers.values():
-            lane.jobs.put(None)
+        for worker in self._workers.values():
+            worker.jobs.put(None)
