@@ -1,36 +1,40 @@
 """A machine that does not have to exist: a preset, or a file that describes it."""
 
-import codecs
+import os
 import re
 import uuid
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuctl.core.model.inventory import UNLIMITED, Card, Mig, Node
+from gpuctl.core.model.inventory import UNLIMITED, Card, Mig, Node, Taint
 from gpuctl.errors import InputError
+from gpuctl.files.encoding import MARKED_ENCODINGS, read_utf8
 from gpuctl.hardware.matrix import Links, Matrix, cells, is_header, parse_matrix
 from gpuctl.hardware.models import find_model, models_named
 from gpuctl.hardware.presets import PRESETS
 from gpuctl.text import counted, printable, quoted
 
 MAX_CARDS = 64
+MAX_FILE_BYTES = 2**20
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _KUBELET_MAX_PODS = 110
 _Positive = Annotated[int, Meta(gt=0, lt=2**24)]
+_Text = str | int | bool  # YAML reads `gpu: true` as no string
 _SETTING = re.compile(r"""["']?(?!Legend)[A-Za-z_]+["']?\s*:(\s|$)""")
 
 
 class Machine(Struct, frozen=True, kw_only=True):
-    """Cards without UUIDs, which belong to a node."""
+    """A kind of node. Its cards have no UUIDs yet, since those belong to one node."""
 
     cards: tuple[Card, ...]
     links: Links = ()
     cpu_milli: int = UNLIMITED
     memory_bytes: int = UNLIMITED
     labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
 
     def node(self, name: str) -> Node:
         """One such machine. Its UUIDs depend on `name` and the card's index alone."""
@@ -42,6 +46,7 @@ class Machine(Struct, frozen=True, kw_only=True):
             memory_bytes=self.memory_bytes,
             max_pods=max(_KUBELET_MAX_PODS, sum(card.slots for card in self.cards)),
             labels={"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", **self.labels},
+            taints=self.taints,
         )
 
 
@@ -52,28 +57,41 @@ class _Cards(Struct, forbid_unknown_fields=True, kw_only=True):
     mig: bool | None = None
 
 
+class _Taint(Struct, forbid_unknown_fields=True):
+    key: str
+    value: _Text = ""
+    effect: str = ""
+
+
 class _File(_Cards, forbid_unknown_fields=True, kw_only=True):
     cards: list[_Cards] = []
     cpus: _Positive | None = None
     host_memory_gib: _Positive | None = msgspec.field(default=None, name="hostMemoryGiB")
-    labels: dict[str, str] = {}
+    labels: dict[str, _Text] = {}
+    taints: list[str | _Taint] = []
     topology: str | None = None
 
 
 def load_machine(spec: str) -> Machine:
     """The preset of that name, or else the machine file at that path."""
     if spec.casefold() in PRESETS:
-        return _machine(PRESETS[spec.casefold()])
-    try:
-        raw = Path(spec).read_bytes()
-    except FileNotFoundError:
+        return machine_from(PRESETS[spec.casefold()])
+    if not os.path.lexists(spec):
         raise InputError(
             f"{quoted(spec, 200)} is neither a preset nor a file; presets: {', '.join(PRESETS)}"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the machine file {quoted(spec, 200)}: {error}") from error
+        )
+    text = read_utf8(spec, most_bytes=MAX_FILE_BYTES, encodings=MARKED_ENCODINGS).decode()
+    settings, pasted = _without_matrix(text)
+    from gpuctl.files.yaml_values import yaml_value  # slow to load, and a preset does not need it
+
+    value = yaml_value(settings.encode(), printable(spec))
     try:
-        return _machine(_settings(raw))
+        if value is not None and not isinstance(value, dict):
+            raise InputError(
+                f"found {quoted(value)}; write settings such as `model: T4` and `count: 4`, "
+                "or paste the whole output of `nvidia-smi topo -m`"
+            )
+        return machine_from((value or {}) | ({"topology": pasted} if pasted else {}))
     except InputError as error:
         raise InputError(f"{printable(spec)}: {error}") from error
 
@@ -82,10 +100,9 @@ def _uuid(node: str, index: int) -> str:
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node}.gpuctl.io')}"
 
 
-def _settings(raw: bytes) -> Any:
-    """YAML, once a pasted matrix is cut out of it: its tabs and escape codes are not YAML."""
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+def _without_matrix(text: str) -> tuple[str, str]:
+    """The YAML, and the pasted matrix that was cut out of it for its tabs and escape codes."""
+    lines = text.splitlines()
     pasted: list[str] = []
     inside = False
     for number, line in enumerate(lines):
@@ -94,22 +111,12 @@ def _settings(raw: bytes) -> Any:
         if inside or prompt or line.lstrip().startswith("```"):
             pasted.append(line)
             lines[number] = ""
-    import yaml  # slow to load, and a preset does not need it
-
-    try:
-        settings = yaml.safe_load("\n".join(lines).replace("\xa0", " "))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"not valid YAML: {printable(' '.join(str(error).split()))}") from error
-    if settings is not None and not isinstance(settings, dict):
-        raise InputError(
-            f"found {quoted(settings)}; write settings such as `model: T4` and `count: 4`, "
-            "or paste the whole output of `nvidia-smi topo -m`"
-        )
-    matrix = {"topology": "\n".join(pasted)} if any(map(is_header, pasted)) else {}
-    return {**(settings or {}), **matrix}
+    matrix = "\n".join(pasted) if any(map(is_header, pasted)) else ""
+    return "\n".join(lines).replace("\xa0", " "), matrix
 
 
-def _machine(settings: Any) -> Machine:
+def machine_from(settings: Any) -> Machine:
+    """The machine that a file's parsed settings describe."""
     try:
         file = msgspec.convert(settings, _File, strict=False)
     except msgspec.ValidationError as error:
@@ -117,6 +124,8 @@ def _machine(settings: Any) -> Machine:
         raise InputError(f"{printable(str(error))}; a machine file has the keys {keys}") from error
     matrix = parse_matrix(file.topology) if file.topology else Matrix((), ())
     count = file.count or len(matrix.links)
+    if sum(group.count or 1 for group in file.cards) > MAX_CARDS:
+        raise InputError(f"it has more than the limit of {MAX_CARDS} cards; describe one machine")
     if file.cards:
         cards = [_card(group, file) for group in file.cards for _ in range(group.count or 1)]
     else:
@@ -135,8 +144,27 @@ def _machine(settings: Any) -> Machine:
         links=matrix.links,
         cpu_milli=file.cpus * 1000 if file.cpus else UNLIMITED,
         memory_bytes=file.host_memory_gib * 2**30 if file.host_memory_gib else UNLIMITED,
-        labels=file.labels,
+        labels={key: _text(value) for key, value in file.labels.items()},
+        taints=tuple(map(_taint, file.taints)),
     )
+
+
+def _text(value: _Text) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _taint(written: str | _Taint) -> Taint:
+    """A taint as a Node has it, or as `kubectl taint` takes it: ``KEY[=VALUE]:EFFECT``."""
+    if isinstance(written, str):
+        pair, _, effect = written.partition(":")
+        key, _, value = pair.partition("=")
+        written = _Taint(key, value, effect)
+    if not written.key or written.effect not in _EFFECTS:
+        raise InputError(
+            f"the taint {quoted(written.key)} has the effect {quoted(written.effect)}; "
+            f"write KEY=VALUE:EFFECT with one of {', '.join(_EFFECTS)}"
+        )
+    return Taint(written.key, _text(written.value), written.effect)
 
 
 def _card(own: _Cards, defaults: _Cards) -> Card:

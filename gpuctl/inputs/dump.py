@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuctl.errors import InputError
-from gpuctl.inputs.files import encoding
+from gpuctl.files import encoding
 from gpuctl.inputs.files.documents import Item, read_items
 from gpuctl.inputs.trace import Trace, is_csv, read_trace
 from gpuctl.objects import names
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.dialects import gpu_scheduler, instaslice
 from gpuctl.objects.installation import USAGE_GROUP
-from gpuctl.objects.meta import Loose, Metadata, Object, typed
+from gpuctl.objects.meta import Json, Loose, Metadata, Object, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod, PodSpec
 from gpuctl.text import quoted
@@ -26,6 +26,23 @@ from gpuctl.text import quoted
 T = TypeVar("T", bound=Object)
 
 WORKLOAD_KINDS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
+_STORAGE = "storage.k8s.io"
+OTHER_KINDS = {  # those that kube-scheduler's rules read, and whether each is namespaced
+    ("", "Namespace"): False,
+    ("", "PersistentVolume"): False,
+    ("", "PersistentVolumeClaim"): True,
+    ("", "ResourceQuota"): True,
+    ("", "LimitRange"): True,
+    (_STORAGE, "StorageClass"): False,
+    (_STORAGE, "CSINode"): False,
+    (_STORAGE, "CSIDriver"): False,
+    (_STORAGE, "CSIStorageCapacity"): True,
+    (_STORAGE, "VolumeAttachment"): False,
+    ("node.k8s.io", "RuntimeClass"): False,
+}
+_USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS} | dict.fromkeys(
+    ("GpuNode", "GpuPod"), names.GROUP
+)
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
 _BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *WORKLOAD_KINDS)}
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
@@ -57,6 +74,10 @@ class Dump:
         default_factory=lambda: defaultdict(dict)
     )
     """By API group and kind, then by name; gpuctl's GpuPods by namespace and name."""
+    others: defaultdict[tuple[str, str], dict[str, Json]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    """Whole objects of `OTHER_KINDS`, by API group and kind, then by "namespace/name" or name."""
     trace: Trace = field(default_factory=Trace)
     sources: dict[tuple[str, str], str] = field(default_factory=dict)
     """Where each Node and workload came from, by kind and name."""
@@ -67,9 +88,10 @@ class Dump:
     def add(self, item: Item) -> None:
         """Kinds that have nothing to do with placement are skipped."""
         group, kind = item.api_version.rpartition("/")[0], item.kind
-        if kind in ("GpuNode", "GpuPod") and not group:  # the items of a List inherit its `v1`
-            group = names.GROUP
-        if group in _LOOSE_GROUPS:
+        group = group or _USUAL_GROUPS.get(kind, "")  # the items of a List inherit its `v1`
+        if (group, kind) in OTHER_KINDS:
+            self._add_other(item, group)
+        elif group in _LOOSE_GROUPS:
             loose = _decode(item, Loose)
             namespaced = (group, kind) == (names.GROUP, "GpuPod")
             self._keep(
@@ -100,6 +122,12 @@ class Dump:
             self._keep(self.budgets, _key(budget), budget)
         elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", kind.lower())):
             raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
+
+    def _add_other(self, item: Item, group: str) -> None:
+        new, table = _decode(item, Object), self.others[group, item.kind]
+        key = _key(new) if OTHER_KINDS[group, item.kind] else new.metadata.name
+        if key not in table or _age(new) >= _age(typed(table[key], Object, key)):
+            table[key] = _loosely(item)
 
     def _keep(self, table: dict[Any, T], key: object, new: T) -> None:
         """The newer copy wins, whichever came first. A cluster's copy outranks a manifest."""
@@ -134,7 +162,7 @@ def read_dump(paths: Iterable[str], reading: Callable[[str], object] = lambda la
 
 
 def _read_file(dump: Dump, path: str) -> None:
-    content, label = encoding.read_utf8(path), encoding.label_of(path)
+    content, label = encoding.read_filled(path), encoding.label_of(path)
     if is_csv(content):
         read_trace(content, label, dump.trace, dump.warnings)
     else:

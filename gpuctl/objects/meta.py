@@ -17,6 +17,8 @@ class Wire(Struct, rename="camel", omit_defaults=True, gc=False):
 
 
 class Owner(Wire):
+    """An entry of `ownerReferences`."""
+
     kind: str = ""
     name: str = ""
     uid: str = ""
@@ -24,6 +26,8 @@ class Owner(Wire):
 
 
 class Metadata(Wire):
+    """An object's `metadata`."""
+
     name: str = ""
     generate_name: str = ""
     namespace: str = ""
@@ -37,6 +41,8 @@ class Metadata(Wire):
 
 
 class Condition(Wire):
+    """An entry of `status.conditions`."""
+
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -44,6 +50,8 @@ class Condition(Wire):
 
 
 class Object(Wire):
+    """Any API object."""
+
     metadata: Metadata = msgspec.field(default_factory=Metadata)
 
 
@@ -66,11 +74,12 @@ def typed(raw: object, kind: type[T], what: str) -> T:
             raise InputError(f"{what}: {detail}; correct that field") from error
 
 
-def _without_nulls(raw: object) -> object:
-    if isinstance(raw, dict):
-        return {key: _without_nulls(value) for key, value in raw.items() if value is not None}
-    if isinstance(raw, list):
-        return [_without_nulls(value) for value in raw]
+def _without_nulls(raw: object, levels: int = 40) -> object:
+    """A copy with no null fields. No type has so many levels, so what lies below is left alone."""
+    if levels and isinstance(raw, dict):
+        return {k: _without_nulls(v, levels - 1) for k, v in raw.items() if v is not None}
+    if levels and isinstance(raw, list):
+        return [_without_nulls(value, levels - 1) for value in raw]
     return raw
 
 

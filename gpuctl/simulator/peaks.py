@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuctl.errors import InputError
-from gpuctl.inputs.files import encoding
+from gpuctl.files import encoding
 from gpuctl.inputs.files.csv_table import header_and_rows, plain_number
 from gpuctl.objects import quantity
 from gpuctl.text import quoted
@@ -34,7 +34,7 @@ class _Reply(Struct):
 
 def read_peaks(path: str) -> dict[str, int]:
     """MiB on a pod's fullest card, by ``namespace/name``, or by name alone if it has none."""
-    content, label = encoding.read_utf8(path), encoding.label_of(path)
+    content, label = encoding.read_filled(path), encoding.label_of(path)
     peaks: dict[str, int] = {}
     reader = _prometheus if content.lstrip()[:1] in b"[{" else _csv
     for key, peak_mib in reader(content, label):

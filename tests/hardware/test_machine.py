@@ -16,6 +16,7 @@ PASTE = (
     "\nLegend:\n\n  X    = Self\n  NV#  = NVLinks: a set\n\nNIC Legend:\n\n  NIC0: mlx5_0\n"
 )
 LINKS = (("X", "NV4", "SYS"), ("NV4", "X", "SYS"), ("SYS", "SYS", "X"))
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 NESTED = "topology: |\n" + textwrap.indent(PASTE, "  ")
 
 
@@ -104,6 +105,11 @@ def test_mixed_cards(load):
         ("", "describes no card"),
         ("hello", "write settings such as"),
         ("model: [", "not valid YAML"),
+        ("model: T4\ncount: 1\ncount: 2", "line 3: count is given twice"),
+        pytest.param(BOMB, "aliases expand", id="alias bomb"),
+        pytest.param("#" * 2**21, "limit of 1 MiB", id="too large"),
+        ("cards: [{model: T4, count: 64}, {model: T4}]", "limit of 64 cards"),
+        ("model: T4\ncount: 1\ntaints: [gpu=true]", "KEY=VALUE:EFFECT"),
         ("model: T4\ncont: 4", "unknown field `cont`"),
         ("model: T4\ncount: 0", r"\$.count"),
         ("model: A100\ncount: 1", "could be NVIDIA A100-SXM4-40GB or"),
@@ -117,8 +123,26 @@ def test_mixed_cards(load):
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(load, text, message):
-    with pytest.raises(InputError, match=f"box.yaml: .*{message}"):
+    with pytest.raises(InputError, match=f"box.yaml.*{message}"):
         load(text)
+
+
+def test_taints_are_written_as_in_a_node_or_as_for_kubectl(load):
+    node = load(
+        "model: T4\ncount: 1\nlabels: {gpu: true}\ntaints:\n- nvidia.com/gpu:NoSchedule\n"
+        "- team=ml:NoExecute\n- {key: spot, value: true, effect: NoSchedule}\n"
+    ).node("n")
+    assert node.labels["gpu"] == "true"
+    assert [(each.key, each.value, each.effect) for each in node.taints] == [
+        ("nvidia.com/gpu", "", "NoSchedule"),
+        ("team", "ml", "NoExecute"),
+        ("spot", "true", "NoSchedule"),
+    ]
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        load_machine("/dev/zero")
 
 
 def test_an_unknown_name_lists_the_presets():

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuctl.inputs.files import encoding
+from gpuctl.files import encoding
 from tests.running import EXAMPLE, ROOT, as_stdin, run, simulate, states
 from tests.testbed.specs import pod
 
@@ -93,7 +93,7 @@ DEPLOYMENT = (
         (gzip.compress(LIST.encode(), mtime=0)[:500], "cut off"),
         ("NAME    READY   STATUS\nweb-0   1/1     Running\n", "add `-o json`"),
         ('error: the server doesn\'t have a resource type "gpunodes"', "kubectl wrote"),
-        ("[" * 100_000, "limit of 100 levels"),
+        ("[" * 100_000, "about 1,000 levels"),
         ("a: " + "[" * 200 + "]" * 200, "limit of 100 levels"),
         (BOMB, "aliases expand"),
         (DEPLOYMENT, "limit of 100,000"),

@@ -1,1 +1,1 @@
-"""From bytes to documents and tables."""
+"""From text to Kubernetes objects and to tables."""

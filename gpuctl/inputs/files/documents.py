@@ -8,11 +8,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gpuctl.errors import InputError
-from gpuctl.inputs.files.yaml_values import MAX_DEPTH, yaml_documents
 
 DUMP_COMMAND = "kubectl get nodes,gpunodes,pods -A -o json"
 
 _TABLE = re.compile(rb"\s*(NAMESPACE|NAME)( {2,}|\t)[A-Z]")
+_DESCRIBED = re.compile(
+    rb"\s*(.*kubectl describe.*\s+)?Name: +\S+\s+(Roles|Namespace|Labels|Priority): "
+)
 _MESSAGE = re.compile(
     rb"\s*((error:|Error from server|No resources found|Unable to connect|The connection).*)"
 )
@@ -22,6 +24,8 @@ _FLOW_YAML_BYTES = 2**20
 
 
 class Item(Struct, gc=False):
+    """One Kubernetes object, not yet decoded."""
+
     source: str
     """The file, and the place in it."""
     api_version: str
@@ -44,8 +48,14 @@ _array = msgspec.json.Decoder(list[Raw] | None).decode
 
 
 def read_items(text: bytes, label: str) -> list[Item]:
+    """The objects in JSON, JSON Lines or YAML, taken out of any lists."""
     if _TABLE.match(text):
         raise InputError(f"{label}, line 1: this is kubectl's table output; add `-o json` to it")
+    if _DESCRIBED.match(text):
+        raise InputError(
+            f"{label}, line 1: this is the output of `kubectl describe`, which leaves out too "
+            f"much; use `{DUMP_COMMAND}`"
+        )
     if message := _MESSAGE.match(text):
         said = message[1][:120].decode(errors="replace").strip()
         raise InputError(f"{label}, line 1: kubectl wrote “{said}”; fix that and save it again")
@@ -54,7 +64,7 @@ def read_items(text: bytes, label: str) -> list[Item]:
         items = [item for source, raw in documents for item in _items(source, raw)]
     except RecursionError:
         raise InputError(
-            f"{label}: nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
+            f"{label}: nested deeper than JSON's limit of about 1,000 levels; flatten it"
         ) from None
     if not documents:
         raise InputError(f"{label} holds no objects; check the command that wrote it")
@@ -101,6 +111,8 @@ def _joined_json(text: str, label: str) -> list[tuple[str, Raw]]:
 
 
 def _yaml(text: bytes, label: str) -> list[tuple[str, Raw]]:
+    from gpuctl.files.yaml_values import yaml_documents  # slow to load; JSON does not need it
+
     documents = []
     for line, value in yaml_documents(text, label):
         # kubectl writes keys in order, so a List that lost its end has items and no kind.

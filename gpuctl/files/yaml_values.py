@@ -1,4 +1,8 @@
-"""YAML as kubectl reads it: JSON's types only, and bounded however the aliases nest."""
+"""YAML as kubectl reads it: JSON's types only, and bounded however the aliases nest.
+
+It builds values from PyYAML's events, because PyYAML's own loader has no limits, recurses, and
+makes dates and sexagesimal numbers of plain text.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import yaml
 
 from gpuctl.errors import InputError
+from gpuctl.text import printable
 
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
@@ -18,17 +23,31 @@ _NO_KEY = object()
 class _Open:
     """A mapping or sequence whose end has not been read yet."""
 
-    __slots__ = ("anchor", "key", "size", "value")
+    __slots__ = ("anchor", "key", "size", "value", "written")
 
     def __init__(self, value: Any, anchor: str | None) -> None:
         self.value, self.anchor, self.size = value, anchor, 1
         self.key: Any = _NO_KEY
+        self.written: set[str] = set()  # not the keys that `<<` merged in
 
 
-def yaml_documents(text: bytes, label: str) -> Iterator[tuple[int, Any]]:
+def yaml_value(text: bytes, label: str) -> Any:
+    """The one document of a file that a person writes; None if it is empty.
+
+    A key that is given twice is refused, since YAML would silently keep the last.
+    """
+    documents = list(yaml_documents(text, label, unique_keys=True))
+    if len(documents) > 1:
+        raise InputError(f"{label}, line {documents[1][0]}: a second document begins; keep one")
+    return documents[0][1] if documents else None
+
+
+def yaml_documents(
+    text: bytes, label: str, *, unique_keys: bool = False
+) -> Iterator[tuple[int, Any]]:
     """Each document that is not empty, with the line where it begins."""
     try:
-        yield from _documents(_Loader(text), label)
+        yield from _documents(_Loader(text), label, unique_keys)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -38,11 +57,11 @@ def yaml_documents(text: bytes, label: str) -> Iterator[tuple[int, Any]]:
         ) from error
     except yaml.YAMLError as error:
         raise InputError(
-            f"{label} is not text; give the output of `kubectl get -o json`"
+            f"{label} has control characters, so it is not YAML; save it again as UTF-8 text"
         ) from error
 
 
-def _documents(loader: Any, label: str) -> Iterator[tuple[int, Any]]:
+def _documents(loader: Any, label: str, unique_keys: bool) -> Iterator[tuple[int, Any]]:
     stack: list[_Open] = []
     anchors: dict[str, tuple[Any, int]] = {}
     aliased = first_line = 0
@@ -80,13 +99,14 @@ def _documents(loader: Any, label: str) -> Iterator[tuple[int, Any]]:
             anchors[anchor] = value, size
         if stack:
             stack[-1].size += size
-            if problem := _add(stack[-1], value):
+            if problem := _add(stack[-1], value, unique_keys):
                 raise refuse(problem)
         elif value is not None:
             yield (event.start_mark.line + 1 if kind is yaml.ScalarEvent else first_line), value
 
 
-def _add(parent: _Open, value: Any) -> str | None:
+def _add(parent: _Open, value: Any, unique_keys: bool) -> str | None:
+    """Put a finished value into its mapping or sequence, or say why it cannot go there."""
     if isinstance(parent.value, list):
         parent.value.append(value)
     elif parent.key is _NO_KEY:
@@ -94,6 +114,10 @@ def _add(parent: _Open, value: Any) -> str | None:
             return "a key is not a string; if this is a template, render it first"
         if value in ("kind", "items") and value in parent.value:
             return f"{value} appears twice; put a line with --- between objects"
+        if unique_keys and value in parent.written:
+            return f"{printable(value)} is given twice; keep one"
+        if unique_keys:
+            parent.written.add(value)
         parent.key = value
     else:
         merged = value if isinstance(value, list) else [value]
@@ -107,7 +131,7 @@ def _add(parent: _Open, value: Any) -> str | None:
 
 
 def _scalar(loader: Any, event: Any) -> Any:
-    """Times stay text, and so does any number that JSON cannot hold."""
+    """A scalar's value. Times stay text, and so does any number that JSON cannot hold."""
     text = event.value
     tag = event.tag or loader.resolve(yaml.ScalarNode, text, event.implicit)
     kind = tag.removeprefix(_PREFIX)
