@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from gpuctl.cli.options import settings_options
+from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.config.schema import GROUPS, json_schema
 from gpuctl.errors import InputError
 
@@ -19,12 +20,16 @@ def dump_config(output: str | None, schema: bool, **flags: Any) -> None:
     """Print the effective settings, as a file for --config."""
     import yaml
 
+    from gpuctl.config.checks import check_as_the_programs_would
     from gpuctl.config.load import effective
 
     if schema:
         text = json.dumps(json_schema(), indent=2) + "\n"
     else:
-        text = yaml.safe_dump(effective(flags), sort_keys=False)
+        load_policy_plugins()
+        values = effective(flags)
+        check_as_the_programs_would(values)
+        text = yaml.safe_dump(values, sort_keys=False)
     if output in (None, "-"):
         click.echo(text, nl=False)
         return

@@ -1,13 +1,22 @@
 """`gpuctl manifests`."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from gpuctl.errors import InputError
+from gpuctl.cli.options import F
+from gpuctl.cli.output import warn
+from gpuctl.cli.plugins import load_policy_plugins
+from gpuctl.cli.sources import on_cluster
+from gpuctl.errors import InputError, RunError
 from gpuctl.objects import names
 from gpuctl.text import quoted
+
+
+def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
+    return click.option(*flag, metavar=metavar, multiple=True, help=f"{help} May be repeated.")
 
 
 @click.command()
@@ -18,12 +27,24 @@ from gpuctl.text import quoted
 @click.option("--namespace", envvar="GPUCTL_NAMESPACE", default=names.NAMESPACE, show_default=True)
 @click.option(
     "--kubernetes-version",
-    default="1.34.3",
-    show_default=True,
-    help="The cluster's. It selects kube-scheduler's image.",
+    metavar="VERSION",
+    help="Print for this version, which selects kube-scheduler's image; else ask the cluster.",
 )
+@click.option(
+    "--oldest-kubelet",
+    metavar="VERSION",
+    default="",
+    help="Before 1.33 the agent needs nodes/proxy. Else as --kubernetes-version or the nodes say.",
+)
+@click.option("--kubeconfig", type=click.Path(), help="The cluster to ask; else as kubectl would.")
+@click.option("--context", help="Its kubeconfig context; else the current one.")
 @click.option("--scheduler-image", default="", help="kube-scheduler's image, if it is mirrored.")
-@click.option("--runtime-class", default="", help="For the agent, if NVIDIA's is not the default.")
+@_repeated("--pull-secret", "pull_secrets", metavar="SECRET", help="For pulling the images.")
+@click.option(
+    "--runtime-class",
+    default="",
+    help="For the agent and GPU pods, if NVIDIA's runtime is not the default.",
+)
 @click.option(
     "--supplied-tls",
     "tls_secret",
@@ -32,6 +53,40 @@ from gpuctl.text import quoted
     help="Serve the tls.crt, tls.key and ca.crt of this Secret.",
 )
 @click.option("--hide-gpus", is_flag=True, help="Hide the cards from containers that ask for none.")
+@click.option(
+    "--host-network", is_flag=True, help="For an API server that reaches nodes but not pods."
+)
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, 9),
+    default=2,
+    show_default=True,
+    help="Of the scheduler, and of the controller.",
+)
+@_repeated(
+    "--toleration",
+    "tolerations",
+    metavar="KEY[=VALUE][:EFFECT]",
+    help="A taint that the scheduler and the controller tolerate.",
+)
+@_repeated("--node-selector", metavar="KEY=VALUE", help="A label that their nodes must have.")
+@_repeated(
+    "--agent-node-selector",
+    metavar="KEY=VALUE",
+    help="A label that an agent's node must have, beside gpuctl.io/enabled=true.",
+)
+@_repeated(
+    "--resources",
+    metavar="PATH=AMOUNT",
+    help="Such as serve.limits.memory=2Gi; also for kube-scheduler, controller and agent.",
+)
+@click.option("--pod-monitor", is_flag=True, help="Add a PodMonitor for the Prometheus Operator.")
+@_repeated(
+    "--pod-monitor-label",
+    "pod_monitor_labels",
+    metavar="KEY=VALUE",
+    help="Add the PodMonitor, with this label for your Prometheus to select.",
+)
 @click.option("--emulate", metavar="PRESET", help="Run the agents on emulated cards.")
 @click.option(
     "--config", metavar="FILE", type=click.Path(), help="Settings for the installed programs."
@@ -42,31 +97,71 @@ from gpuctl.text import quoted
     show_default=True,
     help="Where serve listens, for --only scheduler-config.",
 )
-def manifests(
-    only: str | None, extender_url: str, config: str | None, emulate: str | None, **chosen: Any
-) -> None:
+def manifests(only: str | None, extender_url: str, **chosen: Any) -> None:
     """Print everything that a cluster needs, for `kubectl apply -f -`."""
-    from importlib.metadata import version
-
-    from gpuctl.config.load import effective
-    from gpuctl.hardware.presets import PRESETS
     from gpuctl.install.crds import crds
     from gpuctl.install.manifests import as_yaml
-    from gpuctl.install.manifests import manifests as everything
-    from gpuctl.install.options import Options
     from gpuctl.install.scheduler import scheduler_config
 
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", extender_url):
         raise InputError(f"--extender-url is {quoted(extender_url)}; write http://HOST:PORT")
-    if emulate and emulate not in PRESETS:
-        raise InputError(f"--emulate is {quoted(emulate)}; use one of {', '.join(PRESETS)}")
     if only:
         objects = crds() if only == "crds" else [scheduler_config(extender_url)]
     else:
-        # This shell's variables and kubeconfig mean nothing inside the cluster.
-        usual, given = effective({}, {}), effective({"config": config, "emulate": emulate}, {})
-        usual |= {key: given[key] for key in ("kubeconfig", "context", "namespace")}
-        chosen["settings"] = {key: value for key, value in given.items() if value != usual[key]}
-        chosen["image"] = chosen["image"] or f"gpuctl:{version('gpuctl')}"
-        objects = everything(Options(**chosen))
+        objects = _everything(**chosen)
     click.echo(as_yaml(objects), nl=False)
+
+
+def _everything(
+    config: str | None,
+    emulate: str | None,
+    kubernetes_version: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+    **chosen: Any,
+) -> list[dict[str, Any]]:
+    from dataclasses import replace
+    from importlib.metadata import version
+
+    from gpuctl.config.load import effective
+    from gpuctl.install import flags, settings, versions
+    from gpuctl.install.manifests import manifests as objects_of
+    from gpuctl.install.options import Options
+
+    load_policy_plugins()
+    # This shell's variables mean nothing inside the cluster.
+    given = effective({"config": config, "emulate": emulate}, {})
+    given["podRuntimeClass"] = given["podRuntimeClass"] or chosen["runtime_class"]
+    chosen |= {
+        "image": chosen["image"] or f"gpuctl:{version('gpuctl')}",
+        "tolerations": flags.tolerations(chosen["tolerations"]),
+        "node_selector": flags.labels("--node-selector", chosen["node_selector"]),
+        "agent_node_selector": flags.labels("--agent-node-selector", chosen["agent_node_selector"]),
+        "resources": flags.resources(chosen["resources"]),
+        "pod_monitor": chosen["pod_monitor"] or bool(chosen["pod_monitor_labels"]),
+        "pod_monitor_labels": flags.labels("--pod-monitor-label", chosen["pod_monitor_labels"]),
+    }
+    options = Options(**chosen, settings=settings.changed(given))
+    settings.check(options)
+    warnings = settings.overridden(options, given)
+    oldest = options.oldest_kubelet
+    if kubernetes_version is not None:
+        tag = versions.scheduler_version(kubernetes_version)
+    else:
+        access = {"config": config, "kubeconfig": kubeconfig, "context": context}
+        try:
+            found, oldest = on_cluster(
+                access, lambda client: versions.ask_cluster(client, oldest, warnings.append)
+            )
+        except (InputError, RunError) as error:
+            if kubeconfig or context:  # a cluster that was asked for by name must answer
+                raise
+            found = versions.ASSUMED_VERSION
+            warnings.append(
+                f"assuming Kubernetes {found}, and on an older cluster no pod would be scheduled; "
+                f"give --kubernetes-version. The cluster could not be asked: {error}"
+            )
+        tag = versions.scheduler_version(found, "the cluster's version")
+    objects = objects_of(replace(options, scheduler_version=tag, oldest_kubelet=oldest))
+    warn(warnings)
+    return objects

@@ -26,7 +26,7 @@ _LARGEST_FILE_BYTES = 2**20
 
 
 def load(group: type[S], flags: Flags, environ: Mapping[str, str] = os.environ) -> S:
-    return _build(group, _given(flags, environ))
+    return build(group, _given(flags, environ))
 
 
 def effective(flags: Flags, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def effective(flags: Flags, environ: Mapping[str, str] = os.environ) -> dict[str
     given = _given(flags, environ)
     values: dict[str, Any] = {"version": FORMAT_VERSION}
     for group in GROUPS:
-        values |= as_mapping(_build(group, given))
+        values |= as_mapping(build(group, given))
     return values
 
 
@@ -43,7 +43,8 @@ def as_mapping(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def _build(group: type[S], given: dict[str, Any]) -> S:
+def build(group: type[S], given: Mapping[str, Any]) -> S:
+    """One program's settings, from values by key. Those of other programs are ignored."""
     try:
         return msgspec.convert(given, group, strict=False)
     except msgspec.ValidationError as error:

@@ -1,1 +1,1 @@
-"""Putting gpuctl on a cluster, and taking cards and nodes into and out of its service."""
+"""The objects that put gpuctl on a cluster."""

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from gpuctl.install.options import Options, resource
-from gpuctl.install.workloads import USAGE_PORT, WEBHOOK_PORT
+from gpuctl.install.options import SERVICE_PORTS, Options, resource
 from gpuctl.objects import installation, names, variables
 from gpuctl.objects.meta import Json
 
@@ -16,15 +15,27 @@ def admission(options: Options) -> Iterator[Json]:
     yield from _record_policy(options)
     yield from _agent_policy(options)
     yield _webhooks(options)
-    service = {"namespace": options.namespace, "name": installation.SERVICE, "port": USAGE_PORT}
-    yield resource(
+    if "usage" in options.ports:
+        yield _api_service(options)
+
+
+def _service(options: Options, port: str) -> Json:
+    return {
+        "namespace": options.namespace,
+        "name": installation.SERVICE,
+        "port": SERVICE_PORTS[port],
+    }
+
+
+def _api_service(options: Options) -> Json:
+    return resource(
         "apiregistration.k8s.io/v1/APIService",
         installation.USAGE_API_SERVICE,
         "scheduler",
         spec={
             "group": installation.USAGE_GROUP,
             "version": installation.USAGE_VERSION,
-            "service": service,
+            "service": _service(options, "usage"),
             "groupPriorityMinimum": 100,
             "versionPriority": 100,
         },
@@ -54,7 +65,7 @@ def _asks_for(prefixes: tuple[str, ...]) -> str:
 
 
 def _webhooks(options: Options) -> Json:
-    """Only a pod that needs gpuctl is held up by its outage."""
+    """The webhooks. They match narrowly, so an outage holds up only pods that need gpuctl."""
 
     def outside(*namespaces: str) -> Json:
         return {
@@ -64,15 +75,15 @@ def _webhooks(options: Options) -> Json:
         }
 
     def hook(path: str, failure_policy: str, condition: str, *selectors: Json) -> Json:
-        service = {"namespace": options.namespace, "name": installation.SERVICE}
         return {
             "name": f"{path.strip('/')}.{names.GROUP}",
             "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
+            # Translating a pod takes its place in the namespace's quota.
+            "sideEffects": "NoneOnDryRun" if path == installation.TRANSLATE_PATH else "None",
             "failurePolicy": failure_policy,
             "reinvocationPolicy": "IfNeeded",
             "timeoutSeconds": 10 if failure_policy == "Fail" else 3,
-            "clientConfig": {"service": service | {"port": WEBHOOK_PORT, "path": path}},
+            "clientConfig": {"service": _service(options, "webhook") | {"path": path}},
             "rules": [_rule("CREATE", "pods")],
             "namespaceSelector": {"matchExpressions": [outside(options.namespace), *selectors]},
             "matchConditions": [{"name": "concerned", "expression": condition}],
@@ -108,8 +119,13 @@ def _policy(name: str, rules: list[Json], condition: str, **body: object) -> Ite
 
 
 def _record_policy(options: Options) -> Iterator[Json]:
-    """A record in a new pod is harmless, because it cannot name that pod's UID."""
-    guarded = _starts_with("k", (names.ALLOCATION, *variables.PINS.values()))
+    """Lets only `serve` change a pod's allocation record, and what the webhook wrote.
+
+    A record in a new pod is harmless, because it cannot name that pod's UID.
+    """
+    kept = (names.ALLOCATION, *variables.PINS.values(), installation.TRANSLATED_FROM)
+    guarded = _starts_with("k", kept)
+    label = f"dyn({{}}).metadata.?labels[?'{installation.TRANSLATED_LABEL}'].orValue('')"
     annotations = "dyn({}).metadata.?annotations.orValue({{}})"
     same = "k in variables.old && k in variables.new && variables.old[k] == variables.new[k]"
     yield from _policy(
@@ -131,15 +147,22 @@ def _record_policy(options: Options) -> Iterator[Json]:
                 "expression": " && ".join(
                     f"variables.{side}.all(k, !{guarded} || ({same}))" for side in ("new", "old")
                 ),
-                "message": f"only gpuctl may change {names.ALLOCATION} and the device annotations",
+                "message": f"only gpuctl may change {names.ALLOCATION}, the device annotations "
+                f"and {installation.TRANSLATED_FROM}",
                 "reason": "Forbidden",
-            }
+            },
+            {
+                "expression": f"{label.format('object')} == "
+                f"(oldObject == null ? '' : {label.format('oldObject')})",
+                "message": f"only gpuctl may change the label {installation.TRANSLATED_LABEL}",
+                "reason": "Forbidden",
+            },
         ],
     )
 
 
 def _agent_policy(options: Options) -> Iterator[Json]:
-    """RBAC cannot keep an agent to its own node, but its token names that node."""
+    """Keeps each agent to its own node, which RBAC cannot do, by the node that its token names."""
     own = "request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([])"
     yield from _policy(
         "gpuctl-agents",

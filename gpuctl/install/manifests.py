@@ -1,12 +1,14 @@
 """Everything that a cluster needs, in an order in which it can be applied."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import yaml
 
 from gpuctl.install.admission import admission
 from gpuctl.install.crds import crds
 from gpuctl.install.options import Options, resource
+from gpuctl.install.priority import priority
 from gpuctl.install.rbac import rbac
 from gpuctl.install.workloads import workloads
 from gpuctl.objects.meta import Json
@@ -17,7 +19,8 @@ def manifests(options: Options) -> list[Json]:
     namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = "privileged"
     # A namespace of Kubernetes' own must not be relabelled, or deleted by an uninstall.
     own = [] if options.namespace in ("default", "kube-system") else [namespace]
-    return [*own, *crds(), *rbac(options), *workloads(options), *admission(options)]
+    parts = (crds(), rbac(options), priority(options), workloads(options), admission(options))
+    return [*own, *chain(*parts)]
 
 
 class _WithoutAliases(yaml.SafeDumper):

@@ -3,52 +3,109 @@
 import re
 from dataclasses import dataclass, field
 
+from gpuctl.config.addresses import split_address
+from gpuctl.config.agent import AgentSettings
+from gpuctl.config.load import build
+from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import InputError
+from gpuctl.install.versions import ASSUMED_VERSION, FINE_GRAINED_MINOR, release_of
 from gpuctl.objects import names
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 from gpuctl.text import quoted
 
-OLDEST_MINOR = 31  # the first whose custom resources can be selected by field
+METRICS_PORT = 8879
+SERVICE_PORTS = {"webhook": 9443, "usage": 9444}
+"""These stay the same wherever the pods listen."""
+# On a control-plane node, the cluster's own scheduler has the usual port.
+SCHEDULER_PORT, SCHEDULER_HOST_PORT = 10259, 8877
+
+SUBDOMAIN = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+
+# The executable that is one file unpacks itself into /tmp.
+_SCRATCH = {"ephemeral-storage": "256Mi"}
+RESOURCES: dict[str, Json] = {
+    "serve": {"requests": {"cpu": "200m", "memory": "256Mi"} | _SCRATCH},
+    "kube-scheduler": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+    "controller": {"requests": {"cpu": "50m", "memory": "128Mi"} | _SCRATCH},
+    "agent": {"requests": {"cpu": "50m", "memory": "192Mi"} | _SCRATCH},
+}
+"""By container. There is no limit: the need grows with the cluster, and a kill is an outage."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
+    """One installation. The Helm chart has a value for each field."""
+
     image: str
     namespace: str = names.NAMESPACE
-    kubernetes_version: str = "1.34.3"
+    scheduler_version: str = f"v{ASSUMED_VERSION}"
+    oldest_kubelet: str = ""
+    """Empty if all are as new as the scheduler."""
     scheduler_image: str = ""
     runtime_class: str = ""
     tls_secret: str = ""
     """A Secret that the operator supplies. Without one, gpuctl keeps its own."""
     hide_gpus: bool = False
+    host_network: bool = False
+    replicas: int = 2
+    pull_secrets: tuple[str, ...] = ()
+    tolerations: tuple[Json, ...] = ()
+    node_selector: dict[str, str] = field(default_factory=dict)
+    """Like the tolerations, for the scheduler and the controller."""
+    agent_node_selector: dict[str, str] = field(default_factory=dict)
+    resources: dict[str, Json] = field(default_factory=lambda: RESOURCES)
+    pod_monitor: bool = False
+    pod_monitor_labels: dict[str, str] = field(default_factory=dict)
     settings: Json = field(default_factory=dict)
     """The settings that differ from their defaults."""
 
     def __post_init__(self) -> None:
-        if self.release[0] < OLDEST_MINOR:
-            raise InputError(
-                f"--kubernetes-version is {self.kubernetes_version}; "
-                f"gpuctl needs 1.{OLDEST_MINOR} or later"
-            )
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace):
             raise InputError(
                 f"--namespace is {quoted(self.namespace)}; use lower-case letters, digits and -"
             )
-        if not re.fullmatch(r"\S+", self.image):
-            raise InputError(f"--image is {quoted(self.image)}; write REPOSITORY:TAG")
+        images = {"--image": self.image, "--scheduler-image": self.scheduler_image or "usual"}
+        for flag, image in images.items():
+            if not re.fullmatch(r"\S+", image):
+                raise InputError(f"{flag} is {quoted(image)}; write REPOSITORY:TAG")
+        named = [("--runtime-class", self.runtime_class), ("--supplied-tls", self.tls_secret)]
+        named = [(flag, name) for flag, name in named if name]
+        for flag, name in named + [("--pull-secret", name) for name in self.pull_secrets]:
+            if not re.fullmatch(SUBDOMAIN, name):
+                raise InputError(
+                    f"{flag} is {quoted(name)}; a name has lower-case letters, digits, - and ."
+                )
 
     @property
-    def release(self) -> tuple[int, int]:
-        """Minor and patch. A cloud's suffix, as in ``v1.33.5-gke.1``, is dropped."""
-        found = re.fullmatch(
-            r"v?1\.([0-9]{1,3})(?:\.([0-9]{1,3}))?([-+].*)?", self.kubernetes_version
-        )
-        if found is None:
-            raise InputError(
-                f"--kubernetes-version is {quoted(self.kubernetes_version)}; write such as 1.34.3"
-            )
-        return int(found[1]), int(found[2] or 0)
+    def serve(self) -> ServeSettings:
+        return build(ServeSettings, self.settings)
+
+    @property
+    def agent(self) -> AgentSettings:
+        return build(AgentSettings, self.settings)
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """By name, the ports that `serve` opens to the network. Every program has `metrics`."""
+        serve = self.serve
+        addresses = {
+            "metrics": serve.metrics_listen or f":{METRICS_PORT}",
+            "webhook": serve.webhook_listen,
+            "usage": serve.usage_listen,
+        }
+        return {name: split_address(address)[1] for name, address in addresses.items() if address}
+
+    @property
+    def scheduler_port(self) -> int:
+        return SCHEDULER_HOST_PORT if self.host_network else SCHEDULER_PORT
+
+    @property
+    def has_old_kubelets(self) -> bool:
+        """Whether some kubelet lists its pods only to those who may use `nodes/proxy`."""
+        oldest = release_of(self.oldest_kubelet or self.scheduler_version, "--oldest-kubelet")
+        scheduler = release_of(self.scheduler_version, "--kubernetes-version")
+        return min(oldest.minor, scheduler.minor) < FINE_GRAINED_MINOR
 
     def user(self, component: str) -> str:
         return f"system:serviceaccount:{self.namespace}:gpuctl-{component}"
@@ -57,7 +114,7 @@ class Options:
 def resource(
     kind: str, name: str, component: str, namespace: str | None = None, **body: object
 ) -> Json:
-    """`kind` has the API version before it, as in ``apps/v1/Deployment``."""
+    """An object of gpuctl's. `kind` begins with the API version, as in ``apps/v1/Deployment``."""
     api_version, _, kind = kind.rpartition("/")
     metadata = {"name": name, **({"namespace": namespace} if namespace else {})}
     return {

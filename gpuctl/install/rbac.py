@@ -26,9 +26,9 @@ def rbac(options: Options) -> Iterator[Json]:
         everywhere=[
             events,
             _rule("", "nodes", "list watch"),
+            *_placement_rules(_READ),
             _rule("", "pods", f"{_READ} patch"),
             _rule("", "pods/binding pods/eviction", "create"),
-            _rule("policy", "poddisruptionbudgets", "list watch"),
             _rule(names.GROUP, "gpunodes", "list watch"),
             _rule(names.GROUP, "gpupods", "get"),
             _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
@@ -46,10 +46,11 @@ def rbac(options: Options) -> Iterator[Json]:
             ),
         ],
         at_home=[
-            _rule(_LEASES, "leases", "create"),  # RBAC cannot limit a creation by name
-            _rule(_LEASES, "leases", "get update", names.SCHEDULER_LEASE),
+            # The scheduler's, and one for each namespace whose quota the webhook upholds.
+            _rule(_LEASES, "leases", "create get update"),
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
+            _on_openshift("nonroot-v2"),
         ],
     )
     for role in ("system:kube-scheduler", "system:volume-scheduler"):
@@ -70,10 +71,10 @@ def rbac(options: Options) -> Iterator[Json]:
         at_home=[
             _rule(_LEASES, "leases", "list watch create delete"),
             _rule(_LEASES, "leases", "get update", names.CONTROLLER_LEASE),
+            _on_openshift("nonroot-v2"),
         ],
     )
-    # Before 1.33, the kubelet's list of pods has no permission of its own.
-    kubelet = "nodes/pods" if options.release[0] >= 33 else "nodes/proxy"
+    kubelet = "nodes/pods nodes/proxy" if options.has_old_kubelets else "nodes/pods"
     yield from _account(
         options,
         "agent",
@@ -88,14 +89,43 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(names.GROUP, "gpupods", f"{_READ} create delete"),
             _rule(names.GROUP, "gpunodes/status gpupods/status", "patch"),
         ],
-        at_home=[_rule(_LEASES, "leases", "create patch")],
+        at_home=[_rule(_LEASES, "leases", "create patch"), _on_openshift("privileged")],
     )
+    yield from _people()
+
+
+def _people() -> Iterator[Json]:
+    """Roles for those who only look: at the whole cluster, or at their own namespace."""
     viewer = [
-        _rule("", "nodes pods", "get list"),
+        _rule("", "nodes pods events", "get list"),
+        *_placement_rules("get list"),
+        _rule(_LEASES, "leases", "get", names.SCHEDULER_LEASE),
         _rule(names.GROUP, "gpunodes gpupods", _READ),
         _rule(installation.USAGE_GROUP, "gpus", _READ),
     ]
     yield resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-viewer", "viewer", rules=viewer)
+    rules = [_rule(names.GROUP, "gpupods", _READ)]
+    tenant = resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-tenant", "viewer", rules=rules)
+    for role in ("view", "edit", "admin"):
+        tenant["metadata"]["labels"][f"{_RBAC}/aggregate-to-{role}"] = "true"
+    yield tenant
+
+
+def _placement_rules(verbs: str) -> list[Json]:
+    """Reading what decides, beside nodes and pods, where a pod may run and whether it may go."""
+    core = "namespaces persistentvolumes persistentvolumeclaims resourcequotas limitranges"
+    storage = "storageclasses csinodes csidrivers csistoragecapacities volumeattachments"
+    return [
+        _rule("", core, verbs),
+        _rule("storage.k8s.io", storage, verbs),
+        _rule("node.k8s.io", "runtimeclasses", verbs),
+        _rule("policy", "poddisruptionbudgets", verbs),
+    ]
+
+
+def _on_openshift(constraint: str) -> Json:
+    """Lets OpenShift admit a pod with a fixed user, or a privileged one. Elsewhere it is inert."""
+    return _rule("security.openshift.io", "securitycontextconstraints", "use", constraint)
 
 
 def _account(

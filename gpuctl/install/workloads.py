@@ -1,100 +1,108 @@
-"""The pods that run gpuctl, and what they need around them."""
+"""The pods that run gpuctl, and what they need around them.
+
+The Helm chart has the same objects, written by hand in packaging/chart/templates.
+"""
 
 import hashlib
+import json
 from collections.abc import Iterator
 
 import yaml
 
-from gpuctl.config.agent import AgentSettings
-from gpuctl.config.serve import ServeSettings
-from gpuctl.install.options import Options, resource
+from gpuctl.config.schema import settings_of
+from gpuctl.install.agent_host import agent_host
+from gpuctl.install.options import SERVICE_PORTS, Options, resource
+from gpuctl.install.priority import AGENT_PRIORITY_CLASS, PRIORITY_CLASS
 from gpuctl.install.rbac import TLS_SECRET
 from gpuctl.install.scheduler import scheduler_config
 from gpuctl.objects import installation, names
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 
-WEBHOOK_PORT, USAGE_PORT, METRICS_PORT = 9443, 9444, 8879
-
-_PRIORITY_CLASS = "gpuctl-critical"
-_EXTENDER = ServeSettings().listen
+_SETTINGS_MOUNT = {"name": "settings", "mountPath": "/etc/gpuctl", "readOnly": True}
+_TLS_DIR = "/etc/gpuctl-tls"
 _UNPRIVILEGED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
     "runAsNonRoot": True,
     "runAsUser": 65532,
+    "seccompProfile": {"type": "RuntimeDefault"},
 }
 
 
 def workloads(options: Options) -> Iterator[Json]:
     namespace = options.namespace
-    yield resource(
-        "scheduling.k8s.io/v1/PriorityClass",
-        _PRIORITY_CLASS,
-        "priority",
-        value=1_000_000_000,
-        description="gpuctl's own pods. GPU pods cannot start without them.",
-    )
-    files = {
-        "gpuctl.yaml": yaml.safe_dump(options.settings),
-        "scheduler.yaml": yaml.safe_dump(
-            scheduler_config(f"http://{_EXTENDER}", lease_namespace=namespace)
-        ),
-    }
+    files = {name: yaml.safe_dump(content) for name, content in _files(options).items()}
     yield resource("v1/ConfigMap", "gpuctl", "settings", namespace, data=files)
-    digest = hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    controller = _gpuctl(options, "controller", [], "50m", "128Mi")
-    for component, containers in (("scheduler", _scheduler(options)), ("controller", [controller])):
-        selector = {"matchLabels": labels_of(component)}
-        apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
-        preferred = [{"weight": 100, "podAffinityTerm": apart}]
-        affinity = {
-            "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
-        }
-        template = _template(component, digest, containers, affinity=affinity)
-        if options.tls_secret and component == "scheduler":
-            secret = {"secretName": options.tls_secret}
-            template["spec"]["volumes"].append({"name": "tls", "secret": secret})
-        name, spec = (
-            f"gpuctl-{component}",
-            {"replicas": 2, "selector": selector, "template": template},
-        )
-        yield resource("apps/v1/Deployment", name, component, namespace, spec=spec)
-        budget = {
-            "maxUnavailable": 1,
-            "selector": selector,
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        }
-        yield resource("policy/v1/PodDisruptionBudget", name, component, namespace, spec=budget)
-    ports = [{"name": "webhook", "port": WEBHOOK_PORT}, {"name": "usage", "port": USAGE_PORT}]
-    service = {"selector": labels_of("scheduler"), "ports": ports}
-    yield resource("v1/Service", installation.SERVICE, "scheduler", namespace, spec=service)
-    yield _agent(options, digest)
-
-
-def _template(component: str, digest: str, containers: list[Json], **spec: object) -> Json:
-    # The executable unpacks itself into /tmp.
-    volumes = [
-        {"name": "settings", "configMap": {"name": "gpuctl"}},
-        {"name": "tmp", "emptyDir": {}},
+    yield _scheduler(options)
+    yield _deployment(options, "controller", [_gpuctl(options, "controller")])
+    ports = [
+        {"name": name, "port": port, "targetPort": options.ports[name]}
+        for name, port in SERVICE_PORTS.items()
+        if name in options.ports
     ]
-    # A change of settings restarts the pods.
-    annotations = {f"{names.PREFIX}settings-digest": digest}
+    service = {"selector": installation.SCHEDULER_LABELS, "ports": ports}
+    yield resource("v1/Service", installation.SERVICE, "scheduler", namespace, spec=service)
+    agents = {"selector": {"matchLabels": labels_of("agent")}, "template": agent_pod(options)}
+    yield resource("apps/v1/DaemonSet", "gpuctl-agent", "agent", namespace, spec=agents)
+    if options.pod_monitor:
+        yield _pod_monitor(options)
+
+
+def _files(options: Options) -> dict[str, Json]:
+    extender_url = f"http://{options.serve.listen}"
     return {
-        "metadata": {"labels": labels_of(component), "annotations": annotations},
+        "gpuctl.yaml": options.settings,
+        "scheduler.yaml": scheduler_config(extender_url, lease_namespace=options.namespace),
+    }
+
+
+def _pod(options: Options, component: str, containers: list[Json], **spec: object) -> Json:
+    """A pod template. Fields of `spec` that are empty are left out."""
+    # A change of settings restarts the pods. Helm's toRawJson gives the same bytes.
+    files = json.dumps(_files(options), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    digest = hashlib.sha256(files.encode()).hexdigest()[:16]
+    spec["imagePullSecrets"] = [{"name": name} for name in options.pull_secrets]
+    return {
+        "metadata": {
+            "labels": labels_of(component),
+            "annotations": {f"{names.PREFIX}settings-digest": digest},
+        },
         "spec": {
             "serviceAccountName": f"gpuctl-{component}",
-            "priorityClassName": _PRIORITY_CLASS,
             "enableServiceLinks": False,  # the Service would set variables that begin with GPUCTL_
             "containers": containers,
-            "volumes": volumes,
-            **spec,
+            "volumes": [
+                {"name": "settings", "configMap": {"name": "gpuctl"}},
+                {"name": "tmp", "emptyDir": {}},
+            ],
+            **{field: value for field, value in spec.items() if value},
         },
     }
 
 
-def _probes(port: int, ready_path: str, scheme: str = "HTTP") -> Json:
+def _deployment(options: Options, component: str, containers: list[Json]) -> Json:
+    selector = {"matchLabels": labels_of(component)}
+    apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+    preferred = [{"weight": 100, "podAffinityTerm": apart}]
+    template = _pod(
+        options,
+        component,
+        containers,
+        priorityClassName=PRIORITY_CLASS,
+        affinity={
+            "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+        },
+        nodeSelector=options.node_selector,
+        tolerations=list(options.tolerations),
+    )
+    spec = {"replicas": options.replicas, "selector": selector, "template": template}
+    name = f"gpuctl-{component}"
+    return resource("apps/v1/Deployment", name, component, options.namespace, spec=spec)
+
+
+def _probes(port: int, scheme: str = "HTTP") -> Json:
     def probe(path: str, period_s: int, failures: int) -> Json:
         return {
             "httpGet": {"path": path, "port": port, "scheme": scheme},
@@ -106,7 +114,8 @@ def _probes(port: int, ready_path: str, scheme: str = "HTTP") -> Json:
     return {
         "startupProbe": probe("/healthz", 2, 150),
         "livenessProbe": probe("/healthz", 10, 6),
-        "readinessProbe": probe(ready_path, 3, 3),
+        # A kube-scheduler that watches an API which the cluster lacks fails this one alone.
+        "readinessProbe": probe("/readyz", 3, 3),
     }
 
 
@@ -114,89 +123,105 @@ def _from_field(variable: str, path: str) -> Json:
     return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def _gpuctl(options: Options, command: str, flags: list[str], cpu: str, memory: str) -> Json:
-    """There is no memory limit: the need grows with the cluster, and a kill would be an outage."""
-    common = [
-        "--config=/etc/gpuctl/gpuctl.yaml",
-        f"--namespace={options.namespace}",
-        f"--metrics-listen=:{METRICS_PORT}",
+def _common_flags(options: Options) -> dict[str, str]:
+    return {"namespace": options.namespace, "metricsListen": f":{options.ports['metrics']}"}
+
+
+def serve_flags(options: Options) -> dict[str, str]:
+    """By key, the settings that the manifests pass to `serve` as flags."""
+    ports = options.ports
+    supplied = {"tlsCertFile": "tls.crt", "tlsKeyFile": "tls.key", "tlsCaFile": "ca.crt"}
+    supplied = {key: f"{_TLS_DIR}/{name}" for key, name in supplied.items()}
+    return {
+        **_common_flags(options),
+        "listen": options.serve.listen,
+        "webhookListen": f":{ports['webhook']}",
+        "usageListen": f":{ports['usage']}" if "usage" in ports else "",
+        # kube-scheduler writes its host name in the Lease.
+        "replicaName": installation.OWN_HOST_NAME if options.host_network else "$(POD_NAME)",
+        **(supplied if options.tls_secret else {"tlsSecret": TLS_SECRET}),
+    }
+
+
+def _gpuctl(options: Options, command: str, **passed: str) -> Json:
+    """The container for one of gpuctl's programs. `passed` are settings, by key."""
+    flags = {setting.key: setting.flag for setting in settings_of()}
+    arguments = [
+        f"{flags[key]}={value}" for key, value in (_common_flags(options) | passed).items()
     ]
     return {
         "name": command,
         "image": options.image,
-        "args": [command, *common, *flags],
-        "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
-        "resources": {"requests": {"cpu": cpu, "memory": memory}},
+        "args": [command, "--config=/etc/gpuctl/gpuctl.yaml", *arguments],
+        "ports": [{"name": "metrics", "containerPort": options.ports["metrics"]}],
+        "resources": options.resources[command],
         "securityContext": _UNPRIVILEGED,
-        "volumeMounts": [
-            {"name": "settings", "mountPath": "/etc/gpuctl", "readOnly": True},
-            {"name": "tmp", "mountPath": "/tmp"},
-        ],
-        **_probes(METRICS_PORT, "/readyz"),
+        "volumeMounts": [_SETTINGS_MOUNT, {"name": "tmp", "mountPath": "/tmp"}],
+        **_probes(options.ports["metrics"]),
     }
 
 
-def _scheduler(options: Options) -> list[Json]:
-    flags = [
-        f"--listen={_EXTENDER}",
-        f"--webhook-listen=:{WEBHOOK_PORT}",
-        f"--usage-listen=:{USAGE_PORT}",
-        "--replica-name=$(POD_NAME)",
-    ]
-    if options.tls_secret:
-        files = {"cert": "tls.crt", "key": "tls.key", "ca": "ca.crt"}
-        flags += [f"--tls-{flag}-file=/etc/gpuctl-tls/{name}" for flag, name in files.items()]
-    else:
-        flags.append(f"--tls-secret={TLS_SECRET}")
-    serve = _gpuctl(options, "serve", flags, "200m", "256Mi")
+def _scheduler(options: Options) -> Json:
+    serve = _gpuctl(options, "serve", **serve_flags(options))
     serve["env"] = [_from_field("POD_NAME", "metadata.name")]
-    if options.tls_secret:
-        serve["volumeMounts"].append({"name": "tls", "mountPath": "/etc/gpuctl-tls"})
-    image = "registry.k8s.io/kube-scheduler:v1.{}.{}".format(*options.release)
+    serve["ports"] = [{"name": name, "containerPort": port} for name, port in options.ports.items()]
+    usual_image = f"registry.k8s.io/kube-scheduler:{options.scheduler_version}"
     scheduler = {
-        "name": "kube-scheduler",
-        "image": options.scheduler_image or image,
-        "command": ["kube-scheduler", "--config=/etc/gpuctl/scheduler.yaml"],
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "name": installation.SCHEDULER_CONTAINER,
+        "image": options.scheduler_image or usual_image,
+        "command": [
+            "kube-scheduler",
+            "--config=/etc/gpuctl/scheduler.yaml",
+            f"--secure-port={options.scheduler_port}",
+        ],
+        "resources": options.resources[installation.SCHEDULER_CONTAINER],
         "securityContext": _UNPRIVILEGED,
-        "volumeMounts": serve["volumeMounts"][:1],
-        **_probes(10259, "/healthz", "HTTPS"),
+        "volumeMounts": [_SETTINGS_MOUNT],
+        **_probes(options.scheduler_port, "HTTPS"),
     }
-    return [serve, scheduler]
+    deployment = _deployment(options, "scheduler", [serve, scheduler])
+    pod = deployment["spec"]["template"]["spec"]
+    if options.tls_secret:
+        serve["volumeMounts"].append({"name": "tls", "mountPath": _TLS_DIR})
+        pod["volumes"].append({"name": "tls", "secret": {"secretName": options.tls_secret}})
+    if options.host_network:
+        pod["hostNetwork"] = True
+        # A node has room for one replica's ports, and there may be no spare node.
+        one_at_a_time = {"maxSurge": 0, "maxUnavailable": 1}
+        deployment["spec"]["strategy"] = {"type": "RollingUpdate", "rollingUpdate": one_at_a_time}
+    return deployment
 
 
-def _agent(options: Options, digest: str) -> Json:
-    agent = _gpuctl(options, "agent", ["--node-name=$(NODE_NAME)"], "50m", "192Mi")
+def agent_pod(options: Options) -> Json:
+    """The template of the agent's pod."""
+    agent = _gpuctl(options, "agent", nodeName="$(NODE_NAME)")
     agent["securityContext"] = {"privileged": True, "runAsUser": 0}
-    agent["env"] = [
-        _from_field("NODE_NAME", "spec.nodeName"),
-        {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"},
-        {"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "utility"},
-        {"name": "NVIDIA_MIG_CONFIG_DEVICES", "value": "all"},
-        {"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"},
-    ]
-    template = _template(
+    template = _pod(
+        options,
         "agent",
-        digest,
         [agent],
+        priorityClassName=AGENT_PRIORITY_CLASS,
         hostPID=True,  # the driver names processes by their PIDs on the host
-        nodeSelector={installation.ENABLED_LABEL: "true"},
+        nodeSelector=options.agent_node_selector | {installation.ENABLED_LABEL: "true"},
         tolerations=[{"operator": "Exists"}],
-        **({"runtimeClassName": options.runtime_class} if options.runtime_class else {}),
+        runtimeClassName=options.runtime_class,
     )
-    usual, given = AgentSettings(), options.settings
-    kubelet_dir = given.get("kubeletDir", usual.kubelet_dir)
-    folders = {
-        "device-plugins": f"{kubelet_dir}/device-plugins",
-        "pod-resources": f"{kubelet_dir}/pod-resources",
-        "state": given.get("stateDir", usual.state_dir),
-        "cgroups": given.get("cgroupRoot", usual.cgroup_root),
+    host = agent_host(options.agent)
+    agent["env"] = [_from_field("NODE_NAME", "spec.nodeName"), *host.env]
+    agent["volumeMounts"] += host.mounts
+    template["spec"]["volumes"] += host.volumes
+    template["metadata"]["annotations"] |= host.annotations
+    return template
+
+
+def _pod_monitor(options: Options) -> Json:
+    """Tells the Prometheus Operator to scrape every pod."""
+    spec = {
+        "selector": {"matchLabels": {"app.kubernetes.io/name": "gpuctl"}},
+        # The agent's `namespace`, `pod` and `container` labels name a tenant, not the agent.
+        "podMetricsEndpoints": [{"port": "metrics", "honorLabels": True}],
     }
-    if given.get("delivery") == "cdi":
-        folders |= {f"cdi-{n}": path for n, path in enumerate(given.get("cdiDirs", usual.cdi_dirs))}
-    for name, path in folders.items():
-        agent["volumeMounts"].append({"name": name, "mountPath": path})
-        host_path = {"path": path, "type": "DirectoryOrCreate"}
-        template["spec"]["volumes"].append({"name": name, "hostPath": host_path})
-    spec = {"selector": {"matchLabels": labels_of("agent")}, "template": template}
-    return resource("apps/v1/DaemonSet", "gpuctl-agent", "agent", options.namespace, spec=spec)
+    kind = "monitoring.coreos.com/v1/PodMonitor"
+    monitor = resource(kind, "gpuctl", "metrics", options.namespace, spec=spec)
+    monitor["metadata"]["labels"] |= options.pod_monitor_labels
+    return monitor

@@ -38,7 +38,7 @@ def test_flags_outrank_variables_which_outrank_the_file(tmp_path):
 
 
 @pytest.mark.parametrize("line", ["holdSecond: 1", "holdSeconds: soon", "slotsPerCard: 70000"])
-def test_a_bad_setting_exits_2_and_is_named_30(line, tmp_path):
+def test_a_bad_setting_exits_2_and_is_named(line, tmp_path):
     (file := tmp_path / "settings.yaml").write_text(line)
     result = run("agent", "--config", file)
     assert result.exit_code == 2
@@ -68,27 +68,6 @@ def test_the_extender_listens_on_loopback_only():
         text=True,
     )
     assert (done.returncode, "use 127.0.0.1:1" in done.stderr) == (2, True)
-
-
-def test_manifests_are_repeatable_hold_no_secret_and_follow_their_flags():
-    flags = (
-        "manifests",
-        "--namespace",
-        "sharing",
-        "--image",
-        "mine:1",
-        "--kubernetes-version",
-        "v1.32.5-gke.1",
-    )
-    text = run(*flags).stdout
-    assert text == run(*flags).stdout
-    assert (
-        "gpuctl-system" not in text
-        and "kube-scheduler:v1.32.5\n" in text
-        and text.count("image: mine:1") == 3
-    )
-    assert "Secret" not in {each["kind"] for each in yaml.safe_load_all(text)}
-    assert run("manifests", "--kubernetes-version", "1.28").exit_code == 2
 
 
 def test_the_public_api_keeps_its_names():

@@ -43,8 +43,8 @@ class ApiFailure(AssertionError):
 
 
 class Cluster:
-    def __init__(self, kubelets=0):
-        self.kubelets = kubelets
+    def __init__(self, kubelets=0, version=tools.KUBERNETES_VERSION):
+        self.kubelets, self.version = kubelets, version
         self.processes = []
         self._exit = contextlib.ExitStack()
 
@@ -52,7 +52,7 @@ class Cluster:
         # Not under pytest's folder: a Unix socket's path is limited to 107 bytes.
         self.state = Path(tempfile.mkdtemp(prefix="gpuctl-"))
         self.kubeconfig = self.state / "admin.kubeconfig"
-        self.tools = tools.fetch()
+        self.tools = tools.fetch(self.version)
         ambient = ("GPUCTL_", "KUBERNETES_")
         self.env = {
             name: value
@@ -62,6 +62,7 @@ class Cluster:
             "TESTBED_TOOLS": str(self.tools),
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.state / "kubectl-cache"),
+            "HELM_CACHE_HOME": str(self.state / "helm-cache"),
             "PATH": f"{self.tools}/bin:{os.environ['PATH']}",
         }
         if not self.kubelets:
@@ -102,6 +103,9 @@ class Cluster:
 
     def kubectl(self, *arguments, text=None, check=True):
         return self._run([self.tools / "bin/kubectl", *arguments], text, check)
+
+    def helm(self, *arguments, text=None, check=True):
+        return self._run([tools.helm(), *arguments], text, check)
 
     def gpuctl(self, *arguments, text=None, check=True):
         return self._run([*GPUCTL, *arguments], text, check)

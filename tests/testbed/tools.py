@@ -1,6 +1,7 @@
 """Fetching the cluster's programs. As a script, it prints the folder that holds them."""
 
 import asyncio
+import contextlib
 import fcntl
 import functools
 import os
@@ -9,7 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-KUBERNETES_VERSION = "1.34.3"
+USUAL_VERSION, OLDEST_VERSION = "1.34.3", "1.31.4"
+KUBERNETES_VERSION = os.environ.get("TESTBED_KUBERNETES_VERSION") or USUAL_VERSION
+HELM_VERSION = "4.2.0"
 CLUSTER_SH = Path(__file__).with_name("cluster.sh")
 
 
@@ -40,34 +43,63 @@ def why_no_kubelets():
 
 
 @functools.cache
-def fetch():
-    """`TESTBED_TOOLS`, or a folder in the user's cache; filled on first use."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("TESTBED_TOOLS") or cache / f"gpuctl/k8s-{KUBERNETES_VERSION}")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".fetching").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        programs = ("etcd", "kube-apiserver", "kubelet", "kubectl")
-        if not all((folder / "bin" / name).exists() for name in programs):
-            # In a process of its own, so that its native threads end with the download.
-            subprocess.run([sys.executable, __file__, str(folder)], check=True)
-        if not why_no_kubelets():
-            subprocess.run(["bash", CLUSTER_SH, "install-runtime", folder], check=True)
+def fetch(version=KUBERNETES_VERSION):
+    """The folder with that release of Kubernetes and the nodes' runtime, filled on first use."""
+    folder = _cache(f"k8s-{version}")
+    if version == KUBERNETES_VERSION:
+        folder = Path(os.environ.get("TESTBED_TOOLS") or folder)
+    parts = [f"kubernetes-{part} =={version}" for part in ("server", "node", "client")]
+    with _locked(folder):
+        _provide(folder, ("etcd", "kube-apiserver", "kubelet", "kubectl"), [*parts, "etcd"])
+        if why_no_kubelets():
+            return folder
+        if version != KUBERNETES_VERSION and not (folder / "images.tar").exists():
+            # The runtime is the same for every release, and slow to download.
+            shutil.rmtree(folder / "debian", ignore_errors=True)
+            shutil.copytree(fetch() / "debian", folder / "debian", symlinks=True)
+            shutil.copy(fetch() / "images.tar", folder)
+        subprocess.run(["bash", CLUSTER_SH, "install-runtime", folder], check=True)
     return folder
 
 
-async def _install_from_conda_forge(folder):
+@functools.cache
+def helm():
+    """The path of Helm, fetched on first use."""
+    folder = _cache(f"helm-{HELM_VERSION}")
+    with _locked(folder):
+        _provide(folder, ("helm",), [f"kubernetes-helm =={HELM_VERSION}"])
+    return folder / "bin/helm"
+
+
+def _cache(name):
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuctl", name)
+
+
+@contextlib.contextmanager
+def _locked(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".fetching").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _provide(folder, programs, packages):
+    if not all((folder / "bin" / name).exists() for name in programs):
+        # In a process of its own, so that its native threads end with the download.
+        subprocess.run([sys.executable, __file__, str(folder), *packages], check=True)
+
+
+async def _install_from_conda_forge(folder, *packages):
     import rattler
 
-    parts = [f"kubernetes-{part} =={KUBERNETES_VERSION}" for part in ("server", "node", "client")]
     records = await rattler.solve(
-        ["conda-forge"], [*parts, "etcd"], virtual_packages=rattler.VirtualPackage.detect()
+        ["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, folder, show_progress=False)
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        asyncio.run(_install_from_conda_forge(sys.argv[1]))
+        asyncio.run(_install_from_conda_forge(*sys.argv[1:]))
         os._exit(0)  # rattler's threads can crash the interpreter's own shutdown
     print(fetch())

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: gpuctl
+description: Share NVIDIA GPUs on Kubernetes
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [gpu, nvidia, scheduler]
