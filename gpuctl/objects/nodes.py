@@ -1,5 +1,7 @@
 """A Node, with its GpuNode if it has one, as a core `Node`."""
 
+import contextlib
+
 from msgspec import field, structs
 
 from gpuctl.core.model.inventory import DEFAULT_SLOTS, UNLIMITED, Node, Taint
@@ -10,28 +12,37 @@ from gpuctl.objects.meta import Condition, Loose, Object, Wire
 from gpuctl.objects.quantity import Quantity
 from gpuctl.objects.requests import host_amounts
 
+HOSTNAME = "kubernetes.io/hostname"
+"""Every kubelet sets this label, so a hand-written Node that lacks it is given it."""
+
 
 class NodeSpec(Wire):
+    """`spec`."""
+
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
 class NodeStatus(Wire):
+    """`status`."""
+
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     conditions: tuple[Condition, ...] = ()
 
 
 class NodeObject(Object):
+    """The parts of a Node that gpuctl reads."""
+
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
 
 
 def read_host(node: NodeObject) -> Node:
     """The machine without its cards. What a hand-written Node leaves out never refuses a pod."""
-    status = node.status
+    status, labels = node.status, node.metadata.labels
     try:
-        amounts = host_amounts(status.capacity | status.allocatable)
+        amounts = _amounts(status.capacity | status.allocatable)
     except InputError as error:
         raise InputError(f"Node {node.metadata.name}: {error}") from error
     stated = bool(amounts)
@@ -42,11 +53,21 @@ def read_host(node: NodeObject) -> Node:
         memory_bytes=amounts.pop("memory", UNLIMITED),
         max_pods=amounts.pop("pods", UNLIMITED),
         other_resources=amounts if stated else None,
-        labels=node.metadata.labels,
+        labels=labels if node.metadata.uid else {HOSTNAME: node.metadata.name} | labels,
         taints=node.spec.taints,
         cordoned=node.spec.unschedulable,
         ready=all(c.status == "True" for c in status.conditions if c.type == "Ready"),
     )
+
+
+def _amounts(written: dict[str, Quantity]) -> dict[str, int]:
+    """Some nodes report 2**63 - 1 of a resource that they do not limit."""
+    endless = {}
+    for name, value in written.items():
+        with contextlib.suppress(InputError):  # `host_amounts` says what is wrong
+            if quantity.unbounded(value) > quantity.LARGEST:
+                endless[name] = UNLIMITED
+    return host_amounts({k: v for k, v in written.items() if k not in endless}) | endless
 
 
 def read_node(node: NodeObject, gpunode: Loose | None) -> Node:

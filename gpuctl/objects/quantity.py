@@ -21,8 +21,8 @@ _SUFFIXES: dict[str, Fraction] = {
 
 
 @functools.lru_cache(maxsize=8192)
-def exact(value: Quantity) -> Fraction:
-    """The value of a Quantity that is an amount of something, and so not negative."""
+def unbounded(value: Quantity) -> Fraction:
+    """The value of a Quantity that is not negative. Network volumes really do claim 8Ei."""
     match = _FORM.fullmatch(str(value))
     if match is None:
         raise InputError(f"{quoted(value)} is not a quantity; write a number such as 2 or 8Gi")
@@ -38,6 +38,13 @@ def exact(value: Quantity) -> Fraction:
     amount = Fraction(digits) * scale
     if amount < 0:
         raise InputError(f"{quoted(value)} is negative; write an amount of 0 or more")
+    return amount
+
+
+@functools.lru_cache(maxsize=8192)
+def exact(value: Quantity) -> Fraction:
+    """The value of a Quantity that is an amount of a node's resources."""
+    amount = unbounded(value)
     if amount > LARGEST:
         raise InputError(f"{quoted(value)} is too large to be meant; check its unit")
     return amount

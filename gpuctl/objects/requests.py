@@ -3,7 +3,7 @@
 import functools
 
 from gpuctl.core.model.booking import peak
-from gpuctl.core.model.constraints import NODE_NAME_FIELD, Constraints, Requirement
+from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.request import HostNeeds, Request, Role, Shape
 from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
@@ -36,11 +36,19 @@ def read_request(pod: Pod, *, default_count: bool = False, offline: bool = True)
 
 
 def read_host_needs(pod: Pod) -> HostNeeds:
-    """The effective request for everything that is not booked card by card."""
-    spec = pod.spec
+    """The effective request for everything that is not booked card by card.
+
+    https://github.com/kubernetes/component-helpers/blob/v0.34.1/resource/helpers.go
+    """
+    spec, status = pod.spec, pod.status
+    containers = [(role, _requested(each.resources)) for role, each in pod.containers()]
+    for each in status.container_statuses + status.init_container_statuses:
+        if each.resources is not None:
+            containers = _during_resize(pod, containers)
+            break
     return _host_needs(
-        tuple((role, _requested(container.resources)) for role, container in pod.containers()),
-        tuple(spec.resources.requests.items()) if spec.resources else (),
+        tuple(containers),
+        tuple(pod_level_requests(pod).items()) if spec.resources else (),
         tuple(spec.overhead.items()) if spec.overhead else (),
     )
 
@@ -50,11 +58,62 @@ def _requested(resources: Resources) -> _Amounts:
     return tuple((resources.limits | resources.requests).items())
 
 
+def _during_resize(pod: Pod, written: list[tuple[Role, _Amounts]]) -> list[tuple[Role, _Amounts]]:
+    """A container holds the most of what it asks for, was allotted and has now.
+
+    What it asks for does not count if the node can never give it. Where the three differ, a
+    resource is listed several times.
+    """
+    status, infeasible = pod.status, False
+    for condition in status.conditions:
+        if condition.type == "PodResizePending":
+            infeasible = condition.reason == "Infeasible"
+    by_name = {
+        each.name: each for each in status.container_statuses + status.init_container_statuses
+    }
+    held = []
+    for (role, container), (_, amounts) in zip(pod.containers(), written, strict=True):
+        now = by_name.get(container.name)
+        if now is not None and now.resources is not None and role is not Role.INIT:
+            allotted = now.allocated_resources or now.resources.requests
+            if infeasible or not container.resources.requests == now.resources.requests == allotted:
+                actual = (*now.resources.requests.items(), *allotted.items())
+                amounts = actual if infeasible else amounts + actual
+        held.append((role, amounts))
+    return held
+
+
+def pod_level_requests(pod: Pod) -> dict[str, Quantity]:
+    """The requests of the pod as a whole, which replace the sums over its containers.
+
+    The API server fills a missing one from the pod's limit, unless a container asks for that
+    resource (`defaultPodRequests` in
+    https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/apis/core/v1/defaults.go).
+    """
+    if pod.spec.resources is None:
+        return {}
+    asked = {name for _, each in pod.containers() for name, _ in _requested(each.resources)}
+    limits = {
+        name: value
+        for name, value in pod.spec.resources.limits.items()
+        if name not in asked or name.startswith("hugepages-")
+    }
+    return limits | pod.spec.resources.requests
+
+
+def _largest(amounts: _Amounts) -> dict[str, int]:
+    largest: dict[str, int] = {}
+    for written, value in amounts:
+        for name, amount in host_amounts({written: value}).items():
+            largest[name] = max(amount, largest.get(name, 0))
+    return largest
+
+
 @functools.lru_cache(maxsize=8192)
 def _host_needs(
     containers: tuple[tuple[Role, _Amounts], ...], pod_level: _Amounts, overhead: _Amounts
 ) -> HostNeeds:
-    parsed = [(role, host_amounts(dict(amounts))) for role, amounts in containers]
+    parsed = [(role, _largest(amounts)) for role, amounts in containers]
     totals = {
         name: peak([(role, amounts.get(name, 0)) for role, amounts in parsed])
         for name in {name for _, amounts in parsed for name in amounts}
@@ -82,20 +141,14 @@ def host_amounts(resources: dict[str, Quantity]) -> dict[str, int]:
 
 
 def read_constraints(pod: Pod) -> Constraints:
+    """The rules that depend on a node alone, and the scheduling gates."""
     spec = pod.spec
     required = spec.affinity.node_affinity.required if spec.affinity else None
     if not (spec.node_selector or required or spec.tolerations or spec.scheduling_gates):
         return _NO_CONSTRAINTS
-    terms = None
-    if required is not None:
-        terms = tuple(
-            term.match_expressions
-            + tuple(Requirement(NODE_NAME_FIELD, f.operator, f.values) for f in term.match_fields)
-            for term in required.node_selector_terms
-        )
     return Constraints(
         selector=tuple(sorted((spec.node_selector or {}).items())),
-        affinity=terms,
+        affinity=None if required is None else required.terms(),
         tolerations=spec.tolerations,
         gates=tuple(gate.name for gate in spec.scheduling_gates),
     )

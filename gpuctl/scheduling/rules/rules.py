@@ -1,0 +1,217 @@
+"""`Rules`: the state that the rules need, and the one way to ask them."""
+
+from collections.abc import Hashable
+from functools import partial
+
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.constraints import NODE_NAME_FIELD
+from gpuctl.objects.meta import Json
+from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.rules.admission import Admission
+from gpuctl.scheduling.rules.affinity import Repellers, judge_affinity, judge_anti_affinity
+from gpuctl.scheduling.rules.attach_limits import AttachLimits
+from gpuctl.scheduling.rules.catalog import Catalog
+from gpuctl.scheduling.rules.claims import Claims
+from gpuctl.scheduling.rules.creations import Creations
+from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, read_facts
+from gpuctl.scheduling.rules.nodes import Nodes
+from gpuctl.scheduling.rules.peers import Peers, Query
+from gpuctl.scheduling.rules.spread import judge_spread
+from gpuctl.scheduling.rules.storage import Storage
+from gpuctl.scheduling.rules.tallies import Holders, Tally
+from gpuctl.scheduling.rules.verdict import UNTOUCHED, Findings, Verdict
+
+
+class Rules:
+    """Follows a ledger, and says which of its nodes Kubernetes would close to a pod.
+
+    From a dump, give it the nodes (through the ledger) and the objects before any pod, since
+    admission is judged when a pod is set. The other rules take their inputs in any order.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._pods: dict[str, Facts] = {}
+        self._catalog, self._nodes = Catalog(), Nodes(ledger)
+        storage = Storage(self._nodes, self._catalog)
+        self._admission = Admission(ledger, self._catalog)
+        self._creations = Creations(storage, self._admission)
+        self._repellers = Repellers(self._nodes, self._catalog)
+        self._exclusives: Holders[Hashable] = Holders(self._nodes)
+        self._claims = Claims(storage)
+        self._attach_limits = AttachLimits(storage, self._pods)
+        self._peers: Peers | None = None
+        ledger.observers.append(self)
+
+    def fork(self, ledger: Ledger) -> "Rules":
+        """An independent copy that follows a fork of the ledger."""
+        copy = Rules(ledger)
+        copy._catalog.copy_from(self._catalog)
+        copy._creations.copy_from(self._creations)
+        copy._pods.update(self._pods)
+        for booking in ledger.bookings():
+            copy.booked(booking)
+        return copy
+
+    # Objects. `kind` is the name of one of `KINDS`.
+
+    @property
+    def version(self) -> int:
+        """Changes when an object does, in a part that the rules read."""
+        return self._catalog.version
+
+    def set_object(self, kind: str, raw: Json) -> None:
+        """Add or replace an object. Raises `InputError`, with its name, if it is unreadable."""
+        if self._catalog.set(kind, raw):
+            self._object_changed(kind)
+
+    def remove_object(self, kind: str, namespace: str, name: str) -> None:
+        self._catalog.remove(kind, namespace, name)
+        self._object_changed(kind)
+
+    def mark_complete(self, kind: str) -> None:
+        """The cluster has no others of the kind, so an absent one is missing and not unknown."""
+        self._catalog.mark_complete(kind)
+        self._object_changed(kind)
+
+    def _object_changed(self, kind: str) -> None:
+        self._creations.forget_accounts()
+        if kind == "Namespace" and self._peers:
+            self._peers.forget_queries()
+
+    # Pods.
+
+    def admit(self, pod: Pod) -> Pod:
+        """The pod as the API server would store it. One that has a UID is returned as it is."""
+        return pod if pod.metadata.uid else self._admission.admit(pod)
+
+    def set_pod(self, pod: Pod) -> None:
+        """Remember an admitted pod that is not terminal, or a change to it."""
+        uid, facts = pod.uid, read_facts(pod)
+        earlier, booking = self._pods.get(uid), self._ledger.booking(uid)
+        if earlier and earlier.bound:
+            facts.bound = True
+        if not pod.metadata.uid or self._catalog.quotas.by_namespace:
+            self._creations.set_pod(pod, facts)
+        if facts == earlier:
+            return
+        if booking and earlier:
+            self._change(uid, earlier, booking.node, -1)
+        self._pods[uid] = facts
+        if booking:
+            self._change(uid, facts, booking.node, 1)
+
+    def remove_pod(self, uid: str) -> None:
+        """Forget a pod. If it existed, it no longer counts towards any quota."""
+        if facts := self._pods.get(uid):
+            if booking := self._ledger.booking(uid):
+                self._change(uid, facts, booking.node, -1)
+            self._creations.remove_pod(uid, facts.namespace)
+            del self._pods[uid]
+
+    # The ledger's observer.
+
+    def booked(self, booking: Booking, /) -> None:
+        facts = self._pods.get(booking.uid)
+        if facts and (facts.peers or facts.mounts or self._peers):
+            self._change(booking.uid, facts, booking.node, 1)
+
+    def released(self, booking: Booking, /) -> None:
+        facts = self._pods.get(booking.uid)
+        if facts and (facts.peers or facts.mounts or self._peers):
+            self._change(booking.uid, facts, booking.node, -1)
+
+    def node_changed(self, name: str, /) -> None:
+        self._admission.forget_nodes()
+
+    def _change(self, uid: str, pod: Facts, node: str, step: int) -> None:
+        if self._peers:
+            self._peers.change(uid, pod, node, step)
+        for term in pod.peers.anti_affinity if pod.peers else ():
+            self._repellers.change(term, uid, node, step)
+        if mounts := pod.mounts:
+            for exclusive in mounts.exclusives:
+                for key in exclusive.holds:
+                    self._exclusives.change(key, uid, node, step)
+            if mounts.claims or mounts.disks:
+                self._claims.change(uid, pod, mounts, node, step)
+                self._attach_limits.touch(node)
+
+    # Answers.
+
+    def judge(self, uid: str) -> Verdict:
+        """What the rules say of a pod that is not in the ledger. Nothing, of one never set."""
+        pod = self._pods.get(uid)
+        if pod is None:
+            return UNTOUCHED
+        repelling, creation = self._repellers.of(pod), self._creations.of(uid, pod.namespace)
+        if not (repelling or creation or pod.peers or pod.mounts):
+            return UNTOUCHED
+        if creation and creation.refusal:
+            return Verdict(refusal=creation.refusal)
+        self._nodes.catch_up()
+        found = Findings()
+        for unknown in creation.unknown if creation else ():
+            found.doubt(unknown)
+        if pod.peers:
+            self._judge_peers(found, pod, pod.peers)
+        self._repellers.judge(found, repelling)
+        if pod.mounts:
+            self._judge_mounts(found, uid, pod, pod.mounts)
+        return found.verdict()
+
+    def _judge_peers(self, found: Findings, pod: Facts, own: PeerRules) -> None:
+        nodes, catalog = self._nodes, self._catalog
+        peers = self._peers = self._peers or Peers(self._ledger, nodes, catalog, self._pods)
+        if own.affinity:
+            judge_affinity(found, nodes, catalog, peers, pod, Query(own.affinity))
+        for term in own.anti_affinity:
+            judge_anti_affinity(found, peers, term)
+        for rule in own.spread:
+            judge_spread(found, nodes, peers, pod, own, rule)
+
+    def _judge_mounts(self, found: Findings, uid: str, pod: Facts, mounts: Mounts) -> None:
+        for exclusive in mounts.exclusives:
+            for tally in filter(None, map(self._exclusives.tallies.get, exclusive.shuns)):
+                rows = tally.beside(NODE_NAME_FIELD)
+                found.bar(exclusive.code, rows, partial(_held, exclusive, tally))
+        if mounts.claims or mounts.disks:
+            self._claims.judge(found, uid, pod, mounts)
+            self._attach_limits.judge(found, pod)
+
+    def signature(self, uid: str) -> Hashable:
+        """Equal for pods that get the same verdict in every state. None if no rule applies now."""
+        pod = self._pods.get(uid)
+        if pod is None:
+            return None
+        own, mounts, parts = pod.peers, pod.mounts, list[Hashable]()
+        if repelling := self._repellers.of(pod):
+            parts.append(frozenset(repelling.items()))
+        if creation := self._creations.of(uid, pod.namespace):
+            parts.append(creation)
+        if own:
+            terms = (*own.affinity, *(rule.term for rule in own.spread))
+            parts += own, pod.namespace, *(term.selector.matches(pod.labels) for term in terms)
+        if mounts and (mounts.exclusives or mounts.claims or mounts.disks):
+            claims = tuple(uid if use.template else use.name for use in mounts.claims)
+            parts += mounts.exclusives, mounts.disks, pod.namespace, claims
+        return tuple(parts) or None
+
+    def has_local_data(self, uid: str) -> bool | None:
+        """Whether moving the pod would leave data behind. None if its volumes are not known.
+
+        As for the cluster autoscaler, a hostPath or an emptyDir on disk is such data unless the
+        pod's `safe-to-evict` annotations say otherwise. So is a volume that only one node reaches.
+        """
+        pod = self._pods.get(uid)
+        if pod is None or pod.mounts is None:
+            return False
+        local = {self._claims.is_local(pod.namespace, use) for use in pod.mounts.claims}
+        if pod.mounts.local_data or True in local:
+            return True
+        return None if None in local else False
+
+
+def _held(exclusive: Exclusive, tally: Tally, row: int) -> str:
+    return f"{tally.one_beside(NODE_NAME_FIELD, row)} has {exclusive.name}"
