@@ -22,10 +22,9 @@ from gpuctl.core.ledger.arrays import (
 from gpuctl.core.ledger.card_fit import Kind, kind_fits
 from gpuctl.core.model import constraints as fit
 from gpuctl.core.model import mig, topology
-from gpuctl.core.model.booking import peak
 from gpuctl.core.model.inventory import UNLIMITED
 from gpuctl.core.model.refusal import Code
-from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Role, Shape
+from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Shape
 
 NO_PLACE = -1
 NEARNESS = np.array([code.nearness for code in Code], np.int8)
@@ -42,16 +41,19 @@ class Rows:
 
     __slots__ = ("_cards", "free_mib", "host", "index", "kinds", "levels", "room", "table")
 
-    def __init__(self, table: Table, index: Ints) -> None:
+    def __init__(self, table: Table, index: Ints, columns: Ints | None = None) -> None:
+        """`columns` stands in for those of the table, to ask about the nodes in another state."""
         self.table, self.index, width = table, index, table.width
         start = fields.HOST_FIELDS
-        copy: Ints = table.columns[: start + 4 * width].take(index, 1)
+        copy = table.columns[: start + 4 * width].take(index, 1) if columns is None else columns
         self.host: Ints = copy[:start]
         self.kinds: Ints = copy[start : start + width]
         self.free_mib: Ints = copy[start + width : start + 2 * width]
         self.room: Ints = copy[start + 2 * width : start + 3 * width]
-        self.levels: Ints = copy[start + 3 * width :]
+        self.levels: Ints = copy[start + 3 * width : start + 4 * width]
         self._cards: Ints | None = None
+        if columns is not None:
+            self._cards = columns[start:].reshape(-1, width, len(index)).transpose(2, 0, 1)
 
     @property
     def cards(self) -> Ints:
@@ -85,7 +87,7 @@ def level_on(kind: Kind, ask: Ask, accepted: CardFilter) -> int:
     return min(max(by_memory, ask.compute * LEVELS_PER_COMPUTE), EMPTY_LEVEL)
 
 
-class Sieve:
+class AskFit:
     """One ask, judged against each kind of card in a table."""
 
     def __init__(self, ask: Ask, accepted: CardFilter) -> None:
@@ -96,8 +98,8 @@ class Sieve:
         self.codes = self.wanted_mib = self.levels = self._bar_mib = np.zeros(0, np.int64)
 
     @staticmethod
-    def of(table: Table, ask: Ask, accepted: CardFilter) -> "Sieve":
-        sieve = table.derived((ask, accepted), lambda: Sieve(ask, accepted))
+    def of(table: Table, ask: Ask, accepted: CardFilter) -> "AskFit":
+        sieve = table.derived((ask, accepted), lambda: AskFit(ask, accepted))
         if len(sieve.codes) != len(table.kinds.values):
             verdicts = [kind_fits(kind, ask, accepted) for kind in table.kinds.values[1:]]
             verdicts.insert(0, (Code.TOO_FEW_CARDS, 0))
@@ -163,18 +165,6 @@ def topology_keys(rows: Rows, cards: Bools) -> Ints:
 def split_key(table: Table, key: int) -> tuple[topology.Topology | None, int]:
     number, mask = divmod(key, 1 << topology.MAX_CARDS)
     return table.topologies.values[number], mask
-
-
-def may_fit_together(rows: Rows, asks: tuple[Ask, ...]) -> Bools:
-    """Totals that a pod's containers must meet, which spares most nodes the full search."""
-    whole = peak([(ask.role, ask.count * ask.exclusive) for ask in asks])
-    shares = [ask for ask in asks if ask.mig is None and ask.role is not Role.INIT]
-    room, free_mib = rows.room.T, rows.free_mib.T
-    may: Bools = (room == 100).sum(axis=1) >= whole
-    may &= room.clip(0).sum(axis=1) >= sum(ask.count * ask.compute for ask in shares)
-    wanted_mib = sum(ask.count * (ask.memory_mib or 0) for ask in shares if not ask.exclusive)
-    may &= free_mib.sum(axis=1) >= wanted_mib
-    return may
 
 
 def host_limits(table: Table, host: HostNeeds) -> Iterator[tuple[Code, str, int, Ints]]:

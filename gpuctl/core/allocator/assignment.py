@@ -1,186 +1,296 @@
-"""Which cards of one node each container gets."""
+"""The search for cards on one node, for a pod with several GPU containers or slices.
 
-import math
-from collections.abc import Iterator, Sequence
-from itertools import combinations
+It is depth first and tries the preferred cards first, so it seldom has to back up. When it must,
+two things keep it short. Cards that are alike share a number, so a dead end is recognised in any
+order of cards or containers, and on any other node. And `bounds.needs` cuts off a branch as soon as
+the containers still to come cannot fit.
+"""
 
-from gpuctl.core.ledger.card_fit import fit_together
-from gpuctl.core.ledger.node_state import NodeState
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuctl.core.allocator import bounds, preference
+from gpuctl.core.allocator.preference import Costs
+from gpuctl.core.ledger.card_fit import Kind, card_fits, fit_together, kind_fits
+from gpuctl.core.ledger.node_state import CardUse, NodeState
 from gpuctl.core.model import mig, topology
 from gpuctl.core.model.booking import Charge, Grant, charges
 from gpuctl.core.model.budget import WorkBudget
-from gpuctl.core.model.inventory import Card, Node
-from gpuctl.core.model.request import Ask, Role, size_of
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Mig, MigSlice
+from gpuctl.core.model.refusal import Code
+from gpuctl.core.model.request import Ask, CardFilter, Role, size_of
 
-Costs = Sequence[float]
-"""An ask's price on each card of the node; infinite where it does not fit even alone."""
+Prices = Callable[[Ask], Costs]
 
 
 def needs_search(asks: tuple[Ask, ...]) -> bool:
-    """Whether a node can pass the screen and still not fit."""
+    """Whether each ask can fit a node, and the pod still not."""
     if len(asks) != 1:
         return bool(asks)
     return asks[0].count > 1 and bool(asks[0].mig or not asks[0].distinct)
 
 
+class _Load(NamedTuple):
+    """A card, as far as the search can tell it from another, and what the pod has put on it."""
+
+    card: Card
+    use: CardUse
+    unloaded: int
+    """The number of the same card with nothing of the pod's on it."""
+    grants: tuple[Grant, ...] = ()
+    sizes: tuple[tuple[int, MigSlice | None], ...] = ()
+    charge: Charge = Charge("", 0, 0, 0)
+
+
+class _Partial(NamedTuple):
+    """The pod's first few steps, taken."""
+
+    loads: tuple[int, ...]
+    """By position on the node."""
+    grants: tuple[tuple[int, Grant], ...] = ()
+    """Each with its card's position."""
+
+
 class Assigner:
-    """A depth-first search that tries the preferred cards first, so it seldom has to back up."""
+    """Finds cards for one pod. What it learns on one node shortens its search of the next."""
 
-    def __init__(
-        self,
-        books: NodeState,
-        node: Node,
-        links: topology.Topology | None,
-        *,
-        packs: bool,
-        nvlink: bool,
-        budget: WorkBudget,
-    ) -> None:
-        self._books, self._node, self._links = books, node, links
-        self._packs, self._nvlink = packs, nvlink
-        self._budget = budget
-
-    def assign(self, asks: tuple[Ask, ...], costs: Sequence[Costs]) -> tuple[Grant, ...] | None:
-        if not needs_search(asks):
-            if asks[0].count == 1 and asks[0].mig is None and self._links is None:
-                return (_share(asks[0], self._node.cards[costs[0].index(min(costs[0]))]),)
-            return next(self._options(asks[0], costs[0], []))
-        # Long-lived containers first, so that init containers can borrow their cards.
-        order = sorted(range(len(asks)), key=lambda i: size_of(asks[i]), reverse=True)
-        order.sort(key=lambda i: asks[i].role is Role.INIT)
-        steps = [
-            (asks[i], costs[i])
-            for i in order
-            for _ in range(1 if asks[i].distinct and asks[i].mig is None else asks[i].count)
-        ]
-        if len(steps) > sum(card.slots for card in self._node.cards) * len(asks):
-            return None
+    def __init__(self, asks: tuple[Ask, ...], accepted: CardFilter, *, packs: bool = True) -> None:
+        self._asks, self._accepted, self._packs = asks, accepted, packs
         self._spec_order = {ask.container: i for i, ask in enumerate(asks)}
-        return self._search(steps)
+        self._linked = accepted.nvlink and any(ask.count > 1 for ask in asks)
+        # Containers of one size are interchangeable, unless an init container's turn matters.
+        has_init = any(ask.role is Role.INIT for ask in asks)
+        sizes: dict[Ask, int] = {}
+        self._sizes = {
+            ask: sizes.setdefault(
+                ask if has_init and ask.role is not Role.APP else bounds.one_share(ask), len(sizes)
+            )
+            for ask in asks
+        }
+        self._steps: list[Ask] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._loads: list[_Load] = []
+        self._alone: dict[tuple[int, int], bool] = {}
+        self._added: dict[tuple[int, int, MigSlice | None], int | None] = {}
+        self._capacities: dict[tuple[int, Ask, bool], tuple[int, int, int]] = {}
+        self._needs: dict[tuple[int, frozenset[Mig]], list[bounds.Need]] = {}
+        self._dead_ends: set[tuple[int, ...]] = set()
 
-    def _search(self, steps: list[tuple[Ask, Costs]]) -> tuple[Grant, ...] | None:
-        stack: list[tuple[list[Grant], Iterator[tuple[Grant, ...]]]]
-        stack = [([], self._options(*steps[0], []))]
-        while stack and not self._budget.ran_out and self._budget.spend():
-            held, options = stack[-1]
-            option = next(options, None)
-            if option is None:
-                stack.pop()
-                continue
-            grants = self._in_spec_order([*held, *option])
-            if all(self._has_room(grant.uuid, grants) for grant in option):
-                if len(stack) == len(steps):
-                    return tuple(grants)
-                stack.append((grants, self._options(*steps[len(stack)], grants)))
+    def assign(
+        self, state: NodeState, budget: WorkBudget, prices: Prices | None = None
+    ) -> tuple[Grant, ...] | None:
+        """The pod's grants, or None. That proves it does not fit, unless the budget ran out.
+
+        Without prices, each container tries the roomiest cards first.
+        """
+        node = state.node
+        assert node is not None
+        if not budget.spend(1 + len(node.cards) // 2):
+            return None
+        if max(ask.count for ask in self._asks) > sum(card.slots for card in node.cards):
+            return None
+        self._steps = self._steps or _steps(self._asks)
+        self._state, self._cards, self._links = state, node.cards, topology.of(node)
+        self._budget, self._prices = budget, prices
+        self._offers = frozenset(card.mig for card in node.cards if card.mig)
+        start = _Partial(tuple(map(self._unloaded, range(len(node.cards)))))
+        found = self._search(start)
+        return self._in_spec_order([grant for _, grant in found.grants]) if found else None
+
+    def _search(self, start: _Partial) -> _Partial | None:
+        path: list[tuple[tuple[int, ...], Iterator[_Partial]]] = []
+        partial: _Partial | None = start
+        backed_up = False  # until then the bounds would cost more than they save
+        while not self._budget.ran_out:
+            depth = len(path)
+            if partial is None:
+                self._dead_ends.add(path.pop()[0])
+                backed_up = True
+            elif depth == len(self._steps):
+                return partial
+            elif (key := (depth, *sorted(partial.loads))) not in self._dead_ends:
+                if (backed_up or not depth) and self._out_of_room(depth, partial.loads):
+                    self._dead_ends.add(key)
+                else:
+                    path.append((key, self._next_steps(self._steps[depth], partial)))
+            if not path:
+                break
+            partial = next(path[-1][1], None)
         return None
 
-    def _in_spec_order(self, grants: list[Grant]) -> list[Grant]:
-        return sorted(grants, key=lambda grant: self._spec_order[grant.container])
-
-    def _has_room(self, uuid: str, grants: list[Grant]) -> bool:
-        card = next(card for card in self._node.cards if card.uuid == uuid)
-        return fit_together(card, self._books.use(uuid), [g for g in grants if g.uuid == uuid])
-
-    def _options(self, ask: Ask, costs: Costs, held: list[Grant]) -> Iterator[tuple[Grant, ...]]:
-        """Ways to serve one step, best first."""
-        cards = self._node.cards
-        usable = sorted(
-            (i for i in range(len(cards)) if costs[i] < math.inf), key=costs.__getitem__
-        )
-        if ask.mig is not None:
-            yield from self._slices(ask, usable, costs, held)
+    def _next_steps(self, ask: Ask, partial: _Partial) -> Iterator[_Partial]:
+        """Each way to take one more step, best first."""
+        if not self._budget.spend(1 + len(self._cards) // 4):
             return
-        if held:
-            usable = self._beside(ask, usable, held)
-        count = ask.count if ask.distinct else 1
-        if len(usable) < count:
-            return
-        links, seen = self._links, set()
-        for chosen in self._sets(ask, count, usable, held):
-            if held and not self._budget.spend():
+        usable = [i for i, load in enumerate(partial.loads) if self._fits_alone(load, ask)]
+        if self._prices is None:
+            costs: Costs = [-_free_mib(self._loads[load]) for load in partial.loads]
+        else:
+            costs = self._prices(ask)
+        usable.sort(key=costs.__getitem__)
+        if ask.mig is None:
+            options = self._shares(ask, partial, usable)
+        else:
+            options = self._slices(ask, partial, usable, costs)
+        for option in options:
+            if not self._budget.spend():
                 return
-            if self._nvlink and count > 1:
-                if links is None or links.linkage(_mask(chosen)) != topology.JOINED:
-                    continue
-            elif (likeness := tuple(sorted(self._state(cards[i], held) for i in chosen))) in seen:
-                continue
+            loads = list(partial.loads)
+            for position, grant in option:
+                if (load := self._add(loads[position], ask, grant if grant.mig else None)) is None:
+                    break
+                loads[position] = load
             else:
-                seen.add(likeness)
-            yield tuple(_share(ask, cards[i]) for i in sorted(chosen))
+                yield _Partial(tuple(loads), (*partial.grants, *option))
+                if ask.role is Role.INIT and ask.mig is None and ask.distinct:
+                    return  # init containers run in turn, so this choice limits no later one
 
-    def _beside(self, ask: Ask, usable: list[int], held: list[Grant]) -> list[int]:
-        """The cards that still have room beside the pod's other containers, best first."""
-        ranked = []
+    def _shares(
+        self, ask: Ask, partial: _Partial, usable: list[int]
+    ) -> Iterator[list[tuple[int, Grant]]]:
+        ranks = {}
         for i in usable:
-            card = self._node.cards[i]
-            own = [grant for grant in held if grant.uuid == card.uuid]
-            together = self._in_spec_order([*own, _share(ask, card)])
-            if self._has_room(card.uuid, together):
-                after = charges(together)[0]
-                before = charges(own)[0] if own else Charge(card.uuid, 0, 0)
+            if (load := self._add(partial.loads[i], ask, None)) is not None:
+                before, after = self._loads[partial.loads[i]].charge, self._loads[load].charge
+                # An init container goes where it adds least to what the pod holds anyway.
+                borrows = before.slots > 0 and ask.role is Role.INIT
                 added = (after.memory_mib - before.memory_mib, after.compute - before.compute)
-                borrows = bool(own) and ask.role is Role.INIT
-                ranked.append(
-                    ((not borrows, added if borrows else (), bool(own) != self._packs), i)
-                )
-        return [i for _, i in sorted(ranked, key=lambda entry: entry[0])]
-
-    def _sets(
-        self, ask: Ask, count: int, usable: list[int], held: list[Grant]
-    ) -> Iterator[Sequence[int]]:
-        cards, links = self._node.cards, self._links
-        own = {grant.uuid for grant in held}
-        if links and count > 1 and (ask.exclusive or self._nvlink):
-            borrowed = [i for i in usable if cards[i].uuid in own]
-            for pool in (borrowed, usable):
-                if best := links.best_set(_mask(pool), count, self._nvlink):
-                    yield topology.positions(best)
-        elif links and count == 1:
-            empty = [i for i in usable if cards[i].uuid not in self._books.uses]
-            empty = [i for i in empty if cards[i].uuid not in own]
-            if empty and empty[0] == usable[0]:
-                if not ask.exclusive:  # the policy chose the kind of card, and links choose which
-                    empty = [i for i in empty if cards[i].model == cards[usable[0]].model]
-                yield [min(links.loneliest(_mask(empty)), key=usable.index)]
-        yield from combinations(usable, count)
-
-    def _state(self, card: Card, held: list[Grant]) -> tuple[object, ...]:
-        """Cards that are equal in this are interchangeable for the rest of the search."""
-        use = self._books.use(card.uuid)
-        own = [(g.container, g.memory_mib, g.compute) for g in held if g.uuid == card.uuid]
-        room = (use.free_memory_mib(card), use.compute_room(card), card.slots - use.slots)
-        return (card.model, card.memory_mib, card.enforcement, *room, *own)
+                apart = self._prices is not None and (before.slots > 0) != self._packs
+                ranks[i] = (not borrows, added if borrows else (), apart)
+        usable = sorted(ranks, key=ranks.__getitem__)
+        held = [i for i in usable if self._loads[partial.loads[i]].grants]
+        links, nvlink = self._links, self._accepted.nvlink
+        for chosen in preference.card_sets(self._state, links, ask, usable, held, nvlink=nvlink):
+            if nvlink and len(chosen) > 1 and links:
+                if not self._budget.spend(len(chosen) // 2):
+                    return
+                if links.linkage(topology.mask(chosen)) != topology.JOINED:
+                    continue
+            yield [(i, preference.share(ask, self._cards[i])) for i in sorted(chosen)]
 
     def _slices(
-        self, ask: Ask, usable: list[int], costs: Costs, held: list[Grant]
-    ) -> Iterator[tuple[Grant, ...]]:
+        self, ask: Ask, partial: _Partial, usable: list[int], costs: Costs
+    ) -> Iterator[list[tuple[int, Grant]]]:
+        if not self._budget.spend(len(usable) + len(partial.grants) // 4):
+            return
         ranked = []
         for i in usable:
-            card = self._node.cards[i]
-            if card.mig is None or (profile := mig.profile_for(card.mig, ask)) is None:
-                continue
-            own = [(grant, grant.mig) for grant in held if grant.uuid == card.uuid and grant.mig]
-            used = self._books.use(card.uuid).used_slices(card) | {each for _, each in own}
-            choices = list(mig.choices(card.mig, used, profile))
-            if ask.role is Role.INIT:
-                busy = {s for g, s in own if g.role is Role.SIDECAR or g.container == ask.container}
-                choices += [(-1, s) for _, s in own if s.profile == profile.name and s not in busy]
-            compute = card.mig.compute_of(profile)
-            for loss, place in choices:
-                rank = (loss, costs[i]) if self._packs or loss < 0 else (0, costs[i], loss)
-                grant = Grant(
-                    ask.container, card.uuid, profile.memory_mib, compute, place, ask.role
-                )
-                ranked.append((rank, grant))
-        for _, grant in sorted(ranked, key=lambda entry: entry[0]):
-            yield (grant,)
+            card, own = self._cards[i], [grant for at, grant in partial.grants if at == i]
+            options = preference.slices(
+                ask, card, self._state.use(card.uuid), own, costs[i], packs=self._packs
+            )
+            ranked += [(rank, i, grant) for rank, grant in options]
+        for _, i, grant in sorted(ranked, key=lambda entry: entry[0]):
+            yield [(i, grant)]
+
+    def _unloaded(self, position: int) -> int:
+        """The number of a card of this node, before the pod has anything on it."""
+        card = self._cards[position]
+        use = self._state.use(card.uuid)
+        key = (
+            Kind.of(card),
+            self._accepted.accepts_uuid(card.uuid),
+            (use.free_memory_mib(card), use.compute_room(card), card.slots - use.slots),
+            card.mig and use.used_slices(card),
+            self._linked and (self._links, position),
+        )
+        if key not in self._numbers:
+            number = self._numbers[key] = len(self._loads)
+            self._loads.append(_Load(card, use.copy(), number))
+        return self._numbers[key]
+
+    def _fits_alone(self, number: int, ask: Ask) -> bool:
+        load = self._loads[number]
+        if (key := (load.unloaded, self._sizes[ask])) not in self._alone:
+            self._budget.spend()
+            self._alone[key] = card_fits(load.card, load.use, ask, self._accepted) is Code.FITS
+        return self._alone[key]
+
+    def _add(self, number: int, ask: Ask, slice_grant: Grant | None) -> int | None:
+        """The load after one more of the ask's shares, or that slice; None if there is no room."""
+        key = (number, self._sizes[ask], slice_grant.mig if slice_grant else None)
+        if key not in self._added:
+            load = self._loads[number]
+            self._budget.spend(2 + len(load.grants) // 4)
+            grant = replace(slice_grant or preference.share(ask, load.card), uuid=load.card.uuid)
+            grants = self._in_spec_order([*load.grants, grant])
+            self._added[key] = None
+            if fit_together(load.card, load.use, grants):
+                sizes = tuple(sorted((*load.sizes, key[1:])))
+                after = self._numbers.setdefault((load.unloaded, sizes), len(self._loads))
+                if after == len(self._loads):
+                    charge = charges(grants)[0]
+                    self._loads.append(load._replace(grants=grants, sizes=sizes, charge=charge))
+                self._added[key] = after
+        return self._added[key]
+
+    def _out_of_room(self, depth: int, loads: Sequence[int]) -> bool:
+        """Whether the steps from this depth on need more than the cards have left."""
+        if (key := (depth, self._offers)) not in self._needs:
+            rest = [replace(a, count=1) if _one_by_one(a) else a for a in self._steps[depth:]]
+            self._budget.spend(len(rest))
+            self._needs[key] = bounds.needs(rest, self._offers)
+        for need in self._needs[key]:
+            self._budget.spend()
+            count = memory_mib = compute = 0
+            for load in loads:
+                room = self._capacities.get((load, need.ask, need.mixed))
+                if room is None:
+                    self._budget.spend()
+                    room = _capacity(self._loads[load], need, self._accepted)
+                    self._capacities[load, need.ask, need.mixed] = room
+                count += room[0]
+                memory_mib += room[1]
+                compute += room[2]
+            if count < need.shares or memory_mib < need.memory_mib or compute < need.compute:
+                return True
+        return False
+
+    def _in_spec_order(self, grants: list[Grant]) -> tuple[Grant, ...]:
+        return tuple(sorted(grants, key=lambda grant: self._spec_order[grant.container]))
 
 
-def _share(ask: Ask, card: Card) -> Grant:
-    return Grant(
-        ask.container, card.uuid, ask.memory_on(card.memory_mib), ask.compute, None, ask.role
-    )
+def _one_by_one(ask: Ask) -> bool:
+    """Whether each of its shares or slices is a step, as they may land on one card."""
+    return ask.mig is not None or not ask.distinct
 
 
-def _mask(positions: Sequence[int]) -> int:
-    return sum(1 << i for i in positions)
+def _steps(asks: tuple[Ask, ...]) -> list[Ask]:
+    """Largest first. Init containers come last, so that they can borrow the others' cards."""
+
+    def size(ask: Ask) -> tuple[int, ...]:
+        named = re.match(r"(\d{1,2})g\.", ask.mig or "")  # 3g.40gb has three compute slices
+        return ask.role is not Role.INIT, int(named[1]) if named else 0, *size_of(ask)
+
+    ordered = sorted(asks, key=size, reverse=True)
+    return [ask for ask in ordered for _ in range(ask.count if _one_by_one(ask) else 1)]
+
+
+def _free_mib(load: _Load) -> int:
+    return load.use.free_memory_mib(load.card) - load.charge.memory_mib
+
+
+def _capacity(load: _Load, need: bounds.Need, accepted: CardFilter) -> tuple[int, int, int]:
+    """The most of the need's shares or slices that a card takes, and its free MiB and compute."""
+    card, use, ask = load.card, load.use, need.ask
+    code, wanted_mib = kind_fits(Kind.of(card), ask, accepted)
+    compute = use.compute_room(card) - load.charge.compute
+    count = card.slots - use.slots - load.charge.slots
+    if code is not Code.FITS or not accepted.accepts_uuid(card.uuid) or count <= 0:
+        return 0, 0, 0
+    if card.mig is not None and (profile := mig.profile_for(card.mig, ask)):
+        used = use.used_slices(card).union(load.charge.slices)
+        places = mig.capacity(profile, used, any_number=need.mixed)
+        return places if need.mixed else min(places, count), 0, 0
+    # Shares cannot have the idle memory, but a container with the whole card can.
+    shares_mib = sum(grant.memory_mib for grant in load.grants if grant.compute < FULL_COMPUTE)
+    free_mib = use.free_memory_mib(card) - shares_mib
+    free_mib = min(free_mib, card.memory_mib - load.charge.memory_mib)
+    if wanted_mib and not ask.exclusive:
+        count = min(count, free_mib // wanted_mib)
+    if ask.compute:
+        count = min(count, compute // ask.compute)
+    return (count, free_mib, compute) if count > 0 else (0, 0, 0)

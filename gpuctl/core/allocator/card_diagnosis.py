@@ -4,7 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuctl.core import feasibility
-from gpuctl.core.feasibility import Rows, Sieve
+from gpuctl.core.allocator import bounds
+from gpuctl.core.allocator.assignment import needs_search
+from gpuctl.core.feasibility import AskFit, Rows
 from gpuctl.core.ledger import arrays as fields
 from gpuctl.core.ledger.arrays import Bools, Ints, Table, map_distinct
 from gpuctl.core.model import mig, topology
@@ -45,11 +47,13 @@ class CardShortfalls:
             np.copyto(gaps, gap, where=worse)
             return worse
 
-        for number, ask in enumerate(asks):
-            code, gap, card = _examine_ask(rows, Sieve.of(rows.table, ask, shape.cards))
+        for ask in bounds.largest_asks(asks):
+            code, gap, card = _examine_ask(rows, AskFit.of(rows.table, ask, shape.cards))
             worse = lower(code, gap=gap)
-            self.culprits[rows.index[worse], 0] = number
+            self.culprits[rows.index[worse], 0] = asks.index(ask)
             self.culprits[rows.index[worse], 1] = card[worse]
+        if needs_search(asks):
+            lower(Code.CONTAINERS.nearness, ~bounds.may_fit(rows, asks, shape.cards))
         if shape.needs_gpu:
             closed = rows.host[fields.CLOSED]
             lower(Code.NO_GPU.nearness, (rows.kinds[0] == 0) | (not asks))
@@ -58,7 +62,7 @@ class CardShortfalls:
         self.nearness[rows.index], self.gaps[rows.index] = codes, gaps
 
 
-def _examine_ask(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints, Ints]:
+def _examine_ask(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints, Ints]:
     """Each node's code and gap, which are those of the last card it would need, and that card."""
     ask, count = sieve.ask, sieve.least_cards
     width, size = rows.kinds.shape
@@ -102,7 +106,7 @@ def _nth_lowest(keys: Ints, count: int) -> Ints:
     return positions
 
 
-def _busy(rows: Rows, sieve: Sieve) -> tuple[Ints, Ints]:
+def _busy(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints]:
     """Each card's code and gap, supposing that its tenants are what keeps the ask off it."""
     ask, cards = sieve.ask, rows.cards
     if ask.mig is not None:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from gpuctl.core import feasibility
 from gpuctl.core.allocator.card_diagnosis import PER_CARD, CardShortfalls
-from gpuctl.core.allocator.verdicts import Verdicts, is_searched
+from gpuctl.core.allocator.node_search import Verdicts, is_searched
 from gpuctl.core.ledger import arrays as fields
 from gpuctl.core.ledger.arrays import Bools, Ints, Table
 from gpuctl.core.ledger.card_fit import Kind

@@ -6,7 +6,9 @@ A decision is then one `argmin`, and only the nodes that changed since are price
 import numpy as np
 
 from gpuctl.core import feasibility
-from gpuctl.core.feasibility import Rows, Sieve
+from gpuctl.core.allocator import bounds
+from gpuctl.core.allocator.assignment import needs_search
+from gpuctl.core.feasibility import AskFit, Rows
 from gpuctl.core.ledger.arrays import Bools, Floats, Ints, Table, map_distinct
 from gpuctl.core.model import topology
 from gpuctl.core.model.constraints import Constraints
@@ -28,7 +30,7 @@ class Ranking:
         self.tiers: Ints | None = None
         self._table, self._shape, self._rules, self._policy = table, shape, rules, policy
         self._version = 0
-        self._epoch = policy.epoch
+        self._epoch: tuple[int, bool] | None = None
 
     @staticmethod
     def of(table: Table, request: Request, policy: Policy) -> "Ranking":
@@ -52,7 +54,9 @@ class Ranking:
         return row
 
     def _refresh(self) -> None:
-        table, epoch = self._table, self._policy.epoch
+        table = self._table
+        # The first node with links puts the nodes that have none in a tier, as well as itself.
+        epoch = self._policy.epoch, len(table.topologies.values) > 1
         if self._version == table.version and self._epoch == epoch:
             return
         # Where the pod did not fit, only a gain of room can change that.
@@ -96,25 +100,22 @@ class Ranking:
 
     def _screen_cards(
         self, rows: Rows, asks: tuple[Ask, ...], fits: Bools
-    ) -> tuple[Sieve, Bools, Ints | None]:
+    ) -> tuple[AskFit, Bools, Ints | None]:
         """Clears `fits` where the cards fall short. Returns the leading ask's cards and linkage."""
-        accepted, lead = self._shape.cards, leading(asks)
-        for ask in asks:
-            sieve = Sieve.of(rows.table, ask, accepted)
-            usable = sieve.fitting(rows)
-            # A node with no usable card gets an infinite price anyway.
-            if len(asks) > 1 or sieve.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
-                fits &= usable.sum(axis=1) >= sieve.least_cards
-            linkage = sieve.linkage(rows, usable) if sieve.wants_links else None
-            if linkage is not None and accepted.nvlink:
-                fits &= linkage == topology.JOINED
-            if ask is lead:
-                found = sieve, usable, linkage
-        if len(asks) > 1:
-            fits &= feasibility.may_fit_together(rows, asks)
-        return found
+        accepted = self._shape.cards
+        sieve = AskFit.of(rows.table, leading(asks), accepted)
+        usable = sieve.fitting(rows)
+        # A node with no usable card gets an infinite price anyway.
+        if sieve.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
+            fits &= usable.sum(axis=1) >= sieve.least_cards
+        linkage = sieve.linkage(rows, usable) if sieve.wants_links else None
+        if linkage is not None and accepted.nvlink:
+            fits &= linkage == topology.JOINED
+        if needs_search(asks):
+            fits &= bounds.may_fit(rows, asks, accepted)
+        return sieve, usable, linkage
 
-    def _tiers(self, rows: Rows, sieve: Sieve, usable: Bools, linkage: Ints | None) -> Ints | None:
+    def _tiers(self, rows: Rows, sieve: AskFit, usable: Bools, linkage: Ints | None) -> Ints | None:
         if linkage is not None:
             return linkage if len(rows.table.topologies.values) > 1 else None
         if not self._policy.packs:
@@ -136,10 +137,6 @@ class Ranking:
     def _set_tiers(self, rows: Rows, tiers: Ints) -> None:
         if self.tiers is None:
             self.tiers = np.zeros(len(self.costs), np.int64)
-            # Rows priced before any node had links were unlinked, and so may belong in a tier.
-            if (self.costs < np.inf).any():
-                self._epoch -= 1
-                self._refresh()
         self.tiers[rows.index] = tiers
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuctl.core import feasibility
-from gpuctl.core.feasibility import Rows, Sieve
+from gpuctl.core.feasibility import AskFit, Rows
 from gpuctl.core.ledger import arrays as fields
 from gpuctl.core.ledger.arrays import Bools, Ints, Table
 from gpuctl.core.ledger.card_fit import in_service as in_service
@@ -69,7 +69,7 @@ def _by_system(table: Table) -> Iterator[tuple[Rows, str]]:
 def _reach(
     rows: Rows, ask: Ask, shape: Shape, rules: Constraints | None, needs: set[HostNeeds]
 ) -> Ints:
-    sieve = Sieve.of(rows.table, ask, shape.cards)
+    sieve = AskFit.of(rows.table, ask, shape.cards)
 
     def enough(cards: Bools) -> Bools:
         result: Bools = cards & (cards.sum(axis=1, keepdims=True) >= sieve.least_cards)

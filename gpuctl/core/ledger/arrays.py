@@ -18,14 +18,14 @@ Bools = NDArray[np.bool_]
 T = TypeVar("T")
 
 # `Table.cards[row, field, position]`. Positions past a node's last card have kind 0 and no room.
-KIND, FREE_MIB, ROOM, LEVEL, MEMORY_MIB, FREE_COMPUTE, TENANTS, LAYOUT = range(8)
+KIND, FREE_MIB, ROOM, LEVEL, MEMORY_MIB, FREE_COMPUTE, TENANTS, LAYOUT, FREE_SLOTS = range(9)
 # `Table.hosts[row, field]`. A vacant row has FREE_PODS -1.
 FREE_CPU, FREE_BYTES, FREE_PODS, CPU, BYTES, SYSTEM, TOPOLOGY, CARDS, CLOSED, EMPTY_CARDS = range(
     10
 )
 OPEN, AGENT_SILENT, UNSETTLED = range(3)  # values of CLOSED
-CARD_FIELDS, HOST_FIELDS = LAYOUT + 1, EMPTY_CARDS + 1
-_NO_CARD = (0, 0, -1, 0, 0, 0, 0, 0)
+CARD_FIELDS, HOST_FIELDS = FREE_SLOTS + 1, EMPTY_CARDS + 1
+_NO_CARD = (0, 0, -1, 0, 0, 0, 0, 0, 0)
 
 EMPTY_LEVEL = 200
 """A card's LEVEL is its room as one number: the lesser of memory and compute, in half percents."""
@@ -73,6 +73,7 @@ class Table:
         self._other: dict[str, Ints] = {}
         self._derived: OrderedDict[Hashable, Any] = OrderedDict()
         self._derived_limit = _CACHE_ENTRIES
+        self._companions: dict[type, Any] = {}
 
     @property
     def capacity(self) -> int:
@@ -112,14 +113,12 @@ class Table:
         written, empty_cards = self._written[row], 0
         for position, card in enumerate(node.cards):
             if booked is None or closed or card.uuid in booked:
-                values = self._card(card, kinds[position], books, closed)
+                values = self.card_values(card, kinds[position], books, closed)
                 if values != written[position]:
                     self.cards[row, :, position] = written[position] = values
             empty_cards += written[position][LEVEL] == EMPTY_LEVEL
         self.hosts[row] = (
-            max(node.cpu_milli - books.cpu_milli, 0),
-            max(node.memory_bytes - books.memory_bytes, 0),
-            max(node.max_pods - len(books.bookings), 0),
+            *free_on_host(node, books),
             *host,
             closed,
             empty_cards,
@@ -156,22 +155,31 @@ class Table:
             made[stamp] = make()
         return made[stamp]
 
-    def _card(self, card: Card, kind: int, books: NodeState, closed: int) -> tuple[int, ...]:
+    def companion(self, make: type[T]) -> T:
+        """The table's one instance of a class. Unlike what is `derived`, it is never dropped."""
+        if make not in self._companions:
+            self._companions[make] = make()
+        value: T = self._companions[make]
+        return value
+
+    def card_values(self, card: Card, kind: int, books: NodeState, closed: int) -> tuple[int, ...]:
+        """One card's fields, from KIND to FREE_SLOTS."""
         use, size_mib = books.use(card.uuid), card.memory_mib
         layout = 0
         if card.mig is not None and (mig := self.kinds.values[kind].mig) is not None:
             layout = self.layouts.number((mig, use.used_slices(card)))
-        tenants = len(use.charges)
+        tenants, slots = len(use.charges), max(card.slots - use.slots, 0)
         if closed or not card_in_service(card) or use.exclusive_pods:
-            return (kind, 0, -1, 0, size_mib, 0, tenants, layout)
+            return (kind, 0, -1, 0, size_mib, 0, tenants, layout, 0)
         if not tenants and not card.foreign_memory_mib and card.slots > 0:
             free_mib = use.free_memory_mib(card)
-            return (kind, free_mib, FULL_COMPUTE, EMPTY_LEVEL, size_mib, FULL_COMPUTE, 0, layout)
+            room = compute = FULL_COMPUTE
+            return (kind, free_mib, room, EMPTY_LEVEL, size_mib, compute, 0, layout, slots)
         free_mib, room = use.free_memory_mib(card), use.compute_room(card)
         compute = max(FULL_COMPUTE - use.compute, 0)
         by_memory = free_mib * EMPTY_LEVEL // size_mib if size_mib else EMPTY_LEVEL
         level = min(by_memory, compute * LEVELS_PER_COMPUTE, EMPTY_LEVEL - 1) if room >= 0 else 0
-        return (kind, free_mib, room, level, size_mib, compute, tenants, layout)
+        return (kind, free_mib, room, level, size_mib, compute, tenants, layout, slots)
 
     def _describe(self, row: int, node: Node) -> None:
         if len(node.cards) > self.width:
@@ -228,6 +236,15 @@ class Table:
         self._other.clear()
         self._derived.clear()
         self._derived_limit = min(_CACHE_BYTES // (8 * rows * (width + 2)) + 8, _CACHE_ENTRIES)
+
+
+def free_on_host(node: Node, books: NodeState) -> tuple[int, int, int]:
+    """A node's FREE_CPU, FREE_BYTES and FREE_PODS."""
+    return (
+        max(node.cpu_milli - books.cpu_milli, 0),
+        max(node.memory_bytes - books.memory_bytes, 0),
+        max(node.max_pods - len(books.bookings), 0),
+    )
 
 
 def free_other(books: NodeState, resource: str) -> int:

@@ -15,6 +15,12 @@ class CardUse:
         self.charges: dict[str, Charge] = {}  # by pod UID
         self.memory_mib = self.compute = self.slots = self.exclusive_pods = 0
 
+    def copy(self) -> "CardUse":
+        copy = CardUse()
+        copy.charges, copy.exclusive_pods = self.charges.copy(), self.exclusive_pods
+        copy.memory_mib, copy.compute, copy.slots = self.memory_mib, self.compute, self.slots
+        return copy
+
     def _count(self, charge: Charge, sign: int) -> None:
         self.memory_mib += sign * charge.memory_mib
         self.compute += sign * charge.compute
@@ -27,8 +33,7 @@ class CardUse:
 
     def free_memory_mib(self, card: Card) -> int:
         """The most memory that one more share can book."""
-        unbookable_mib = card.foreign_memory_mib + card.idle_memory_mib
-        return max(card.memory_mib - unbookable_mib - self.memory_mib, 0)
+        return max(card.shareable_mib - self.memory_mib, 0)
 
     def compute_room(self, card: Card) -> int:
         """The most compute that one more pod can book, or -1 if none can join at all.
@@ -70,6 +75,15 @@ class NodeState:
         self.cpu_milli = self.memory_bytes = 0
         self.other: Counter[str] = Counter()
         self.last_gain = 0  # the ledger's version when the node last changed or lost a pod
+
+    def copy(self) -> "NodeState":
+        """A copy that belongs to no ledger, and so may be changed directly."""
+        copy = NodeState(self.node)
+        copy.bookings, copy.unsettled = self.bookings.copy(), self.unsettled.copy()
+        copy.uses = {uuid: use.copy() for uuid, use in self.uses.items()}
+        copy.cpu_milli, copy.memory_bytes = self.cpu_milli, self.memory_bytes
+        copy.other.update(self.other)
+        return copy
 
     def use(self, uuid: str) -> CardUse:
         return self.uses.get(uuid, _UNUSED)

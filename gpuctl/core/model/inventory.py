@@ -77,6 +77,11 @@ class Card(Struct, frozen=True, kw_only=True):
     inferred: bool = False
     """The input did not state this card's identity or size."""
 
+    @property
+    def shareable_mib(self) -> int:
+        """The memory that its shares may book between them."""
+        return self.memory_mib - self.foreign_memory_mib - self.idle_memory_mib
+
 
 class Taint(Struct, frozen=True):
     key: str = ""

@@ -56,6 +56,27 @@ def open_places(profile: MigProfile, used: Collection[MigSlice]) -> list[MigSlic
 
 
 @functools.lru_cache(maxsize=1 << 14)
+def capacity(profile: MigProfile, used: frozenset[MigSlice], *, any_number: bool = False) -> int:
+    """How many more slices of the profile fit at once. `any_number` ignores its maximum."""
+    count = _side_by_side(profile, functools.reduce(int.__or__, map(span, used), 0))
+    return count if any_number else max(min(count, instances_left(profile, used)), 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def places_inside(outer: MigProfile, inner: MigProfile) -> int:
+    """How many `inner` slices fit in the place of an `outer` one, wherever that is."""
+    return min((_side_by_side(inner, ~span(place)) for place in _places(outer)), default=0)
+
+
+def _side_by_side(profile: MigProfile, taken: int) -> int:
+    count = 0
+    for place in sorted(_places(profile)):
+        if not span(place) & taken:
+            count, taken = count + 1, taken | span(place)
+    return count
+
+
+@functools.lru_cache(maxsize=1 << 14)
 def _prospects(mig: Mig, used: frozenset[MigSlice]) -> int:
     """The worth of all that can still be made. Large profiles weigh most."""
     return sum(

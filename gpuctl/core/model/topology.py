@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from itertools import combinations
 from typing import NamedTuple
 
@@ -51,8 +52,12 @@ def _shared(links: tuple[tuple[str, ...], ...], numa: tuple[int | None, ...]) ->
     return Topology(links, numa)
 
 
-def positions(mask: int) -> list[int]:
-    return [i for i in range(mask.bit_length()) if mask >> i & 1]
+def positions(cards: int) -> list[int]:
+    return [i for i in range(cards.bit_length()) if cards >> i & 1]
+
+
+def mask(cards: Iterable[int]) -> int:
+    return sum(1 << position for position in cards)
 
 
 class Topology:

@@ -10,7 +10,7 @@ from gpuctl.core.ledger.arrays import Bools, Floats, Ints
 from gpuctl.core.model.request import Request
 
 if TYPE_CHECKING:
-    from gpuctl.core.feasibility import Rows, Sieve
+    from gpuctl.core.feasibility import AskFit, Rows
     from gpuctl.core.ledger.ledger import Ledger
     from gpuctl.core.model.request import Shape
 
@@ -24,25 +24,25 @@ class Offer:
     out of service has nothing free.
     """
 
-    __slots__ = ("_sieve", "ask", "rows", "shape", "usable")
+    __slots__ = ("_fit", "ask", "rows", "shape", "usable")
 
     def __init__(
-        self, rows: "Rows", shape: "Shape", sieve: "Sieve | None" = None, usable: Bools = _NONE
+        self, rows: "Rows", shape: "Shape", sieve: "AskFit | None" = None, usable: Bools = _NONE
     ) -> None:
-        self.rows, self.shape, self._sieve = rows, shape, sieve
+        self.rows, self.shape, self._fit = rows, shape, sieve
         self.ask = sieve.ask if sieve else None  # the container being priced, if it needs a GPU
         self.usable = usable  # the cards where it fits
 
     @property
     def wanted_memory_mib(self) -> Ints:
         kinds = self.rows.kinds.T
-        return self._sieve.wanted_mib.take(kinds) if self._sieve else np.zeros_like(kinds)
+        return self._fit.wanted_mib.take(kinds) if self._fit else np.zeros_like(kinds)
 
     @property
     def wanted_levels(self) -> Ints:
         """Internal, and indexed ``[card, node]``."""
-        assert self._sieve is not None
-        levels: Ints = self._sieve.levels[self.rows.kinds]
+        assert self._fit is not None
+        levels: Ints = self._fit.levels[self.rows.kinds]
         return levels
 
     @property
