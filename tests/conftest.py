@@ -30,8 +30,8 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left with one at the end."""
-    first = ["test_installed", "test_extender", "test_cards", "test_handoff", "test_faults"]
-    places = {f"cluster/{name}": place for place, name in enumerate(first)}
+    first = ["installed", "upgrade", "versions", "extender", "cards", "handoff", "faults"]
+    places = {f"cluster/test_{name}": place for place, name in enumerate(first)}
     items.sort(key=lambda item: places.get(f"{item.path.parent.name}/{item.path.stem}", len(first)))
 
 
@@ -40,10 +40,10 @@ def new_cluster():
     """``new_cluster(kubelets=N)`` starts a cluster that lasts until the end of the module."""
     with contextlib.ExitStack() as stack:
 
-        def start(kubelets=0):
+        def start(kubelets=0, **options):
             if reason := tools.why_no_kubelets() if kubelets else tools.why_no_control_plane():
                 pytest.skip(reason)
-            return stack.enter_context(Cluster(kubelets))
+            return stack.enter_context(Cluster(kubelets, **options))
 
         yield start
 

@@ -28,6 +28,7 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
         str,
         Meta(
             description="Host name of the kube-scheduler beside this replica. If set, bind only "
-            "while that scheduler holds the gpuctl-scheduler Lease; else this is the only replica."
+            "while that scheduler holds the gpuctl-scheduler Lease; else this is the only replica. "
+            "@hostname is this machine's."
         ),
     ] = ""

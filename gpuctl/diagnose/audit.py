@@ -9,7 +9,7 @@ from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.core.model.booking import Booking, charges
 from gpuctl.core.model.inventory import GPUCTL
 from gpuctl.inputs.dump import Dump
-from gpuctl.inputs.model import BOUND, Snapshot
+from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.gpupods import GpuPod
 from gpuctl.objects.gpus import read_tenants
 from gpuctl.objects.installation import USAGE_GROUP
@@ -44,7 +44,7 @@ def audit(dump: Dump, snapshot: Snapshot) -> Audit:
             message = "it may be using cards, and no record says which"
             findings.append(Finding(node.name, "no-record", (books.bookings[uid].key,), message))
 
-    bound = (ledger.booking(uid) for uid, e in snapshot.entries.items() if e.state == BOUND)
+    bound = (pod.bound for pod in snapshot.state.pods.values())
     holders = {b.uid: b for b in bound if b and b.grants and b.node in own}
     for uid, gpupod in snapshot.gpupods.items():
         if booking := ledger.booking(uid):

@@ -7,17 +7,18 @@ from gpuctl.core.model.booking import Booking, Placement
 from gpuctl.core.model.refusal import Refusal
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
-from gpuctl.inputs.model import BOUND, PENDING, Entry, Snapshot
-from gpuctl.inputs.queue import Queue
+from gpuctl.inputs.dry_run import DryRun
+from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import VERSION, encode_move, encode_place
 from gpuctl.scheduling.moves import make_room
+from gpuctl.scheduling.pods import PodState
 from gpuctl.text import quoted
 
 
-def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> Entry:
+def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> PodState:
     """`name` may be ``NAMESPACE/NAME``. Without a namespace, it must be unique."""
-    entries = snapshot.entries.values()
+    entries = snapshot.state.pods.values()
     if "/" in name and not any(entry.key == name for entry in entries):
         name = name.removeprefix("pod/").removeprefix("pods/")
     wanted = f"{namespace}/{name}" if namespace and "/" not in name else name
@@ -27,28 +28,26 @@ def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> Entry:
             f"{quoted(name)} is ambiguous; write one of {', '.join(sorted(found)[:8])}"
         )
     if not found:
-        near = difflib.get_close_matches(
-            wanted, [e.key for e in entries if e.state != BOUND], 3, 0.5
-        )
+        near = difflib.get_close_matches(wanted, [e.key for e in entries if not e.bound], 3, 0.5)
         fix = f"did you mean {' or '.join(near)}?" if near else "check its name and namespace"
         raise InputError(f"there is no pod {quoted(wanted)} that waits or runs; {fix}")
     return next(iter(found.values()))
 
 
-def explain(snapshot: Snapshot, entry: Entry, policy_name: str) -> Json:
+def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     """The pods that are ahead of it in the queue are placed first, as in `simulate`."""
     answer: Json = {"nearest": None, "smaller": [], "moves": None, "where": None}
     request, ledger = entry.request, snapshot.ledger
-    if entry.state == PENDING and request is not None:
-        queue = Queue(snapshot, policy_name)
+    if entry.waiting and request is not None:
+        queue = DryRun(snapshot, policy_name)
         for ahead in snapshot.waiting():
             if ahead is entry:
                 break
             queue.offer(ahead)
-        queue.policies.observe(ledger, request)
-        outcome, policy = queue.judge(entry), queue.policies.for_request(request)
+        snapshot.state.observe(entry)
+        outcome, policy = queue.judge(entry), snapshot.state.policies.for_request(request)
         if isinstance(outcome, Placement):
-            queue.book(entry, outcome)
+            queue.offer(entry)
         elif outcome.nearest.node:
             answer["nearest"] = _nearest(snapshot, outcome.nearest)
             answer["smaller"] = list(
@@ -56,7 +55,9 @@ def explain(snapshot: Snapshot, entry: Entry, policy_name: str) -> Json:
                     ledger, request, lambda r: place(ledger, r, queue.candidates, policy)
                 )
             )
-            movable = {u: e.request for u, e in snapshot.entries.items() if e.request and e.movable}
+            movable = {
+                u: e.request for u, e in snapshot.state.pods.items() if e.request and e.movable
+            }
             if outcome.nearest.code.eviction_could_help and (
                 plan := make_room(ledger, request, movable, policy, queue.candidates)
             ):
@@ -64,14 +65,14 @@ def explain(snapshot: Snapshot, entry: Entry, policy_name: str) -> Json:
                 answer["where"] = encode_place(ledger, Booking.of(request, plan.placement))
     if booking := ledger.booking(entry.uid):
         answer["where"] = encode_place(ledger, booking)
-    held = snapshot.gpupods.get(entry.uid)
+    held, problem = snapshot.gpupods.get(entry.uid), snapshot.problem_of(entry)
     return {
         "version": VERSION,
         "namespace": entry.namespace,
         "name": entry.name,
-        "state": entry.state,
-        "code": entry.code,
-        "reason": entry.reason or (held.message if held else None) or None,
+        "state": snapshot.state_of(entry),
+        "code": problem.code if problem else None,
+        "reason": problem.reason if problem else (held and held.message) or None,
         **answer,
         "warnings": snapshot.warnings,
     }
@@ -84,11 +85,11 @@ def _nearest(snapshot: Snapshot, refusal: Refusal) -> Json:
     holders = []
     for uid in dict.fromkeys(uid for use in uses for uid in use.charges):
         charges = [use.charges[uid] for use in uses if uid in use.charges]
-        entry = snapshot.entries[uid]
+        entry = snapshot.state.pods[uid]
         holders.append(
             {
                 "pod": entry.key,
-                "state": "terminating" if entry.terminating else entry.state,
+                "state": "terminating" if entry.terminating else snapshot.state_of(entry),
                 "memoryMiB": sum(charge.memory_mib for charge in charges) or None,
                 "compute": sum(charge.compute for charge in charges),
                 "cpuMilli": books.bookings[uid].host.cpu_milli,

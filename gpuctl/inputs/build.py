@@ -1,4 +1,4 @@
-"""From a dump to a snapshot: rebuild the ledger, and put the waiting pods in order."""
+"""From a dump to a snapshot: its objects are replayed into the scheduler's state, in order."""
 
 import contextlib
 from collections import defaultdict
@@ -8,23 +8,32 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from gpuctl.core.ledger.overbooking import overbookings
-from gpuctl.core.model.booking import Booking, Grant
+from gpuctl.core.model.booking import Booking, Grant, Placement
 from gpuctl.core.model.inventory import FULL_COMPUTE, GPUCTL, Node
 from gpuctl.core.model.request import Request, Role
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.inputs.inference import infer_grants
-from gpuctl.inputs.model import BOUND, INVALID, PLACED, Entry, Snapshot
+from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import read_nodes, unseen_node, with_new_cards
 from gpuctl.inputs.requests import Requests
-from gpuctl.inputs.workloads import controller_of, expand
+from gpuctl.inputs.workloads import expand
 from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Held, foreign_booking
 from gpuctl.objects.dialects.unknown import unknown_requests
 from gpuctl.objects.gpupods import parse_gpupod
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.records import booked_host, read_booking, read_record
-from gpuctl.objects.requests import unmodelled_constraints
+from gpuctl.objects.records import read_record
+from gpuctl.scheduling.pods import (
+    INVALID_REQUEST,
+    Assumed,
+    PodState,
+    Problem,
+    Reading,
+    Stage,
+    read_pod,
+)
+from gpuctl.scheduling.rules import KINDS
 from gpuctl.text import counted, listed
 
 _NAMED = 3
@@ -33,6 +42,7 @@ _NAMED = 3
 def build(
     dump: Dump, extra_nodes: Iterable[Node] = (), scale: Mapping[str, int] | None = None
 ) -> Snapshot:
+    """The cluster that the dump describes, with these nodes added and these workloads resized."""
     expand(dump, scale or {})
     return _Builder(dump).build(extra_nodes)
 
@@ -46,29 +56,32 @@ def _created(pod: Pod) -> float:
 
 
 class _Builder:
+    """Adds to each pod's reading what a watch never needs: other systems, and what is left out."""
+
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
-        self._snapshot = Snapshot(budgets=list(dump.budgets.values()), warnings=list(dump.warnings))
-        self._ledger = self._snapshot.ledger
+        self._snapshot = Snapshot(warnings=list(dump.warnings))
+        self._state, self._ledger = self._snapshot.state, self._snapshot.ledger
         self._context = Context(dump.custom, self._snapshot.warnings)
         self._requests = Requests(dump, self._context)
         self._notes: dict[str, list[str]] = defaultdict(list)  # a warning, and the pods it is about
         self._unseen: dict[str, list[Held]] = defaultdict(list)
-        self._unrecorded: list[tuple[Entry, Booking]] = []
+        self._unrecorded: list[tuple[Request, Booking]] = []
 
     def build(self, extra_nodes: Iterable[Node]) -> Snapshot:
         dump, snapshot = self._dump, self._snapshot
+        self._add_objects()
         pods = self._live_pods()
         for node in (*read_nodes(dump, self._context, self._recorded_cards(pods)), *extra_nodes):
             if self._ledger.node(node.name):
                 raise InputError(f"the input already has a node {node.name}; rename that one")
-            self._ledger.set_node(node)
+            self._state.set_node(node)
 
         bound = [pod for pod in pods if pod.spec.node_name]
         for pod in sorted(bound, key=lambda each: (_created(each), each.key)):
             self._add_bound(pod)
-        for entry, booking in self._unrecorded:  # after all records, which they must avoid
-            self._infer(entry, booking)
+        for request, booking in self._unrecorded:  # after all records, which they must avoid
+            self._infer(request, booking)
         priority = self._requests.priority
         waiting = [pod for pod in pods if not pod.spec.node_name]
         for pod in sorted(waiting, key=lambda p: (-priority(p), _created(p), dump.arrival[p.key])):
@@ -78,6 +91,13 @@ class _Builder:
         self._add_gpupods()
         self._warn()
         return snapshot
+
+    def _add_objects(self) -> None:
+        for budget in self._dump.budgets.values():
+            self._state.disruptions.set_budget(budget)
+        for kind in KINDS:
+            for raw in self._dump.others.get((kind.group, kind.kind), {}).values():
+                self._state.rules.set_object(kind.kind, raw)
 
     def _live_pods(self) -> list[Pod]:
         pods, uids = [], set()
@@ -102,70 +122,45 @@ class _Builder:
                     found[pod.spec.node_name] += [grant.uuid for grant in read_record(pod) or ()]
         return found
 
-    def _entry(self, pod: Pod) -> tuple[Entry, list[str]]:
-        """The pod's entry, and its requests that may be for cards but are not understood."""
-        owner = controller_of(pod)
-        entry = self._snapshot.entries[pod.uid] = Entry(
-            pod.uid,
-            pod.namespace,
-            pod.metadata.name,
-            node=pod.spec.node_name or None,
-            owner_kind=owner.kind if owner else "",
-            terminating=bool(pod.metadata.deletion_timestamp),
-            preempts=pod.spec.preemption_policy != "Never",
-            labels=pod.metadata.labels,
-        )
-        try:
-            entry.request = self._requests.read(pod)
-            entry.uses_gpu = entry.request.shape.needs_gpu
-        except InputError as error:
-            entry.state, entry.code, entry.reason = INVALID, "invalid-request", str(error)
-            entry.uses_gpu = pod.mentions_gpu if isinstance(pod, BrokenPod) else _names_gpu(pod)
+    def _read(self, pod: Pod) -> tuple[Reading, list[str]]:
+        """The pod's reading, and its requests that may be for cards but are not understood."""
+        reading = read_pod(pod, self._requests.read)
+        if reading.problem is not None:
+            reading.uses_gpu = pod.mentions_gpu if isinstance(pod, BrokenPod) else _names_gpu(pod)
         doubtful, others = unknown_requests(pod)
         for what in doubtful:
             self._notes[f"gpuctl does not understand {what}"].append(pod.key)
         for what in others:
             self._notes[f"{what} is counted as a plain resource, not as cards"].append(pod.key)
-        return entry, [] if entry.uses_gpu else doubtful
+        return reading, [] if reading.uses_gpu else doubtful
 
     def _add_bound(self, pod: Pod) -> None:
-        entry, doubtful = self._entry(pod)
-        request, name = entry.request, pod.spec.node_name
-        booking = Booking(
-            uid=pod.uid,
-            namespace=pod.namespace,
-            name=pod.metadata.name,
-            node=name,
-            host=request.shape.host if request else booked_host(pod),
-            priority=self._requests.priority(pod),
-        )
-        held, problem = None, None
-        if pod.names_gpuctl or names.ALLOCATION in pod.metadata.annotations:
-            own, problem = read_booking(pod)
-            booking, held = replace(booking, unsettled=own.unsettled), Held(name, own.grants)
-        elif entry.uses_gpu:
+        reading, doubtful = self._read(pod)
+        request, booking, name = reading.request, reading.booking, pod.spec.node_name
+        assert booking is not None
+        held, problem = None, reading.record_problem
+        if pod.names_gpuctl or booking.grants:
+            held = Held(name, booking.grants)
+        elif reading.uses_gpu:
             try:
                 held = foreign_booking(pod, self._ledger.node(name), self._context)
             except InputError as error:
                 problem = f"its booking is unreadable ({error}), so its cards are inferred"
             if held is None and request is not None:
-                self._unrecorded.append((entry, booking))
+                self._unrecorded.append((request, booking))
         if held and held.grants:
-            booking, entry.uses_gpu = replace(booking, grants=held.grants), True
-            entry.code = entry.reason = None  # whatever its limits say now, the record stands
+            reading.booking, reading.problem = replace(booking, grants=held.grants), None
             if self._ledger.node(name) is None:
                 self._unseen[name].append(held)
-        elif doubtful or (entry.uses_gpu and request is None and held is None):
-            booking, entry.uses_gpu, entry.request = replace(booking, unsettled=True), True, None
-        if entry.code is None:
-            entry.state = BOUND
+        elif doubtful or (reading.uses_gpu and request is None and held is None):
+            reading.booking = replace(booking, unsettled=True)
+            reading.uses_gpu, reading.request = True, None
         if problem:
             self._notes[problem].append(pod.key)
-        self._ledger.book(booking)
+        self._state.set_pod(pod, reading)
 
-    def _infer(self, entry: Entry, booking: Booking) -> None:
-        assert entry.request is not None
-        shape, name = entry.request.shape, booking.node
+    def _infer(self, request: Request, booking: Booking) -> None:
+        shape, name = request.shape, booking.node
         node, grants = self._ledger.node(name), None
         if node is None:
             # Only a plain request for whole cards says how many cards there are.
@@ -181,58 +176,48 @@ class _Builder:
             grants = infer_grants(
                 self._ledger.books(name), shape.asks_on(node.system) or shape.asks
             )
-        entry.inferred = True
-        self._ledger.book(
-            replace(booking, grants=grants or (), unsettled=not grants and bool(node))
-        )
+        self._snapshot.outcomes[booking.uid].inferred = True
+        inferred = replace(booking, grants=grants or (), unsettled=not grants and bool(node))
+        self._state.set_binding(booking.uid, inferred)
 
     def _add_waiting(self, pod: Pod) -> None:
-        entry, doubtful = self._entry(pod)
-        if entry.request is None:
-            return
-        for rule in unmodelled_constraints(pod):
-            self._notes[f"{rule} is not modelled, so the placement may differ"].append(pod.key)
-        if doubtful:
-            entry.request, entry.uses_gpu, entry.code = None, True, "unsupported-request"
-            entry.reason = f"gpuctl does not understand {doubtful[0]}, so it cannot say if it fits"
-        elif entry.terminating:
-            entry.request, entry.code, entry.reason = None, "deleted", "it is being deleted"
-        elif entry.request.shape.foreign:
+        pod = self._state.rules.admit(pod)
+        reading, doubtful = self._read(pod)
+        if reading.request is not None and doubtful:
+            reason = f"gpuctl does not understand {doubtful[0]}, so it cannot say if it fits"
+            reading = Reading(problem=Problem("unsupported-request", reason), uses_gpu=True)
+        elif reading.request is not None and pod.metadata.deletion_timestamp:
+            reading.request, reading.problem = None, Problem("deleted", "it is being deleted")
+        self._state.set_pod(pod, reading)
+        if reading.request is not None and reading.request.shape.foreign:
             with contextlib.suppress(InputError):
-                self._keep_promise(pod, entry, entry.request)
+                self._keep_promise(pod, reading.request)
 
-    def _keep_promise(self, pod: Pod, entry: Entry, request: Request) -> None:
+    def _keep_promise(self, pod: Pod, request: Request) -> None:
         """Some systems book a pod before it is bound."""
         promise = foreign_booking(pod, None, self._context)
         node = promise and self._ledger.node(promise.node)
         if node and (held := foreign_booking(pod, node, self._context)):
-            entry.state, entry.node = PLACED, node.name
-            self._ledger.book(
-                Booking(
-                    uid=entry.uid,
-                    namespace=entry.namespace,
-                    name=entry.name,
-                    node=node.name,
-                    grants=held.grants,
-                    host=request.shape.host,
-                    priority=request.priority,
-                )
-            )
+            booking = Booking.of(request, Placement(node.name, held.grants))
+            self._state.assume(Assumed(Stage.RESERVED, booking))
 
     def _add_trace(self) -> None:
         for number, row in enumerate(self._dump.trace.rows):
             uid = f"row {number}"  # a trace that was resampled repeats its names
-            entry = self._snapshot.entries[uid] = Entry(uid, "default", row.name)
+            pod = PodState(uid, "default", row.name)
             if row.shape is None:
-                entry.state, entry.code, entry.reason = INVALID, "invalid-request", row.problem
+                pod.problem = Problem(INVALID_REQUEST, row.problem)
             else:
-                entry.request = Request(uid=uid, name=row.name, shape=row.shape)
-                entry.uses_gpu = row.shape.needs_gpu
-                entry.created_s, entry.lifetime_s = row.created_s, row.lifetime_s
+                pod.request = Request(uid=uid, name=row.name, shape=row.shape)
+                pod.uses_gpu = row.shape.needs_gpu
+            if row.created_s is not None:
+                outcome = self._snapshot.outcomes[uid]
+                outcome.created_s, outcome.lifetime_s = row.created_s, row.lifetime_s
+            self._state.add(pod)
 
     def _add_unseen_nodes(self) -> None:
         for name, bookings in sorted(self._unseen.items()):
-            self._ledger.set_node(unseen_node(name, bookings))
+            self._state.set_node(unseen_node(name, bookings))
             self._snapshot.unseen_nodes.add(name)
 
     def _add_gpupods(self) -> None:
@@ -246,7 +231,7 @@ class _Builder:
     def _warn(self) -> None:
         snapshot, warnings = self._snapshot, self._snapshot.warnings
         nodes, unseen = list(self._ledger.nodes()), snapshot.unseen_nodes
-        if unseen or (not nodes and snapshot.entries):
+        if unseen or (not nodes and snapshot.state.pods):
             what = f"{counted(len(unseen), 'node')} that pods run on" if unseen else "any node"
             warnings.append(
                 f"the input does not describe {what}, so card sizes and free cards are unknown; "

@@ -1,75 +1,87 @@
-"""A cluster at one moment: its ledger, and what is known of each pod."""
+"""A cluster at one moment: the scheduler's state, and what a report says beside it."""
 
-from collections.abc import Mapping
+import copy
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
-from gpuctl.core.model.request import Request
-from gpuctl.objects.budgets import Budget
 from gpuctl.objects.gpupods import GpuPod
+from gpuctl.scheduling.pods import INVALID_REQUEST, PodState, Problem
+from gpuctl.scheduling.rules import Unknown
+from gpuctl.scheduling.state import ClusterState
 
 BOUND, PLACED, PENDING, INVALID = "bound", "placed", "pending", "invalid"
 
 
 @dataclass(slots=True)
-class Entry:
-    """A pod that is not terminal. Its cards, if it has any, are in the ledger under its UID."""
+class Outcome:
+    """What became of one pod in a run, and what was guessed about it."""
 
-    uid: str
-    namespace: str
-    name: str
-    state: str = PENDING
-    request: Request | None = None
-    """None if it cannot be placed at all; `code` and `reason` then say why."""
-    node: str | None = None
-    code: str | None = None
-    reason: str | None = None
-    uses_gpu: bool = False
+    refusal: Problem | None = None
+    """Why it waits, although it could be placed in principle."""
+    unknown: tuple[Unknown, ...] = ()
     inferred: bool = False
     """Nothing recorded which of its node's cards it has."""
-    owner_kind: str = ""
-    terminating: bool = False
-    preempts: bool = True
-    labels: Mapping[str, str] = field(default_factory=dict)
+    moved_from: str | None = None
+    victims: tuple[str, ...] = ()
+    """The pods that would be evicted to make room for it."""
     created_s: int | None = None
     lifetime_s: int | None = None
     """The last two come from a trace."""
     waited_s: int | None = None
     last_booking: Booking | None = None
     """In a replay, what it held before it ended."""
-    moved_from: str | None = None
-    victims: tuple[str, ...] = ()
-    """The pods that would be evicted to make room for it."""
 
-    @property
-    def key(self) -> str:
-        return f"{self.namespace}/{self.name}"
 
-    @property
-    def movable(self) -> bool:
-        """Whether it would be made again, and could go elsewhere, if it were evicted."""
-        pinned = self.owner_kind in ("DaemonSet", "Node")
-        return self.request is not None and not pinned and not self.terminating
+_NOTHING = Outcome()
 
 
 @dataclass
 class Snapshot:
-    ledger: Ledger = field(default_factory=Ledger)
-    entries: dict[str, Entry] = field(default_factory=dict)
-    """By UID. Waiting pods are in the order in which they are to be placed."""
+    """Waiting pods are in `state.pods` in the order in which they are to be placed."""
+
+    state: ClusterState = field(default_factory=ClusterState)
+    outcomes: defaultdict[str, Outcome] = field(default_factory=lambda: defaultdict(Outcome))
+    """By pod UID. Read one with `outcome`, which makes no entry."""
     unseen_nodes: set[str] = field(default_factory=set)
     """Known only from their pods' records. They take no new pods."""
     gpupods: dict[str, GpuPod] = field(default_factory=dict)
     """By pod UID."""
-    budgets: list[Budget] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def ledger(self) -> Ledger:
+        return self.state.ledger
+
+    def outcome(self, pod: PodState) -> Outcome:
+        return self.outcomes.get(pod.uid, _NOTHING)
+
+    def booking_of(self, pod: PodState) -> Booking | None:
+        return pod.booking or self.outcome(pod).last_booking
+
+    def state_of(self, pod: PodState) -> str:
+        """The pod's `state` in a report."""
+        if pod.problem is not None and pod.problem.code == INVALID_REQUEST:
+            return INVALID
+        return BOUND if pod.bound else PLACED if self.booking_of(pod) else PENDING
+
+    def problem_of(self, pod: PodState) -> Problem | None:
+        """The pod's `code` and `reason` in a report."""
+        return pod.problem or self.outcome(pod).refusal
+
+    def unbind(self, pod: PodState, reason: str) -> None:
+        """Make a pod wait again, as its replacement would."""
+        outcome = self.outcomes[pod.uid]
+        outcome.moved_from = pod.booking.node if pod.booking else None
+        outcome.refusal, outcome.inferred = Problem("evicted", reason), False
+        self.state.set_binding(pod.uid, None)
+
     def fork(self) -> "Snapshot":
-        entries = {uid: replace(entry) for uid, entry in self.entries.items()}
+        outcomes = defaultdict(Outcome, {uid: copy.copy(o) for uid, o in self.outcomes.items()})
         return replace(
-            self, ledger=self.ledger.fork(), entries=entries, warnings=list(self.warnings)
+            self, state=self.state.fork(), outcomes=outcomes, warnings=list(self.warnings)
         )
 
     def candidates(self) -> Candidates | None:
@@ -78,5 +90,6 @@ class Snapshot:
             return None
         return Candidates(n.name for n in self.ledger.nodes() if n.name not in self.unseen_nodes)
 
-    def waiting(self) -> list[Entry]:
-        return [each for each in self.entries.values() if each.state == PENDING and each.request]
+    def waiting(self) -> list[PodState]:
+        pods = self.state.pods.values()
+        return [pod for pod in pods if pod.waiting and not self.outcome(pod).last_booking]

@@ -41,7 +41,7 @@ class Requests:
             raise InputError(pod.problem)
         if not pod.spec.containers:
             raise InputError("it has no containers; add spec.containers")
-        request = read_request(pod, default_count=True)
+        request = read_request(pod, default_count=not pod.metadata.uid)
         shape, constraints, policy = request.shape, request.constraints, request.policy
         if _may_be_foreign(pod) and (meaning := foreign_meaning(pod, self._context)):
             if shape.asks:

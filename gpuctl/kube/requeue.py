@@ -1,9 +1,8 @@
 """Changing a pod without changing its meaning."""
 
-import msgspec
-
 from gpuctl.kube import paths
 from gpuctl.kube.client import MERGE_PATCH, Client
+from gpuctl.kube.decoding import decode
 from gpuctl.objects import names
 from gpuctl.objects.meta import micro_time
 from gpuctl.objects.pods import Pod
@@ -17,4 +16,4 @@ async def touch(client: Client, pod: Pod) -> Pod:
     path = paths.pods(pod.namespace, pod.metadata.name)
     patch = {"metadata": {"annotations": {names.RETRY: micro_time()}}}
     body = await client.request("PATCH", path, patch, content_type=MERGE_PATCH)
-    return msgspec.json.decode(body, type=Pod)
+    return decode(body, Pod)

@@ -34,7 +34,7 @@ class _Status(Wire):
 
 def _health(node: Node, card: Card) -> str:
     problems = {
-        "Cordoned": card.disabled,
+        "Cordoned": card.disabled or node.cordoned,
         "Unhealthy": not card.healthy,
         "NotReady": not (node.ready and node.cards_ready),
     }

@@ -1,7 +1,7 @@
 """The allocation record: the annotation that is the only stored booking of a pod."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated
 
@@ -10,12 +10,12 @@ from msgspec import Meta, Struct, field
 
 from gpuctl.core.model.booking import Booking, Grant
 from gpuctl.core.model.inventory import MigSlice
-from gpuctl.core.model.request import Ask, HostNeeds, Role
+from gpuctl.core.model.request import HostNeeds, Request, Role
 from gpuctl.errors import InputError
 from gpuctl.objects import names
-from gpuctl.objects.asks import read_asks
 from gpuctl.objects.meta import micro_time
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.quantity import rounded_up
 from gpuctl.objects.requests import read_host_needs
 
 RECORD_VERSION = 1
@@ -53,6 +53,7 @@ class _Record(_Owner, kw_only=True):
 
 
 def encode_record(booking: Booking, moment: datetime | None = None) -> str:
+    """The annotation's text. `moment` is when it was written, by default now."""
     containers: dict[str, list[_Device]] = {}
     for grant in booking.grants:
         place = grant.mig
@@ -109,50 +110,58 @@ def has_newer_record(pod: Pod) -> bool:
         return False
 
 
-def covers(grants: Sequence[Grant], asks: Sequence[Ask]) -> bool:
-    """Whether every GPU container has as many devices recorded as it asks for."""
-    recorded = Counter(grant.container for grant in grants)
-    return all(recorded[ask.container] == ask.count for ask in asks)
+def read_booking(pod: Pod, request: Request | None = None) -> tuple[Booking, str | None]:
+    """What a bound pod holds, and what is wrong with its record, if it needs one.
 
-
-def read_booking(pod: Pod) -> tuple[Booking, str | None]:
-    """What a bound pod holds, and what is wrong with its record, if it needs one."""
+    Pass the pod's `request` if it has been read, to spare reading its host needs again.
+    """
     grants: tuple[Grant, ...] = ()
     problem = None
-    try:
-        grants = read_record(pod) or ()
-        if not covers(grants, _asks(pod, recorded=bool(grants))):
-            problem = (
-                "its record omits a GPU container" if grants else "it has no allocation record"
-            )
-    except InputError as error:
-        problem = str(error)
+    if names.ALLOCATION in pod.metadata.annotations or pod.names_gpuctl:
+        grants, problem = _checked_record(pod)
     booking = Booking(
         uid=pod.uid,
         namespace=pod.namespace,
         name=pod.metadata.name,
         node=pod.spec.node_name,
         grants=grants,
-        host=booked_host(pod),
-        priority=pod.spec.priority or 0,
+        host=request.shape.host if request else _booked_host(pod),
+        priority=request.priority if request else pod.spec.priority or 0,
         # Until it starts, the agent guarantees that it gets no card without a record.
         unsettled=problem is not None and pod.started,
     )
     return booking, problem
 
 
-def booked_host(pod: Pod) -> HostNeeds:
+def _checked_record(pod: Pod) -> tuple[tuple[Grant, ...], str | None]:
+    """Only a pod for which the kubelet asks the agent can hold a card, so only it needs one."""
+    counts = _card_counts(pod)
+    try:
+        grants = read_record(pod) or ()
+    except InputError as error:
+        return (), str(error) if counts else None
+    recorded = Counter(grant.container for grant in grants)
+    if all(recorded[name] == count for name, count in counts.items()):
+        return grants, None
+    return grants, "its record omits a GPU container" if grants else "it has no allocation record"
+
+
+def _card_counts(pod: Pod) -> dict[str, int]:
+    """By container, as the kubelet reads them. Unlike annotations, limits cannot be edited."""
+    counts = {}
+    for _, container in pod.containers():
+        limits = container.resources.limits
+        # The webhook would give a hand-written pod the count that it leaves out.
+        implied = not pod.metadata.uid and (names.MEMORY in limits or names.COMPUTE in limits)
+        with contextlib.suppress(InputError):
+            if count := rounded_up(limits.get(names.GPU, int(implied))):
+                counts[container.name] = count
+    return counts
+
+
+def _booked_host(pod: Pod) -> HostNeeds:
     """A bound pod's cards are booked even if its other requests cannot be read."""
     try:
         return read_host_needs(pod)
     except InputError:
         return HostNeeds()
-
-
-def _asks(pod: Pod, *, recorded: bool) -> tuple[Ask, ...]:
-    try:
-        return read_asks(pod, default_count=True)
-    except InputError:
-        if recorded:  # annotations can be edited after binding, and the record still stands
-            return ()
-        raise

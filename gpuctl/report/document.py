@@ -5,16 +5,18 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from gpuctl.core.allocator import stranded
+from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.booking import Booking, peak
 from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
 from gpuctl.core.model.request import Ask
-from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Entry, Snapshot
+from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Snapshot
 from gpuctl.objects.entries import encode_grant
 from gpuctl.objects.gpupods import HeldDevice
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.moves import Move
+from gpuctl.scheduling.pods import PodState
 
 VERSION = 1
 
@@ -27,10 +29,10 @@ def document(snapshot: Snapshot) -> Json:
     measured_mib: Counter[tuple[str, str]] = Counter()
     for uid, gpupod in snapshot.gpupods.items():
         for device in (d for each in gpupod.containers for d in each.devices):
-            if device.used_memory_mib is not None and uid in snapshot.entries:
+            if device.used_memory_mib is not None and uid in snapshot.state.pods:
                 measured_mib[gpupod.node, device.uuid] += device.used_memory_mib
     best = stranded.largest(ledger)
-    pods = [_pod(snapshot, entry, cards.get(entry.node or "", {})) for entry in entries]
+    pods = [_pod(snapshot, entry, cards) for entry in entries]
     return {
         "version": VERSION,
         "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
@@ -47,28 +49,31 @@ def document(snapshot: Snapshot) -> Json:
     }
 
 
-def _listed(snapshot: Snapshot) -> list[Entry]:
-    shown = [e for e in snapshot.entries.values() if e.uses_gpu or e.state != BOUND]
-    return sorted(shown, key=attrgetter("namespace", "name"))
+def _listed(snapshot: Snapshot) -> list[PodState]:
+    return sorted(_shown(snapshot), key=attrgetter("namespace", "name"))
+
+
+def _shown(snapshot: Snapshot) -> list[PodState]:
+    return [p for p in snapshot.state.pods.values() if p.uses_gpu or p.problem or not p.bound]
 
 
 def _causes(snapshot: Snapshot) -> dict[str, list[str]]:
     return stranded.causes(
-        snapshot.ledger, (e.request for e in snapshot.entries.values() if e.request)
+        snapshot.ledger, (e.request for e in snapshot.state.pods.values() if e.request)
     )
 
 
 def _stranded_share(books: NodeState, card: Card, cause: str) -> float:
     """Cards that are out of service are counted apart."""
     assert books.node is not None
-    if not cause or books.unsettled or not stranded.in_service(books.node, card):
+    if not cause or books.unsettled or not in_service(books.node, card):
         return 0.0
     return 1 - stranded.booked_share(card, books.use(card.uuid))
 
 
 def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None) -> Json:
     causes = causes or _causes(snapshot)
-    states = Counter(e.state for e in snapshot.entries.values() if e.uses_gpu or e.state != BOUND)
+    states = Counter(map(snapshot.state_of, _shown(snapshot)))
     by_cause = dict.fromkeys(filter(None, stranded.CAUSES), 0.0)
     gpus = empty = unavailable = 0
     booked = 0.0
@@ -78,7 +83,7 @@ def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None)
             use = books.use(card.uuid)
             gpus += 1
             booked += stranded.booked_share(card, use)
-            if books.unsettled or not stranded.in_service(node, card):
+            if books.unsettled or not in_service(node, card):
                 unavailable += node.name not in snapshot.unseen_nodes
             elif not use.charges and not card.foreign_memory_mib:
                 empty += 1
@@ -162,8 +167,10 @@ def _uuid(node: str, uuid: str) -> str | None:
     return None if uuid.startswith(f"{node}/") else uuid
 
 
-def _pod(snapshot: Snapshot, entry: Entry, cards: Mapping[str, Card]) -> Json:
-    booking = snapshot.ledger.booking(entry.uid) or entry.last_booking
+def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Card]]) -> Json:
+    booking, outcome = snapshot.booking_of(entry), snapshot.outcome(entry)
+    node, problem = booking.node if booking else None, snapshot.problem_of(entry)
+    cards = by_node.get(node or "", {})
     gpupod = snapshot.gpupods.get(entry.uid)
     held: dict[tuple[str, str], HeldDevice] = {}
     if gpupod is not None:
@@ -172,9 +179,9 @@ def _pod(snapshot: Snapshot, entry: Entry, cards: Mapping[str, Card]) -> Json:
     for grant in booking.grants if booking else ():
         card, device = cards.get(grant.uuid), encode_grant(grant)
         device["index"] = card.index if card else None
-        device["uuid"] = _uuid(entry.node or "", grant.uuid)
+        device["uuid"] = _uuid(node or "", grant.uuid)
         device["memoryMiB"] = grant.memory_mib or None
-        if entry.inferred:
+        if outcome.inferred:
             device["inferred"] = True
         # Two slices of one card share a figure, which is given once.
         if (found := held.pop((grant.container, grant.uuid), None)) is not None:
@@ -185,22 +192,24 @@ def _pod(snapshot: Snapshot, entry: Entry, cards: Mapping[str, Card]) -> Json:
     pod: Json = {
         "namespace": entry.namespace,
         "name": entry.name,
-        "state": entry.state,
-        "node": entry.node,
-        "code": entry.code,
-        "reason": entry.reason,
+        "state": snapshot.state_of(entry),
+        "node": node,
+        "code": problem.code if problem else None,
+        "reason": problem.reason if problem else None,
         "devices": devices,
     }
-    if entry.moved_from:
-        pod["movedFrom"] = entry.moved_from
-    if entry.victims:
-        pod["victims"] = entry.victims
-    if entry.waited_s is not None:
-        pod["waitedSeconds"] = entry.waited_s
+    if outcome.moved_from:
+        pod["movedFrom"] = outcome.moved_from
+    if outcome.victims:
+        pod["victims"] = outcome.victims
+    if outcome.waited_s is not None:
+        pod["waitedSeconds"] = outcome.waited_s
+    if outcome.unknown:
+        pod["unknown"] = [{"rule": u.rule, "command": u.command} for u in outcome.unknown]
     return pod
 
 
-def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
+def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]:
     """What GPU pods ask for, which is known even where no node is."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     groups: Counter[tuple[str, bool, tuple[Ask, ...]]] = Counter()
@@ -208,7 +217,7 @@ def _namespaces(entries: Iterable[Entry], pods: Iterable[Json]) -> list[Json]:
     for entry, pod in zip(entries, pods, strict=True):
         if entry.uses_gpu:
             asks = entry.request.shape.asks if entry.request else ()
-            groups[entry.namespace, entry.state == PENDING, asks] += 1
+            groups[entry.namespace, pod["state"] == PENDING, asks] += 1
             for device in pod["devices"]:
                 if device.get("measuredMemoryMiB") is not None:
                     measured_mib[entry.namespace] += device["measuredMemoryMiB"]

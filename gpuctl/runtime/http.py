@@ -8,20 +8,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
-from gpuctl.errors import InputError, RunError
+from gpuctl.config.addresses import split_address
+from gpuctl.errors import RunError
 
 Probe = Callable[[], str | None]
 """Returns what is wrong, or None."""
 
 _LARGEST_BODY_BYTES = 256 * 2**20  # a filter call may carry thousands of whole Node objects
 _DRAIN_S = 5.0
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise InputError(f"{address} has no valid port; write HOST:PORT with a port up to 65535")
-    return host.strip("[]"), int(port)
 
 
 def probe_routes(

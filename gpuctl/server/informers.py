@@ -1,44 +1,165 @@
-"""The watches that keep a `ClusterView` current."""
+"""The watches that keep `serve`'s `ClusterState` current."""
 
 import asyncio
+import contextlib
 import gc
+from collections.abc import Sequence
+from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
+from gpuctl.errors import InputError
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
-from gpuctl.kube.watch import Mirror, Watch, by_name
+from gpuctl.kube.decoding import Unreadable
+from gpuctl.kube.watch import Watch, by_name
+from gpuctl.objects import names
 from gpuctl.objects.budgets import Budget
-from gpuctl.objects.meta import Loose
-from gpuctl.objects.nodes import NodeObject
-from gpuctl.objects.pods import Pod
-from gpuctl.server.view import ClusterView
+from gpuctl.objects.meta import Loose, Object
+from gpuctl.objects.nodes import NodeObject, read_node
+from gpuctl.objects.pods import Pod, PodSpec
+from gpuctl.scheduling.rules import KINDS, Kind
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.reconcilers.dead_agents import DeadAgents
+
+# Failed pods stay in, because only they tell why a kubelet turned them away. A pod that leaves a
+# selector is reported as deleted, in its last state that matched.
+_PODS = {"fieldSelector": "status.phase!=Succeeded"}
+_BROKEN_S = 10.0
+_SILENT_S = 75.0  # a healthy watch is renewed once a minute
 
 
-class Feed:
-    def __init__(self, client: Client, view: ClusterView) -> None:
-        self._view = view
-        self._nodes = Mirror(client, paths.nodes(), NodeObject, touched=self._node, key=by_name)
-        self._gpunodes = Mirror(client, paths.gpunodes(), Loose, touched=self._node, key=by_name)
-        self.budgets = Mirror(client, paths.budgets(), Budget)
+class Informers:
+    """Turns each watch event into an update of the state, and says whether the state is fresh."""
+
+    def __init__(self, client: Client, state: ClusterState, namespace: str) -> None:
+        self._state = state
+        self._nodes: dict[str, NodeObject] = {}
+        self._gpunodes: dict[str, Loose] = {}
+        self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
+        self.queues = (self._dead_agents.queue,)
         self.pods = Watch(
             client,
             paths.pods(),
             Pod,
-            changed=view.set_pod,
-            deleted=view.forget,
-            params=paths.LIVE_PODS,
+            changed=self.set_pod,
+            deleted=state.remove_pod,
+            skipped=self._skip_pod,
+            params=_PODS,
         )
-
-    def _node(self, name: str) -> None:
-        self._view.set_node(name, self._nodes.items.get(name), self._gpunodes.items.get(name))
+        self._inventory = (
+            Watch(
+                client,
+                paths.nodes(),
+                NodeObject,
+                changed=self.set_node,
+                deleted=self.remove_node,
+                key=by_name,
+            ),
+            Watch(
+                client,
+                paths.gpunodes(),
+                Loose,
+                changed=self.set_gpunode,
+                deleted=self.remove_gpunode,
+                key=by_name,
+            ),
+            Watch(
+                client,
+                paths.budgets(),
+                Budget,
+                changed=state.disruptions.set_budget,
+                deleted=state.disruptions.remove_budget,
+                key=_by_key,
+            ),
+        )
+        self.vital: Sequence[Watch[Any]] = (*self._inventory, self.pods)
+        """Without these nothing is bound."""
+        # These only sharpen plans, so `serve` works without the right to read them.
+        self._for_rules = {k: self._watch_of(client, k) for k in KINDS if not k.admission}
+        self.watches: Sequence[Watch[Any]] = (*self.vital, *self._for_rules.values())
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            # Nodes come first, because a policy judges each pod that it learns from by the cards.
-            for stage in ((self._nodes, self._gpunodes, self.budgets), (self.pods,)):
-                for watch in stage:
-                    group.create_task(watch.run())
-                for watch in stage:
-                    await watch.synced.wait()
-            self._view.ledger.table()
-            gc.freeze()  # else each full collection would stall a filter call to walk the books
-            self._view.synced = True
+            for watch in self.watches:
+                group.create_task(watch.run())
+            for kind, watch in self._for_rules.items():
+                group.create_task(self._mark_complete(kind, watch))
+            for watch in self.vital:
+                await watch.synced.wait()
+            self._state.mark_synced()
+            self._state.ledger.table()
+            gc.freeze()  # else each full collection would stall a filter call to walk the ledger
+
+    def problem(self) -> str | None:
+        """Why the state may be missing changes, or None."""
+        for watch in self.vital:
+            if watch.broken_s() > _BROKEN_S or watch.silent_s() > _SILENT_S:
+                return f"its watch of {watch.path} is down"
+        return None
+
+    def set_pod(self, pod: Pod) -> None:
+        if pod.terminal:
+            self._dead_agents.pod_ended(pod)
+        if pod.spec.node_name or pod.names_gpuctl:
+            self._state.set_pod(pod)
+
+    def set_node(self, node: NodeObject) -> None:
+        self._nodes[node.metadata.name] = node
+        self._read_node(node.metadata.name)
+
+    def set_gpunode(self, gpunode: Loose) -> None:
+        self._gpunodes[gpunode.metadata.name] = gpunode
+        self._read_node(gpunode.metadata.name)
+
+    def remove_node(self, name: str) -> None:
+        self._nodes.pop(name, None)
+        self._state.remove_node(name)
+
+    def remove_gpunode(self, name: str) -> None:
+        self._gpunodes.pop(name, None)
+        self._read_node_again(name)
+
+    def _read_node(self, name: str) -> None:
+        """Raises `InputError`, for the watch to count. Unreadable cards are not offered."""
+        if name not in self._nodes:
+            return
+        try:
+            node = read_node(self._nodes[name], self._gpunodes.get(name))
+        except InputError:
+            self._state.remove_node(name)
+            raise
+        self._state.set_node(
+            replace(node, cards_ready=False) if name in self._dead_agents else node
+        )
+
+    def _read_node_again(self, name: str) -> None:
+        with contextlib.suppress(InputError):  # already counted
+            self._read_node(name)
+
+    def _skip_pod(self, item: Unreadable) -> None:
+        """Book what its record says, which is all that a pod's cards ever depend on."""
+        has_record = item.node_name and names.ALLOCATION in item.metadata.annotations
+        if has_record and item.metadata.uid not in self._state.pods:
+            self._state.set_pod(Pod(item.metadata, PodSpec(node_name=item.node_name)))
+
+    def _watch_of(self, client: Client, kind: Kind) -> Watch[Object]:
+        rules = self._state.rules
+        prefix = f"/apis/{kind.group}/{kind.version}" if kind.group else f"/api/{kind.version}"
+        return Watch(
+            client,
+            paths.path(prefix, kind.plural),
+            kind.form,
+            changed=lambda item: rules.set_object(kind.kind, msgspec.to_builtins(item)),
+            deleted=lambda key: rules.remove_object(kind.kind, *key.split("/")),
+            key=_by_key,
+        )
+
+    async def _mark_complete(self, kind: Kind, watch: Watch[Object]) -> None:
+        await watch.synced.wait()
+        self._state.rules.mark_complete(kind.kind)
+
+
+def _by_key(item: Object) -> str:
+    return f"{item.metadata.namespace}/{item.metadata.name}"

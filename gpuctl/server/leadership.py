@@ -8,7 +8,6 @@ is touched, which voids their preconditions. That also makes kube-scheduler retr
 import asyncio
 import logging
 import math
-import time
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client, tolerate
@@ -18,7 +17,7 @@ from gpuctl.objects import names
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import lacks_record
-from gpuctl.server.view import ClusterView
+from gpuctl.scheduling.state import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,7 @@ class Tenure:
         self._asked_at = -math.inf
 
     def see(self, lease: Loose | None, asked_at: float) -> None:
+        """Take in the Lease as it was read by a call that began at `asked_at`."""
         spec = lease.spec if lease else {}
         holder = spec.get("holderIdentity") or ""
         if not holder.startswith(self._prefix):
@@ -50,28 +50,29 @@ class Tenure:
 
 
 class Leadership:
+    """Follows the scheduler's Lease, and prepares each term before any card is chosen in it."""
+
     def __init__(
-        self, client: Client, view: ClusterView, pods: Watch[Pod], namespace: str, replica: str
+        self, client: Client, state: ClusterState, pods: Watch[Pod], namespace: str, replica: str
     ) -> None:
-        self._client, self._view, self._pods = client, view, pods
+        self._client, self._state, self._pods = client, state, pods
         self._lease_path = paths.leases(namespace, names.SCHEDULER_LEASE)
         self._tenure = Tenure(replica) if replica else None
         self._prepared = asyncio.Event()
 
     def problem(self) -> str | None:
-        if not self._view.synced:
+        """Why this replica may not choose cards just now, or None."""
+        if not self._state.synced:
             return "it is still reading the cluster"
-        if self._tenure is not None and time.monotonic() >= self._tenure.until:
+        if self._tenure is not None and self._state.now_s() >= self._tenure.until:
             return "this replica is a standby"
         return None if self._prepared.is_set() else "it is taking over"
-
-    def is_active(self) -> bool:
-        return self.problem() is None
 
     async def until_active(self) -> None:
         await self._prepared.wait()
 
     async def run(self) -> None:
+        """Poll the Lease, since only a read that we began bounds its age by our own clock."""
         if self._tenure is None:
             await self._prepare()
             return
@@ -79,16 +80,16 @@ class Leadership:
             preparing: asyncio.Task[None] | None = None
             current = None
             while True:
-                asked_at = time.monotonic()
-                lapsed = asked_at >= self._tenure.until
+                asked_at = self._state.now_s()
+                expired = asked_at >= self._tenure.until
                 try:
                     lease = await self._client.find(self._lease_path, Loose, timeout_s=5)
-                    lapsed |= time.monotonic() >= self._tenure.until
+                    expired |= self._state.now_s() >= self._tenure.until
                     self._tenure.see(lease, asked_at)
                 except ApiError as error:
                     log.debug("cannot read the scheduler's Lease error=%s", error)
-                term = self._tenure.term if time.monotonic() < self._tenure.until else None
-                if preparing is not None and (term != current or lapsed):
+                term = self._tenure.term if self._state.now_s() < self._tenure.until else None
+                if preparing is not None and (term != current or expired):
                     log.warning("no longer the active replica")
                     preparing.cancel()
                     preparing = None
@@ -101,7 +102,8 @@ class Leadership:
 
     async def _prepare(self) -> None:
         await self._pods.synced.wait()
-        waiting = [entry.pod for entry in self._view.unplaced.values()]
+        manifests = (pod.manifest for pod in self._state.unrecorded.values())
+        waiting = [pod for pod in manifests if pod and lacks_record(pod)]
         limit = asyncio.Semaphore(_TOUCHED_AT_ONCE)
         if any(await asyncio.gather(*(self._fence(pod, limit) for pod in waiting))):
             self._pods.resync()
@@ -110,7 +112,7 @@ class Leadership:
         self._prepared.set()
 
     async def _fence(self, pod: Pod, limit: asyncio.Semaphore) -> bool:
-        """Returns whether a record reached the pod first."""
+        """Void any Binding that is on its way. Returns whether one reached the pod first."""
         async with limit:
             while True:
                 try:

@@ -2,29 +2,37 @@
 
 import asyncio
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.kube.watch import Watch
+from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.quantity import MIB
-from gpuctl.server.view import ClusterView, Stage
+from gpuctl.runtime.http import Probe
+from gpuctl.scheduling.pods import Stage
+from gpuctl.scheduling.state import ClusterState
 
-_NODES_PER_BREATH = 100
+_NODES_PER_TURN = 100
 _CARD_LABELS = ("node", "gpu", "uuid", "model")
 _CARD_GAUGES = {
     "gpuctl_card_memory_bytes": "Usable memory of a card.",
     "gpuctl_card_booked_memory_bytes": "Memory promised on a card.",
     "gpuctl_card_booked_compute_ratio": "Compute promised on a card, from 0 to 1.",
     "gpuctl_card_pods": "Pods that hold part of a card.",
-    "gpuctl_card_in_service": "1 if a card is healthy, enabled and on a Ready node.",
+    "gpuctl_card_in_service": "1 if a card is healthy, enabled and on an open node.",
 }
 
 
 class Metrics(Collector):
-    def __init__(self, view: ClusterView, is_active: Callable[[], bool]) -> None:
+    """Counters that the parts add to, and gauges that are read off the state at each scrape."""
+
+    def __init__(self, state: ClusterState, why_not: Probe) -> None:
         self.registry = registry = CollectorRegistry()
         self.call_seconds = Histogram(
             "gpuctl_extender_call_seconds",
@@ -47,47 +55,72 @@ class Metrics(Collector):
         for result in ("bound", "refused"):
             self.binds.labels(result)
         Gauge("gpuctl_active", "1 on the replica that binds.", registry=registry).set_function(
-            is_active
+            lambda: why_not() is None
         )
-        self._view = view
+        self.watches: Sequence[Watch[Any]] = ()
+        self.queues: Sequence[WorkQueue[Any]] = ()
+        self._state = state
+        self._loops: list[Metric] = []
         self._cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
         self._totals: dict[tuple[str, str], int] = {}
-        self._claims: Tally[Stage] = Tally()
+        self._assumed: Tally[Stage] = Tally()
         ProcessCollector(registry=registry)
         registry.register(self)
 
     async def snapshot(self) -> None:
         """Copy the figures a few nodes at a time, so that a scrape never delays a filter call."""
-        view, overbooked = self._view, 0
+        state, overbooked = self._state, 0
         cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
-        for number, node in enumerate(list(view.ledger.nodes())):
-            if number % _NODES_PER_BREATH == 0:
+        for number, node in enumerate(list(state.ledger.nodes())):
+            if number % _NODES_PER_TURN == 0:
                 await asyncio.sleep(0)
-            books = view.ledger.books(node.name)
+            books = state.ledger.books(node.name)
             # A nomination overlaps its victims by design.
-            if view.nominations.keys().isdisjoint(books.bookings):
+            if state.nominations.keys().isdisjoint(books.bookings):
                 overbooked += len({each.uuid for each in overbookings(books)})
             for card in node.cards:
                 use = books.use(card.uuid)
-                serving = card.healthy and not card.disabled and node.ready and node.cards_ready
+                serving = in_service(node, card)
                 sizes = (card.memory_mib * MIB, use.memory_mib * MIB)
                 values = (*sizes, use.compute / 100, len(use.charges), serving)
                 cards.append(((node.name, str(card.index), card.uuid, card.model), values))
-        waiting = sum(not entry.pod.spec.node_name for entry in view.unplaced.values())
+        unrecorded = state.unrecorded.values()
+        waiting = sum(pod.watched and not pod.bound for pod in unrecorded)
+        unsettled = sum(pod.bound.unsettled for pod in unrecorded if pod.bound)
+        self._loops = list(self._loop_families())
         self._cards = cards
-        self._claims = Tally(claim.stage for claim in view.claims.values())
+        self._assumed = Tally(each.stage for each in state.assumed.values())
         self._totals = {
             ("gpuctl_waiting_pods", "GPU pods with no node."): waiting,
-            ("gpuctl_unsettled_pods", "Running GPU pods with no record."): len(view.unsettled),
+            ("gpuctl_unsettled_pods", "Running GPU pods with no record."): unsettled,
             ("gpuctl_overbooked_cards", "Cards promised more than they have."): overbooked,
         }
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def _loop_families(self) -> Iterator[Metric]:
+        silence = GaugeMetricFamily(
+            "gpuctl_watch_silent_seconds", "Time since a watch was heard.", labels=["resource"]
+        )
+        unreadable = GaugeMetricFamily(
+            "gpuctl_unreadable_objects", "Objects that are skipped.", labels=["resource"]
+        )
+        for watch in self.watches:
+            resource = [watch.path.rpartition("/")[2]]
+            silence.add_metric(resource, watch.silent_s())
+            unreadable.add_metric(resource, len(watch.unreadable))
+        failures = CounterMetricFamily(
+            "gpuctl_work_failures_total", "Work that failed and is retried.", labels=["queue"]
+        )
+        for queue in self.queues:
+            failures.add_metric([queue.name], queue.failures)
+        yield from (silence, unreadable, failures)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._loops
         for (name, text), value in self._totals.items():
             yield GaugeMetricFamily(name, text, value)
         claims = GaugeMetricFamily("gpuctl_claims", "Cards kept for unbound pods.", None, ["stage"])
         for stage in Stage:
-            claims.add_metric([stage.value], self._claims[stage])
+            claims.add_metric([stage.value], self._assumed[stage])
         yield claims
         for position, (name, text) in enumerate(_CARD_GAUGES.items()):
             family = GaugeMetricFamily(name, text, labels=_CARD_LABELS)

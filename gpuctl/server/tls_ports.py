@@ -9,16 +9,16 @@ from gpuctl.kube.client import Client
 from gpuctl.runtime.http import listening
 from gpuctl.runtime.tls.identity import Identity
 from gpuctl.runtime.tls.keeper import keep_certificate
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.usage_api.api import UsageApi
 from gpuctl.server.usage_api.auth import FrontProxy
-from gpuctl.server.view import ClusterView
 from gpuctl.server.webhook import review as webhook
 
 
 async def serve_tls(
     settings: TlsSettings,
     client: Client,
-    view: ClusterView,
+    state: ClusterState,
     registry: CollectorRegistry,
     opened: asyncio.Event,
 ) -> None:
@@ -33,9 +33,9 @@ async def serve_tls(
             "When the certificate in service expires.",
             registry=registry,
         ).set_function(lambda: identity.expires.timestamp() if identity.expires else 0)
-        usage = UsageApi(view, proxy).routes()
+        usage = UsageApi(state, proxy).routes()
         async with (
-            listening(settings.webhook_listen, webhook.routes(view, registry), identity.port()),
+            listening(settings.webhook_listen, webhook.routes(state, registry), identity.port()),
             listening(settings.usage_listen, usage, identity.port(proxy.cas)),
         ):
             opened.set()

@@ -10,7 +10,6 @@ from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
 from gpuctl.inputs.model import Snapshot
-from gpuctl.simulator.placing import unbind
 from gpuctl.text import listed, quoted
 
 MAX_NEW_NODES = 20_000
@@ -41,28 +40,25 @@ def new_nodes(specs: Iterable[str], taken: Iterable[str]) -> Iterator[Node]:
 
 def drain(snapshot: Snapshot, names: Iterable[str]) -> None:
     """Cordon the nodes. Their pods wait again, ahead of others of the same priority."""
-    ledger, displaced = snapshot.ledger, {}
+    state, ledger, displaced = snapshot.state, snapshot.ledger, {}
     for name in dict.fromkeys(names):
         node = ledger.node(name)
         if node is None:
             known = ", ".join(sorted(each.name for each in ledger.nodes())[:8]) or "none"
             raise InputError(f"--drain {quoted(name)}: the input has no such node; it has {known}")
-        ledger.set_node(replace(node, cordoned=True))
+        state.set_node(replace(node, cordoned=True))
         for uid in list(ledger.books(name).bookings):
-            entry = snapshot.entries[uid]
-            if entry.terminating:
-                ledger.release(uid)
-                del snapshot.entries[uid]
-            elif entry.owner_kind not in ("DaemonSet", "Node"):
-                unbind(snapshot, entry, "gpuctl cannot read its request, so it cannot place it")
-                displaced[uid] = entry
-    if bare := sorted(entry.key for entry in displaced.values() if not entry.owner_kind):
+            pod = state.pods[uid]
+            if pod.terminating:
+                state.remove_pod(uid)
+            elif pod.owner_kind not in ("DaemonSet", "Node"):
+                snapshot.unbind(pod, "gpuctl cannot read its request, so it cannot place it")
+                displaced[uid] = pod
+    if bare := sorted(pod.key for pod in displaced.values() if not pod.owner_kind):
         snapshot.warnings.append(
             f"{listed(bare, 3)}: no controller would make it again after the drain"
         )
     if displaced:
-        merged = (displaced | snapshot.entries).values()
-        ordered = sorted(
-            merged, key=lambda entry: -(entry.request.priority if entry.request else 0)
-        )
-        snapshot.entries = {entry.uid: entry for entry in ordered}
+        merged = (displaced | state.pods).values()
+        ordered = sorted(merged, key=lambda pod: -(pod.request.priority if pod.request else 0))
+        state.pods = {pod.uid: pod for pod in ordered}

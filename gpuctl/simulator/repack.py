@@ -52,13 +52,13 @@ class _Packer:
         self._snapshot, self._ledger = snapshot, snapshot.ledger.fork()
         self._policy, self._candidates = make_policy("binpack"), snapshot.candidates()
         self._requests: dict[str, Request] = {}
-        for uid, entry in snapshot.entries.items():
+        for uid, entry in snapshot.state.pods.items():
             booking = self._ledger.booking(uid)
             if entry.request and entry.movable and booking and booking.grants:
                 self._requests[uid] = entry.request
 
     def cards_in_use(self) -> set[Card]:
-        return _cards(b for b in self._ledger.bookings() if b.uid in self._snapshot.entries)
+        return _cards(b for b in self._ledger.bookings() if b.uid in self._snapshot.state.pods)
 
     def resize(self, peaks_mib: Mapping[str, int], headroom_percent: int) -> list[Json]:
         """Shrink pods of one whole card to their peak plus headroom, as if gpuctl served them."""
@@ -67,7 +67,7 @@ class _Packer:
             if node.system == nvidia.WHOLE:
                 cards = tuple(c if c.mig else replace(c, slots=DEFAULT_SLOTS) for c in node.cards)
                 ledger.set_node(replace(node, cards=cards, system=GPUCTL))
-        for entry in self._snapshot.entries.values():
+        for entry in self._snapshot.state.pods.values():
             name = entry.key if entry.key in peaks_mib else entry.name
             measured.add(name)
             request, booking = self._requests.get(entry.uid), ledger.booking(entry.uid)

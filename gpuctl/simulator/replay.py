@@ -9,9 +9,10 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.core.model.request import Shape
 from gpuctl.errors import InputError
-from gpuctl.inputs.model import Entry, Snapshot
-from gpuctl.inputs.queue import Queue
+from gpuctl.inputs.dry_run import DryRun
+from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
+from gpuctl.scheduling.pods import PodState
 from gpuctl.simulator.placing import Progress
 
 _POINTS = 100
@@ -19,58 +20,63 @@ _POINTS = 100
 
 def replay(snapshot: Snapshot, policy_name: str, progress: Progress = iter) -> Json:
     """A pod that fits starts at once, even if an earlier one still waits, as in Kubernetes."""
-    arrivals = snapshot.waiting()
-    untimed = next((entry for entry in arrivals if entry.created_s is None), None)
+    arrivals, outcome = snapshot.waiting(), snapshot.outcome
+    untimed = next((pod for pod in arrivals if outcome(pod).created_s is None), None)
     if untimed or not arrivals:
         who = f"{untimed.name} has none" if untimed else "the input has no such pod"
         raise InputError(
             f"--replay needs a trace CSV with creation_time and deletion_time, and {who}; "
             "add those columns, or leave the flag out"
         )
-    queue = Queue(snapshot, policy_name)
-    run = _Run(queue)
-    for entry in progress(sorted(arrivals, key=lambda each: each.created_s or 0)):
-        run.arrive(entry)
+    dry_run = DryRun(snapshot, policy_name)
+    run = _Run(dry_run)
+    for pod in progress(sorted(arrivals, key=lambda each: outcome(each).created_s or 0)):
+        run.arrive(pod)
     run.advance(float("inf"))
-    queue.close()
+    dry_run.close()
     gpus = sum(len(node.cards) for node in snapshot.ledger.nodes())
-    return _figures([e.waited_s for e in arrivals if e.waited_s is not None], run.steps, gpus)
+    waits_s = [waited_s for pod in arrivals if (waited_s := outcome(pod).waited_s) is not None]
+    return _figures(waits_s, run.steps, gpus)
 
 
 class _Run:
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, dry_run: DryRun) -> None:
         self.steps: list[tuple[int, float, int]] = []
         """At each change: the time, the GPUs in use and the pods that wait."""
-        self._queue = queue
-        self._lines: dict[Shape, deque[Entry]] = {}
-        self._endings: list[tuple[int, int, Entry]] = []
+        self._dry_run, self._outcomes = dry_run, dry_run.snapshot.outcomes
+        self._lines: dict[Shape, deque[PodState]] = {}
+        self._endings: list[tuple[int, int, PodState]] = []
         self._used = self._waiting = self._started = 0
 
-    def arrive(self, entry: Entry) -> None:
-        assert entry.request is not None
-        now_s = entry.created_s or 0
+    def arrive(self, pod: PodState) -> None:
+        assert pod.request is not None
+        now_s = self._created_s(pod)
         self.advance(now_s)
-        if self._queue.offer(entry):
-            self._start(entry, now_s)
+        if self._dry_run.offer(pod):
+            self._start(pod, now_s)
         else:
-            self._lines.setdefault(entry.request.shape, deque()).append(entry)
+            self._lines.setdefault(pod.request.shape, deque()).append(pod)
             self._waiting += 1
         self.steps.append((now_s, self._used / FULL_COMPUTE, self._waiting))
 
     def advance(self, until_s: float) -> None:
-        ledger = self._queue.snapshot.ledger
         while self._endings and self._endings[0][0] <= until_s:
-            now_s, _, entry = heapq.heappop(self._endings)
-            entry.last_booking = ledger.release(entry.uid)
-            self._used -= _compute(entry.last_booking)
-            self._retry(now_s, entry.node or "")
+            now_s, _, pod = heapq.heappop(self._endings)
+            booking = self._outcomes[pod.uid].last_booking = pod.booking
+            self._dry_run.state.forget(pod.uid)
+            self._used -= _compute(booking)
+            self._retry(now_s, booking.node if booking else "")
             self.steps.append((now_s, self._used / FULL_COMPUTE, self._waiting))
+
+    def _created_s(self, pod: PodState) -> int:
+        return self._outcomes[pod.uid].created_s or 0
 
     def _retry(self, now_s: int, freed_node: str) -> None:
         """Oldest first. Pods of one shape fail together, so only each line's head is tried."""
-        books = self._queue.snapshot.ledger.books(freed_node)
+        books = self._dry_run.state.ledger.books(freed_node)
         heads = [
-            (line[0].created_s, n, shape) for n, (shape, line) in enumerate(self._lines.items())
+            (self._created_s(line[0]), n, shape)
+            for n, (shape, line) in enumerate(self._lines.items())
         ]
         heapq.heapify(heads)
         while heads and books.node:
@@ -84,21 +90,22 @@ class _Run:
                 < ask.count
                 for ask in shape.asks
             )
-            if hopeless or not self._queue.offer(line[0], first_time=False):
+            if hopeless or not self._dry_run.offer(line[0]):
                 continue
             self._start(line.popleft(), now_s)
             self._waiting -= 1
             if line:
-                heapq.heappush(heads, (line[0].created_s, number, shape))
+                heapq.heappush(heads, (self._created_s(line[0]), number, shape))
             else:
                 del self._lines[shape]
 
-    def _start(self, entry: Entry, now_s: int) -> None:
-        entry.waited_s = now_s - (entry.created_s or 0)
-        self._used += _compute(self._queue.snapshot.ledger.booking(entry.uid))
+    def _start(self, pod: PodState, now_s: int) -> None:
+        outcome = self._outcomes[pod.uid]
+        outcome.waited_s = now_s - self._created_s(pod)
+        self._used += _compute(pod.booking)
         self._started += 1
-        if entry.lifetime_s is not None:
-            heapq.heappush(self._endings, (now_s + entry.lifetime_s, self._started, entry))
+        if outcome.lifetime_s is not None:
+            heapq.heappush(self._endings, (now_s + outcome.lifetime_s, self._started, pod))
 
 
 def _compute(booking: Booking | None) -> int:

@@ -62,21 +62,22 @@ def test_pods_go_by_priority_then_age_then_input_order():
         assert placed == set(["urgent", "old", "young", "z"][:room])
 
 
-def test_the_rules_that_kube_scheduler_checks_are_modelled_or_warned_of():
+def test_the_rules_that_kube_scheduler_checks_are_modelled():
     host, gpunode = cluster(a=(8,))
     host["spec"]["taints"] = [{"key": "gpu", "effect": "NoSchedule"}]
     ok = {"tolerations": [{"key": "gpu", "operator": "Exists"}]}
-    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}}
+    term = {"labelSelector": {}, "topologyKey": "kubernetes.io/hostname"}
+    beside = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    term["namespaces"] = ["empty"]
     pods = [
         pod("taint"),
         pod("node-selector", nodeSelector={"zone": "b"}, **ok),
         pod("host-cpu", cpu="9", **ok),
         pod("gated", schedulingGates=[{"name": "x"}], **ok),
-        pod("apart", affinity=apart, **ok),
+        pod("pod-affinity", affinity=beside, **ok),
     ]
     report = simulate(objects=[host, gpunode, *pods])
-    assert all(p["code"] == (None if p["name"] == "apart" else p["name"]) for p in report["pods"])
-    assert "default/apart" in report["warnings"][0]
+    assert all(p["code"] == p["name"] for p in report["pods"])
 
 
 def test_pods_alone_show_their_records_their_demand_and_what_is_missing():

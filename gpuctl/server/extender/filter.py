@@ -1,30 +1,33 @@
 """The filter and prioritize verbs. They write nothing to the cluster."""
 
-import time
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates, rank, refusal_codes
-from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Booking, Placement
 from gpuctl.core.model.refusal import Code, Refused
 from gpuctl.core.model.request import Request
-from gpuctl.errors import InputError, RunError
+from gpuctl.errors import RunError
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.requests import read_request
-from gpuctl.server.choice import cards_only, choose
-from gpuctl.server.view import ClusterView, Unplaced
+from gpuctl.objects.requests import has_soft_preferences
+from gpuctl.scheduling.admit import cards_only, judge_offered
+from gpuctl.scheduling.pods import PodState, Stage
+from gpuctl.scheduling.preempt import may_preempt
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.holds import Holds
+from gpuctl.server.reconcilers.early_nomination import EarlyNomination
 
 _TOP_SCORE = 10
-_BRIEFS = [messages.brief(code) for code in Code]
-_RESOLVABLE = [code.eviction_could_help for code in Code]
 
 
 class Verdict(Struct):
+    """Filter's answer."""
+
     outcome: str
     """`placed`, `invalid`, or the label of the nearest refusal."""
     nodes: Sequence[str] = ()
@@ -34,92 +37,115 @@ class Verdict(Struct):
 
 
 class Filter:
-    def __init__(self, view: ClusterView, hold_s: float) -> None:
-        self._view, self._hold_s = view, hold_s
-        self.call_listeners: list[Callable[[Pod], object]] = []
-        self.refusal_listeners: list[Callable[[Pod, Request, Verdict], object]] = []
+    """Chooses a pod's cards among the nodes that kube-scheduler has passed, and holds them."""
 
-    def filter(self, pod: Pod, nodes: Sequence[str]) -> Verdict:
-        """Raises `RunError` where kube-scheduler should simply try again."""
-        view = self._view
-        for told in self.call_listeners:
-            told(pod)
-        try:
-            request = read_request(pod, offline=False)
-        except InputError as error:
-            return Verdict("invalid", unresolvable=dict.fromkeys(nodes, str(error)))
+    def __init__(
+        self,
+        state: ClusterState,
+        holds: Holds,
+        early: EarlyNomination,
+        refused: Callable[[PodState, Verdict], object],
+    ) -> None:
+        self._state, self._holds, self._early, self._refused = state, holds, early, refused
+
+    def filter(self, manifest: Pod, nodes: Sequence[str]) -> Verdict:
+        """The one best node, every node that fits a pod with preferences, or each node's refusal.
+
+        kube-scheduler filters the next pod before it binds the last, so a single node's cards are
+        held. Raises `RunError` where kube-scheduler should simply try again.
+        """
+        state, nodes = self._state, Candidates(nodes)
+        if not manifest.names_gpuctl:
+            return Verdict("placed", nodes)
+        pod = state.meet(manifest)
+        if pod is None or pod.terminating:
+            return Verdict("deleted", unresolvable=dict.fromkeys(nodes, "the pod is deleted"))
+        # If its early nomination is refused, kube-scheduler's full pass follows at once.
+        is_last_word = nodes != (self._early.reached(pod),)
+        if pod.bound:
+            raise RunError(f"{pod.key} is already bound")
+        if pod.problem is not None or (request := pod.request) is None:
+            reason = pod.problem.reason if pod.problem else ""
+            return Verdict("invalid", unresolvable=dict.fromkeys(nodes, reason))
         if not request.shape.needs_gpu:
             return Verdict("placed", nodes)
-        if view.is_bound(pod.uid):
-            raise RunError(f"{pod.key} is already bound")
-        if pod.uid in view.claims and not view.is_hold(pod.uid):
+        if pod.stage is Stage.RESERVED:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
 
-        entry, nodes = view.meet(pod), Candidates(nodes)
-        only_hinted = nodes == (entry.hint,)  # if that is refused, the full pass follows at once
-        entry.pod, entry.filtered, entry.hint = pod, True, ""
-        deadline = time.monotonic() + self._hold_s
-        if view.is_planned(pod.uid):
-            node = view.claims[pod.uid].booking.node
-            if node in nodes and (booking := view.checked_hold(pod, node)):
-                view.hold(pod, booking, deadline)
-                return Verdict("placed", [node])
-        view.observe(request)
-        verdict, placement = self._decide(entry, request, nodes)
+        if pod.stage is Stage.PLANNED and (held := self._holds.valid(pod)) and held.node in nodes:
+            self._holds.hold(manifest, held)
+            return Verdict("placed", [held.node])
+        state.observe(pod)
+        verdict, placement = self._decide(pod, manifest, request, nodes)
         # A pod is never refused for the sake of those behind it in the queue.
-        if verdict.failed and not only_hinted and view.withdraw_plans():
-            verdict, placement = self._decide(entry, request, nodes)
+        if verdict.failed and is_last_word and self._early.give_way():
+            verdict, placement = self._decide(pod, manifest, request, nodes)
 
         if placement is not None:
-            view.hold(pod, Booking.of(request, placement), deadline)
-        elif pod.uid not in view.nominations:
-            view.withdraw(pod.uid)
-        if not verdict.nodes and not only_hinted:
-            for listener in self.refusal_listeners:
-                listener(pod, request, verdict)
-        return verdict
+            self._holds.hold(manifest, Booking.of(request, placement))
+        elif pod.stage is not Stage.NOMINATED:
+            state.forget(pod.uid)
+        if not verdict.nodes and is_last_word:
+            self._refused(pod, verdict)
+        return _without_futile_preemption(verdict) if may_preempt(state, pod) else verdict
 
     def _decide(
-        self, entry: Unplaced, request: Request, nodes: Candidates
+        self, pod: PodState, manifest: Pod, request: Request, nodes: Candidates
     ) -> tuple[Verdict, Placement | None]:
-        """There is no placement if the pod is refused, or if kube-scheduler is left to choose."""
-        view = self._view
-        policy = view.policies.for_request(request)
-        with view.as_seen_by(request) as ledger:
-            outcome, judged = choose(ledger, request, nodes, policy)
+        """The verdict, and the placement to hold unless kube-scheduler is left to choose."""
+        state = self._state
+        with state.as_seen_by(request):
+            outcome, judged = judge_offered(state, request, nodes)
             if isinstance(outcome, Refused):
-                return _refuse(ledger, judged, nodes, outcome), None
-            settled = entry.lost_bind or request.uid in view.nominations
-            if not settled and view.has_preferences(entry.pod, nodes):
-                several = [name for name, _ in rank(ledger, cards_only(request), nodes, policy)]
-                if len(several) > 1:
-                    return Verdict("placed", several), None
+                return _refuse(state, judged, nodes, outcome), None
+            settled = pod.lost_bind or pod.stage is Stage.NOMINATED
+            if not settled and (
+                has_soft_preferences(manifest) or state.discourages(request, nodes)
+            ):
+                policy = state.policies.for_request(request)
+                ranked = rank(state.ledger, cards_only(request), nodes, policy)
+                if len(ranked) > 1:
+                    return Verdict("placed", [name for name, _ in ranked]), None
         return Verdict("placed", [outcome.node]), outcome
 
-    def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
-        """The policy's choice gets the top score, and the others fall evenly by rank."""
-        scores = dict.fromkeys(nodes, 0)
-        try:
-            request = read_request(pod, offline=False)
-        except InputError:
-            return scores
-        if request.shape.needs_gpu:
-            with self._view.as_seen_by(request) as ledger:
-                ranked = rank(ledger, request, nodes, self._view.policies.for_request(request))
+    def prioritize(self, manifest: Pod, nodes: Sequence[str]) -> dict[str, int]:
+        """Each node's score: the policy's choice gets the top one, and the others fall by rank."""
+        state, scores = self._state, dict.fromkeys(nodes, 0)
+        pod = state.meet(manifest) if manifest.names_gpuctl else None
+        if pod is not None and pod.request is not None and pod.uses_gpu:
+            request = replace(pod.request, constraints=None)
+            with state.as_seen_by(request):
+                ranked = rank(state.ledger, request, nodes, state.policies.for_request(request))
             last = max(ranked[-1][1], 1) if ranked else 1
             scores |= {name: _TOP_SCORE * (last - place) // last for name, place in ranked}
         return scores
 
 
-def _refuse(ledger: Ledger, request: Request, nodes: Sequence[str], refused: Refused) -> Verdict:
-    """kube-scheduler counts nodes by equal wording, so only the nearest one gets the figures."""
+def _refuse(
+    state: ClusterState, request: Request, nodes: Sequence[str], refused: Refused
+) -> Verdict:
+    """Every node's reason. kube-scheduler counts equal wordings, so only one gets the figures."""
     nearest = refused.nearest
     verdict = Verdict(nearest.code.label)
-    codes = refusal_codes(ledger, request, nodes)
-    for code in np.bincount(codes).nonzero()[0].tolist():
-        reasons = verdict.failed if _RESOLVABLE[code] else verdict.unresolvable
-        reasons.update(zip(compress(nodes, (codes == code).tobytes()), repeat(_BRIEFS[code])))
+    numbers = refusal_codes(state.ledger, request, nodes)
+    for code in map(Code, np.bincount(numbers).nonzero()[0].tolist()):
+        reasons = verdict.failed if code.eviction_could_help else verdict.unresolvable
+        named = compress(nodes, (numbers == code.value).tobytes())
+        reasons.update(zip(named, repeat(messages.brief(code))))
     for reasons in (verdict.failed, verdict.unresolvable):
         if nearest.node in reasons:
             reasons[nearest.node] = messages.describe_node(nearest)
     return verdict
+
+
+def _without_futile_preemption(verdict: Verdict) -> Verdict:
+    """Keep kube-scheduler's own preemption off the nodes that only their cards refuse.
+
+    Its filters pass there with no victim, which it reports as an error, node by node in random
+    order. Each new message is a write, and each write requeues the pod, for ever. `serve` preempts
+    on such nodes itself. See "expected at least one victim" in
+    https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/framework/preemption/preemption.go
+    """
+    if not verdict.failed:
+        return verdict
+    return Verdict(verdict.outcome, unresolvable=verdict.unresolvable | verdict.failed)

@@ -1,4 +1,7 @@
-"""kube-scheduler's extender protocol. It drops the body of any status but 200."""
+"""kube-scheduler's extender protocol. It drops the body of any status but 200.
+
+The types are in https://github.com/kubernetes/kube-scheduler/blob/v0.34.1/extender/v1/types.go
+"""
 
 import asyncio
 import contextlib
@@ -12,13 +15,11 @@ from aiohttp import web
 from msgspec import Struct, field
 
 from gpuctl.errors import InputError, RunError
+from gpuctl.kube.decoding import decode
 from gpuctl.objects.meta import Object
 from gpuctl.objects.pods import Pod
-from gpuctl.server.extender.bind import Binder
-from gpuctl.server.extender.filter import Filter
-from gpuctl.server.extender.preempt import Preemptor
-from gpuctl.server.leadership import Leadership
 from gpuctl.server.metrics import Metrics
+from gpuctl.server.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class _Args(Struct, rename="pascal"):
 
     def whole_nodes(self) -> dict[str, msgspec.Raw]:
         items = (self.nodes.items if self.nodes else None) or ()
-        return {msgspec.json.decode(raw, type=Object).metadata.name: raw for raw in items}
+        return {decode(raw, Object).metadata.name: raw for raw in items}
 
 
 class _BindArgs(Struct, rename="pascal"):
@@ -64,16 +65,12 @@ class _PreemptArgs(Struct, rename="pascal"):
 
 
 class Extender:
+    """The HTTP routes of the four verbs. `until_active` waits for this replica's term to begin."""
+
     def __init__(
-        self,
-        filtering: Filter,
-        binder: Binder,
-        preemptor: Preemptor,
-        leadership: Leadership,
-        metrics: Metrics,
+        self, scheduler: Scheduler, metrics: Metrics, until_active: Callable[[], Awaitable[None]]
     ) -> None:
-        self._filtering, self._binder, self._preemptor = filtering, binder, preemptor
-        self._leadership, self._metrics = leadership, metrics
+        self._scheduler, self._metrics, self._until_active = scheduler, metrics, until_active
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -86,15 +83,14 @@ class Extender:
     def _route(
         self, verb: str, kind: type[T], answer: Callable[[T], Awaitable[object]]
     ) -> web.RouteDef:
-        decoder = msgspec.json.Decoder(kind)
         seconds = self._metrics.call_seconds.labels(verb)
 
         async def handle(request: web.Request) -> web.Response:
             body = await request.read()
             began, status = time.perf_counter(), 200
             try:
-                reply = await answer(decoder.decode(body))
-            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                reply = await answer(decode(body, kind))
+            except InputError as error:
                 log.warning("unreadable call verb=%s error=%s", verb, error)
                 reply = {"Error": f"the {verb} call is unreadable: {error}"}
                 status = 200 if verb in ("filter", "bind") else 400  # the others have no such key
@@ -105,17 +101,17 @@ class Extender:
         return web.post(f"/scheduler/{verb}", handle)
 
     async def _require_active(self) -> None:
-        if not self._leadership.is_active():
+        if self._scheduler.why_not():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._leadership.until_active(), _TAKEOVER_S)
-            if problem := self._leadership.problem():
+                await asyncio.wait_for(self._until_active(), _TAKEOVER_S)
+            if problem := self._scheduler.why_not():
                 raise RunError(f"gpuctl is not ready: {problem}")
 
     async def _filter(self, args: _Args) -> object:
         whole = args.whole_nodes() if args.node_names is None else None
         try:
             await self._require_active()
-            verdict = self._filtering.filter(args.pod, args.node_names or list(whole or ()))
+            verdict = self._scheduler.filter.filter(args.pod, args.node_names or list(whole or ()))
         except RunError as error:
             self._metrics.filters.labels("error").inc()
             return {"Error": str(error)}
@@ -129,7 +125,9 @@ class Extender:
         }
 
     async def _prioritize(self, args: _Args) -> object:
-        scores = self._filtering.prioritize(args.pod, args.node_names or list(args.whole_nodes()))
+        scores = self._scheduler.filter.prioritize(
+            args.pod, args.node_names or list(args.whole_nodes())
+        )
         return [{"Host": host, "Score": score} for host, score in scores.items()]
 
     async def _bind(self, args: _BindArgs) -> object:
@@ -137,7 +135,9 @@ class Extender:
             await self._require_active()
             # A caller that hangs up must not interrupt the write, or its outcome would be lost.
             await asyncio.shield(
-                self._binder.bind(args.pod_namespace, args.pod_name, args.pod_uid, args.node)
+                self._scheduler.binder.bind(
+                    args.pod_namespace, args.pod_name, args.pod_uid, args.node
+                )
             )
         except (InputError, RunError) as error:
             log.info("bind refused pod=%s/%s error=%s", args.pod_namespace, args.pod_name, error)
@@ -152,12 +152,13 @@ class Extender:
             node: [pod.uid or pod.metadata.uid for pod in (victims and victims.pods) or ()]
             for node, victims in offered.items()
         }
-        kept = self._preemptor.revise(args.pod, proposals) if self._leadership.is_active() else {}
+        preempt = self._scheduler.preempt
+        kept = {} if self._scheduler.why_not() else preempt.revise(args.pod, proposals)
         return {
             "NodeNameToMetaVictims": {
                 node: {
                     "Pods": [{"UID": uid} for uid in uids],
-                    "NumPDBViolations": self._preemptor.violations(uids),
+                    "NumPDBViolations": preempt.violations(uids),
                 }
                 for node, uids in kept.items()
             }

@@ -1,107 +1,99 @@
-"""Waking refused pods.
+"""Getting kube-scheduler to try refused pods again.
 
-kube-scheduler cannot see a hold lapse or a card recover, and it may retry a pod just before our
-watch shows the room. Left alone, such a pod would wait for its five-minute sweep.
+It cannot see a hold expire or a card recover, and it may retry a pod just before our watch shows
+the room. Left alone, such a pod would wait for its five-minute sweep.
 """
 
-import asyncio
-import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from itertools import islice
 
-from msgspec import structs
-
-from gpuctl.core.allocator.placement import place
-from gpuctl.core.model.booking import Booking, Placement
-from gpuctl.core.model.request import Request
-from gpuctl.kube.client import ApiError, Client, tolerate
+from gpuctl.kube.client import Client, tolerate
 from gpuctl.kube.requeue import touch
-from gpuctl.objects.pods import Pod
-from gpuctl.objects.requests import read_constraints
-from gpuctl.server.view import ClusterView
+from gpuctl.kube.workqueue import WorkQueue
+from gpuctl.runtime.http import Probe
+from gpuctl.scheduling.pods import PodState, Stage
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.wake import worth_retrying
+from gpuctl.server.pacing import Pace
 
-log = logging.getLogger(__name__)
-
-_TOUCHES_PER_ROUND = 64
-_NODES_PER_ROUND = 100
-_PODS_PER_BREATH = 500
-
-
-@dataclass(slots=True)
-class _Refused:
-    request: Request
-    gains_seen: int
+_GATHER_S = 0.25  # lets a burst of gains share one pass, and kube-scheduler retry by itself first
+_LOOK_AGAIN_S = 2.0
+_NODES_PER_PASS = 100
+_PODS_PER_PASS = 64
 
 
-class Retries:
-    """A pod is touched only if it now fits, and at most once for each gain after its refusal."""
+class Requeue:
+    """Touches a refused pod if that should help, and at most once for each refusal."""
 
-    def __init__(self, client: Client, view: ClusterView) -> None:
-        self._client, self._view = client, view
-        self._refused: dict[str, _Refused] = {}
-        self._gains = 0
-        self._gained: dict[str, int] = {}  # node to its latest gain, oldest first
-        view.gain_listeners.append(self.gain)
+    def __init__(
+        self,
+        client: Client,
+        state: ClusterState,
+        why_not: Probe,
+        count: Callable[[], object],
+        *,
+        evicts: bool,
+    ) -> None:
+        self._client, self._state, self._why_not, self._count = client, state, why_not, count
+        self._evicts = evicts
+        self._refused: dict[str, PodState] = {}
+        self._gained: dict[str, None] = {}
+        self._passes = WorkQueue[str]("wake", self._find_pods)
+        self._touches = WorkQueue[str]("touch", self._touch, workers=8)
+        self.queues = (self._passes, self._touches)
+        state.gain_listeners.append(self._gain)
+        state.pod_listeners.append(self._follow)
 
-    def gain(self, node: str) -> None:
-        self._gains += 1
+    def __len__(self) -> int:
+        """How many refused pods it remembers."""
+        return len(self._refused)
+
+    def refused(self, pod: PodState) -> None:
+        """Filter has found no node for this pod."""
+        self._refused[pod.uid] = pod
+
+    def wake(self, uid: str) -> None:
+        """Have the pod tried again. One that cannot be touched is retried alone, with backoff."""
+        self._refused.pop(uid, None)
+        self._touches.add(uid)
+
+    def _follow(self, pod: PodState) -> None:
+        if pod.manifest is None or pod.bound or pod.stage in (Stage.HELD, Stage.RESERVED):
+            self._refused.pop(pod.uid, None)
+            self._touches.forget(pod.uid)
+
+    def _gain(self, node: str) -> None:
         if self._refused:
-            self._gained.pop(node, None)
-            self._gained[node] = self._gains
+            self._gained[node] = None
+            self._passes.add("gains", _GATHER_S)
 
-    def refused(self, pod: Pod, request: Request) -> None:
-        offline = structs.replace(request, constraints=read_constraints(pod))
-        self._refused[pod.uid] = _Refused(offline, self._gains)
+    async def _find_pods(self, _: str) -> float | None:
+        gained = list(islice(self._gained, _NODES_PER_PASS))
+        for node in gained:
+            del self._gained[node]
+        woken, pace = 0, Pace()
+        refused = list(self._refused.values())
+        for uid in worth_retrying(self._state, refused, gained, evicts=self._evicts):
+            if uid is not None:
+                self.wake(uid)
+                if (woken := woken + 1) == _PODS_PER_PASS:
+                    break
+            await pace.rest()
+        await pace.rest(at_end=True)
+        backlog = bool(self._gained)
+        if woken and self._refused:  # in case those that were woken leave the room unused
+            self._gained |= dict.fromkeys(gained)
+        if not self._gained:
+            return None
+        return _GATHER_S if backlog or woken == _PODS_PER_PASS else _LOOK_AGAIN_S
 
-    async def wake(self) -> int:
-        """One round. Returns how many pods it touched."""
-        gained = dict(list(self._gained.items())[:_NODES_PER_ROUND])
-        if not gained:
-            return 0
-        due = await self._due(gained)
-        if not due:  # else look again, in case those that were woken leave the room unused
-            for node, gain in gained.items():
-                if self._gained.get(node) == gain:
-                    del self._gained[node]
-        return sum(await asyncio.gather(*map(self._wake, due)))
-
-    async def _due(self, gained: dict[str, int]) -> list[_Refused]:
-        view, latest = self._view, max(gained.values())
-        trial = view.ledger.fork(gained)
-        unfit: set[object] = set()
-        due: list[_Refused] = []
-        queue = sorted(self._refused.values(), key=lambda each: -each.request.priority)
-        for number, refused in enumerate(queue):
-            if number % _PODS_PER_BREATH == 0:
-                await asyncio.sleep(0)
-            request = refused.request
-            entry = view.unplaced.get(request.uid)
-            nomination = view.nominations.get(request.uid)
-            kind = (request.shape, request.constraints)
-            if entry is None or entry.pod.spec.node_name:
-                self._refused.pop(request.uid, None)
-            elif refused.gains_seen >= latest or len(due) >= _TOUCHES_PER_ROUND:
-                continue
-            elif nomination is not None:
-                if not any(map(view.is_bound, nomination.victims)):
-                    due.append(refused)
-            elif request.uid not in view.claims and kind not in unfit:
-                outcome = place(trial, request, None, view.policies.for_request(request))
-                if isinstance(outcome, Placement):
-                    trial.book(Booking.of(request, outcome))
-                    due.append(refused)
-                else:
-                    unfit.add(kind)
-        return due
-
-    async def _wake(self, refused: _Refused) -> bool:
-        uid = refused.request.uid
-        if (entry := self._view.unplaced.get(uid)) is None or self._refused.get(uid) is not refused:
-            return False
-        try:
-            with tolerate(404):
-                await touch(self._client, entry.pod)
-        except ApiError as error:
-            log.warning("cannot wake pod=%s error=%s", entry.pod.key, error)
-            return False
-        refused.gains_seen = self._gains
-        return True
+    async def _touch(self, uid: str) -> float | None:
+        pod = self._state.pods.get(uid)
+        if pod is None or pod.manifest is None or pod.bound:
+            return None
+        if self._why_not():
+            return _LOOK_AGAIN_S
+        with tolerate(404):
+            await touch(self._client, pod.manifest)
+            self._count()
+        return None

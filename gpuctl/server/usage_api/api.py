@@ -13,10 +13,10 @@ from gpuctl.kube.client import ApiError
 from gpuctl.objects.gpus import API_VERSION
 from gpuctl.objects.installation import USAGE_GROUP, USAGE_VERSION
 from gpuctl.objects.meta import Json
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.usage_api.auth import FrontProxy
 from gpuctl.server.usage_api.table import table
 from gpuctl.server.usage_api.watch import GpuFeed, Selector, now_version
-from gpuctl.server.view import ClusterView
 from gpuctl.text import quoted
 
 _LONGEST_WATCH_S = 1800
@@ -63,8 +63,8 @@ Handler = Callable[[web.Request, Json], Awaitable[web.StreamResponse]]
 
 
 class UsageApi:
-    def __init__(self, view: ClusterView, proxy: FrontProxy) -> None:
-        self._view, self._proxy, self._feed = view, proxy, GpuFeed(view)
+    def __init__(self, state: ClusterState, proxy: FrontProxy) -> None:
+        self._state, self._proxy, self._feed = state, proxy, GpuFeed(state)
 
     def routes(self) -> list[web.RouteDef]:
         gpus = f"/apis/{API_VERSION}/gpus"
@@ -114,7 +114,7 @@ class UsageApi:
         verb = "get" if name else "watch" if watching else "list"
         about = {"group": USAGE_GROUP, "version": USAGE_VERSION, "resource": "gpus", "name": name}
         await self._require(caller, {"resourceAttributes": about | {"verb": verb}}, f"{verb} gpus")
-        if not self._view.synced:
+        if not self._state.synced:
             raise ApiError(503, "gpuctl is still reading the cluster")
         as_table = "as=Table" in request.headers.get("Accept", "")
         selector = _selector(request, name)

@@ -12,7 +12,7 @@ import msgspec
 
 from gpuctl.objects.gpus import API_VERSION, encode_gpus
 from gpuctl.objects.meta import Json
-from gpuctl.server.view import ClusterView
+from gpuctl.scheduling.state import ClusterState
 
 Selector = Callable[[Json], bool]
 
@@ -25,14 +25,14 @@ def now_version() -> int:
 
 
 class GpuFeed:
-    def __init__(self, view: ClusterView) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
         self._changed_at: dict[str, int] = {}
         self._watchers: list[set[str]] = []
-        view.listeners.append(self._changed)
+        state.node_listeners.append(self._changed)
 
     def _changed(self, node: str) -> None:
-        if self._view.ledger.node(node) is None:
+        if self._state.ledger.node(node) is None:
             self._changed_at.pop(node, None)
         else:
             self._changed_at[node] = now_version()
@@ -40,14 +40,16 @@ class GpuFeed:
             dirty.add(node)
 
     def _of(self, node: str, selector: Selector) -> Iterator[Json]:
-        view = self._view
-        for gpu in filter(selector, encode_gpus(view.ledger.books(node), view.claims.__contains__)):
+        state = self._state
+        for gpu in filter(
+            selector, encode_gpus(state.ledger.books(node), state.assumed.__contains__)
+        ):
             gpu["metadata"]["resourceVersion"] = str(self._changed_at.get(node, 1))
             yield gpu
 
     async def items(self, selector: Selector) -> list[Json]:
         found: list[Json] = []
-        for number, name in enumerate(sorted(node.name for node in self._view.ledger.nodes())):
+        for number, name in enumerate(sorted(node.name for node in self._state.ledger.nodes())):
             if number % _NODES_PER_BREATH == 0:
                 await asyncio.sleep(0)
             found += self._of(name, selector)

@@ -14,7 +14,7 @@ from gpuctl.hardware.models import MODELS
 from gpuctl.objects import installation
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.pods import Pod
-from gpuctl.server.view import ClusterView
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import mutation
 
 Step = Callable[[Json], list[str]]
@@ -29,18 +29,18 @@ class _Review(Struct):
     request: _Request
 
 
-def routes(view: ClusterView, registry: CollectorRegistry) -> list[web.RouteDef]:
+def routes(state: ClusterState, registry: CollectorRegistry) -> list[web.RouteDef]:
     reviews = Counter("gpuctl_admissions", "Pods reviewed.", ["result"], registry=registry)
 
     def admit(pod: Json) -> list[str]:
-        kinds = view.ledger.table().kinds.values
+        kinds = state.ledger.table().kinds.values
         profiles = [p for model in MODELS for p in model.mig_profiles]
         profiles += [p for kind in kinds if kind.mig for p in kind.mig.profiles]
         largest_first = sorted(profiles, key=lambda profile: -profile.memory_mib)
         return mutation.admit(pod, {profile.name: profile.memory_mib for profile in largest_first})
 
     def translate(pod: Json) -> list[str]:
-        models = {kind.model for kind in view.ledger.table().kinds.values}
+        models = {kind.model for kind in state.ledger.table().kinds.values}
         return mutation.rewrite(pod, models) + admit(pod)
 
     def route(path: str, step: Step) -> web.RouteDef:

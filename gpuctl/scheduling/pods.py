@@ -1,0 +1,152 @@
+"""What the scheduler knows of one pod: what its manifest says, and how far it has come."""
+
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.request import Request
+from gpuctl.errors import InputError
+from gpuctl.objects.pods import Pod
+from gpuctl.objects.records import read_booking
+from gpuctl.objects.requests import read_request
+
+INVALID_REQUEST = "invalid-request"
+
+
+class Stage(enum.Enum):
+    """Why cards are assumed for a pod that has no record yet. The values label a metric."""
+
+    PLANNED = "planned"
+    """It is next in kube-scheduler's queue, and has been told its node early."""
+    HELD = "held"
+    """Filter has answered with the node, and bind is expected."""
+    NOMINATED = "nominated"
+    """Its victims are leaving. Unlike kube-scheduler's nomination, this is not on the pod."""
+    RESERVED = "reserved"
+    """Its record has been sent, and may land whatever the answer was."""
+
+
+class Assumed(Struct, frozen=True):
+    """A booking that the API server has not confirmed, as in kube-scheduler's cache."""
+
+    stage: Stage
+    booking: Booking
+    deadline_s: float = float("inf")
+    """When it expires; for a reservation, when to ask the API server what became of it."""
+    victims: frozenset[str] = frozenset()
+    """For a nomination, the UIDs of the pods whose leaving it waits for."""
+    sent_version: str = ""
+    """For a reservation, the resourceVersion that the write names as its precondition."""
+    basis: object = None
+    """For a hold, the node and the pod's annotations by which its cards were chosen."""
+
+
+class Problem(Struct, frozen=True):
+    """Why a pod is not placed: a stable code, and the reason in prose."""
+
+    code: str
+    reason: str
+
+
+class Reading(Struct, kw_only=True):
+    """What a manifest means to the scheduler. A dump's reader adds other systems' meanings."""
+
+    request: Request | None = None
+    problem: Problem | None = None
+    """Why no node could ever take it as it is written."""
+    uses_gpu: bool = False
+    booking: Booking | None = None
+    """What it holds, if it is bound."""
+    record_problem: str | None = None
+    """What is wrong with the record of a bound pod that needs one."""
+
+
+def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> Reading:
+    """Read a pod that is not terminal. A bad request is a result, not an error."""
+    reading = Reading()
+    try:
+        reading.request = request_of(pod)
+        reading.uses_gpu = reading.request.shape.needs_gpu
+    except InputError as error:
+        reading.problem, reading.uses_gpu = Problem(INVALID_REQUEST, str(error)), pod.names_gpuctl
+    if pod.spec.node_name:
+        reading.booking, reading.record_problem = read_booking(pod, reading.request)
+        if reading.booking.grants:  # whatever its limits and annotations say now, the record stands
+            reading.problem, reading.uses_gpu = None, True
+    return reading
+
+
+@dataclass(slots=True, eq=False)
+class PodState:
+    """A pod that is not terminal. Only `ClusterState` changes it."""
+
+    uid: str
+    namespace: str
+    name: str
+    request: Request | None = None
+    """None if it cannot be placed; `problem` then says why, unless it runs with a record."""
+    problem: Problem | None = None
+    uses_gpu: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+    owner_kind: str = ""
+    terminating: bool = False
+    preempts: bool = True
+    """False under ``preemptionPolicy: Never``."""
+
+    bound: Booking | None = None
+    """What it holds by the API server's account. None until it has a node."""
+    assumed: Assumed | None = None
+    manifest: Pod | None = None
+    """Kept only while a record may have to be written for it."""
+    watched: bool = True
+    """False while only a call from kube-scheduler has shown it, which proves no existence."""
+    observed: bool = False
+    """Whether the policies have learnt from it."""
+    lost_bind: bool = False
+    """Whether a bind was refused, after which it gets a held node despite its preferences."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def booking(self) -> Booking | None:
+        """Its entry in the ledger."""
+        return self.assumed.booking if self.assumed else self.bound
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.assumed.stage if self.assumed else None
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it wants a node, and nothing is assumed for it."""
+        return self.booking is None and self.request is not None and not self.terminating
+
+    @property
+    def movable(self) -> bool:
+        """Whether it would be made again, and could go elsewhere, if it were evicted."""
+        pinned = self.owner_kind in ("DaemonSet", "Node")
+        return self.request is not None and not pinned and not self.terminating
+
+    def describe(self, pod: Pod, reading: Reading) -> None:
+        """Take over what a new version of its manifest says."""
+        owners = pod.metadata.owner_references
+        owner = next((each for each in owners if each.controller), owners[0]) if owners else None
+        self.request, self.problem = reading.request, reading.problem
+        self.uses_gpu = reading.uses_gpu
+        self.labels = _shared_labels(tuple(pod.metadata.labels.items()))
+        self.owner_kind = owner.kind if owner else ""
+        self.terminating |= bool(pod.metadata.deletion_timestamp)
+        self.preempts = pod.spec.preemption_policy != "Never"
+        self.manifest = pod if reading.booking is None or reading.record_problem else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_labels(items: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    """Replicas have equal labels, and one copy serves them all."""
+    return dict(items)

@@ -1,0 +1,44 @@
+"""Holding a pod's cards from filter until bind."""
+
+from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.model.booking import Booking
+from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.pods import Assumed, PodState, Stage
+from gpuctl.scheduling.state import ClusterState
+
+# Between filter and bind, kube-scheduler waits this long for a pod's volumes to be made:
+# https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/apis/config/v1/defaults.go
+VOLUME_BINDING_S = 600.0
+
+
+def claim_names(pod: Pod) -> list[str]:
+    """The PersistentVolumeClaims that the pod mounts, those of ephemeral volumes included."""
+    return [
+        claim.claim_name if claim else f"{pod.metadata.name}-{volume.name}"
+        for volume in pod.spec.volumes
+        if (claim := volume.persistent_volume_claim) or volume.ephemeral
+    ]
+
+
+class Holds:
+    """Makes holds, and says whether one can still be trusted."""
+
+    def __init__(self, state: ClusterState, hold_s: float) -> None:
+        self._state, self.hold_s = state, hold_s
+
+    def hold(self, manifest: Pod, booking: Booking, stage: Stage = Stage.HELD) -> None:
+        state = self._state
+        waits_for_volumes = stage is Stage.HELD and any(claim_names(manifest))
+        deadline_s = state.now_s() + self.hold_s + VOLUME_BINDING_S * waits_for_volumes
+        basis = state.ledger.node(booking.node), manifest.metadata.annotations
+        state.assume(Assumed(stage, booking, deadline_s, basis=basis))
+
+    def valid(self, pod: PodState) -> Booking | None:
+        """The cards held for the pod, if nothing that they were chosen by has changed since."""
+        held = pod.assumed
+        if held is None or pod.manifest is None or held.stage not in (Stage.PLANNED, Stage.HELD):
+            return None
+        node = self._state.ledger.books(held.booking.node)
+        if held.basis != (node.node, pod.manifest.metadata.annotations):
+            return None
+        return None if node.unsettled or overbookings(node) else held.booking

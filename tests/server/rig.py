@@ -1,0 +1,167 @@
+"""All of `serve` but its sockets, over `FakeApi` and on the virtual clock.
+
+::
+
+    async with serving(a=(2,)) as rig:  # a node with two cards
+        rig.create("p", memory="4Gi")
+        assert await rig.schedule("p") == "a"
+"""
+
+import asyncio
+import contextlib
+
+from gpuctl.config.serve import ServeSettings
+from gpuctl.errors import InputError, RunError
+from gpuctl.objects.budgets import Budget
+from gpuctl.objects.meta import Loose, typed
+from gpuctl.objects.nodes import NodeObject
+from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.informers import Informers
+from gpuctl.server.metrics import Metrics
+from gpuctl.server.scheduler import Scheduler
+from tests.fake_api import PODS, FakeApi
+from tests.testbed import auditor, specs
+from tests.virtual_time import now_s
+
+NODES, GPUNODES = "/api/v1/nodes", "/apis/gpuctl.io/v1alpha1/gpunodes"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+SOFT = {
+    "topologySpreadConstraints": [
+        {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+    ]
+}
+
+
+class Rig:
+    """The test plays kube-scheduler, one call at a time. `why_not` makes `serve` a standby."""
+
+    def __init__(self, settings):
+        self.api, self.settings, self.why_not = FakeApi(), settings, None
+        self._tasks = []
+
+    async def start(self):
+        """Start `serve`, which lists all that exists. One that runs is killed first."""
+        await self.stop()
+        api = self.api
+        self.state = state = ClusterState(clock=now_s)
+        self.informers = informers = Informers(api, state, "gpuctl-system")
+        self.metrics = Metrics(state, lambda: self.why_not)
+        self.serve = Scheduler(self.settings, api, state, self.metrics, lambda: self.why_not)
+        api.backlog.clear()
+        api.follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
+        api.follow("gpunodes", Loose, informers.set_gpunode, _by_name(informers.remove_gpunode))
+        budgets = state.disruptions
+        api.follow(
+            "poddisruptionbudgets",
+            Budget,
+            budgets.set_budget,
+            lambda budget: budgets.remove_budget(budget.key),
+        )
+        api.follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
+        state.mark_synced()
+        self.queues = (*self.serve.queues, *informers.queues)
+        self._tasks = [asyncio.create_task(queue.run()) for queue in self.queues]
+
+    async def stop(self):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    # What the cluster does.
+
+    def add_node(self, name, cards, **written):
+        self.api.store(NODES, specs.node(name, cards, **written))
+        self.api.store(GPUNODES, specs.gpunode(name, cards))
+
+    def add_budget(self, name, labels, allowed):
+        metadata = {"name": name, "namespace": "default"}
+        spec, status = {"selector": {"matchLabels": labels}}, {"disruptionsAllowed": allowed}
+        self.api.store(BUDGETS, {"metadata": metadata, "spec": spec, "status": status})
+
+    def create(self, name, *containers, **written):
+        return typed(self.api.create_pod(specs.pod(name, *containers, **written)), Pod, "")
+
+    def change(self, name, **patch):
+        self.api.change(f"{PODS}/{name}", patch)
+
+    def delete(self, *names):
+        for name in names:
+            self.api.remove(f"{PODS}/{name}")
+
+    # What kube-scheduler does. A pod is given by its name, or as the version that it sends.
+
+    def filter(self, pod, nodes=None):
+        return self.serve.filter.filter(self._manifest(pod), nodes or self.nodes())
+
+    async def bind(self, pod, node):
+        """The reason for a refusal, or None."""
+        pod = self._manifest(pod)
+        try:
+            await self.serve.binder.bind(pod.namespace, pod.metadata.name, pod.uid, node)
+        except (InputError, RunError) as error:
+            return str(error)
+        return None
+
+    async def schedule(self, pod, nodes=None):
+        """Filter and bind. The pod's node, or None."""
+        passed = self.filter(pod, nodes).nodes
+        return passed[0] if passed and await self.bind(pod, passed[0]) is None else None
+
+    async def run(self, name, node=None, **written):
+        """Create a pod, and see it started."""
+        self.create(name, **written)
+        assert await self.schedule(name, node and [node]), name
+        self.change(name, status={"phase": "Running"})
+
+    def propose(self, pod, **victims_by_node):
+        """The preempt verb, with victims by name."""
+        uids = {name: raw["metadata"]["uid"] for name, raw in self.api.pods.items()}
+        names = {uid: name for name, uid in uids.items()}
+        proposals = {node: [uids[name] for name in each] for node, each in victims_by_node.items()}
+        kept = self.serve.preempt.revise(self._manifest(pod), proposals)
+        return {node: sorted(names[uid] for uid in each) for node, each in kept.items()}
+
+    # What a test looks at.
+
+    def all(self, collection):
+        return [raw for path, raw in self.api.objects.items() if path.startswith(f"{collection}/")]
+
+    def nodes(self):
+        return [raw["metadata"]["name"] for raw in self.all(NODES)]
+
+    def touches(self, name):
+        return self.api.calls.count(("PATCH", f"{PODS}/{name}"))
+
+    def writes(self):
+        return sum(method != "GET" for method, _ in self.api.calls)
+
+    def assumed(self):
+        """By pod name, the stage of each pod that has cards and no record yet."""
+        return {each.booking.name: each.stage.value for each in self.state.assumed.values()}
+
+    def bookings(self):
+        return {booking.uid: booking for booking in self.state.ledger.bookings()}
+
+    def overbooked(self):
+        return auditor.overbooked(self.all(PODS), self.all(GPUNODES))
+
+    def _manifest(self, pod):
+        return typed(self.api.pods[pod], Pod, "") if isinstance(pod, str) else pod
+
+
+@contextlib.asynccontextmanager
+async def serving(settings=None, **cards_by_node):
+    """Each node is given as the arguments of `specs.devices`: a count, and optionally a size."""
+    rig = Rig(settings or ServeSettings())
+    for name, shape in cards_by_node.items():
+        rig.add_node(name, specs.devices(name, *shape))
+    await rig.start()
+    try:
+        yield rig
+    finally:
+        await rig.stop()
+
+
+def _by_name(remove):
+    return lambda item: remove(item.metadata.name)
