@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def write_json(path: Path, value: object) -> None:
-    """No fsync: all of these files describe things that a reboot ends."""
+    """Replace the file in one step. No fsync: all these files describe what a reboot ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(value)))

@@ -1,9 +1,8 @@
 """The API objects that concern one node."""
 
-import asyncio
 from collections.abc import Callable
 
-from gpuctl.agent.devices.mig_instances import Owner
+from gpuctl.agent.tenants import Owner
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
 from gpuctl.kube.watch import Mirror, by_name
@@ -12,12 +11,16 @@ from gpuctl.objects.pods import Pod
 
 
 class Informers:
+    """Watches the Node, its GpuNode, its pods and their GpuPods. `changed` gets each key."""
+
     def __init__(self, client: Client, node: str, changed: Callable[[str], object]) -> None:
         self._client, self._name = client, node
         own = {"fieldSelector": f"metadata.name={node}"}
         here = {"fieldSelector": f"spec.nodeName={node}"}
         self._nodes = Mirror(client, paths.nodes(), Loose, touched=changed, key=by_name, params=own)
-        self._gpunodes = Mirror(client, paths.gpunodes(), Loose, key=by_name, params=own)
+        self._gpunodes = Mirror(
+            client, paths.gpunodes(), Loose, touched=changed, key=by_name, params=own
+        )
         self.pods = Mirror(client, paths.pods(), Pod, touched=changed, params=here)
         self.gpupods = Mirror(
             client,
@@ -26,7 +29,7 @@ class Informers:
             key=lambda each: f"{each.metadata.namespace}/{each.metadata.name}",
             params=here,
         )
-        self._watches = (self._nodes, self._gpunodes, self.pods, self.gpupods)
+        self.watches = (self._nodes, self._gpunodes, self.pods, self.gpupods)
 
     def node(self) -> Loose | None:
         return self._nodes.items.get(self._name)
@@ -34,18 +37,16 @@ class Informers:
     def gpunode(self) -> Loose | None:
         return self._gpunodes.items.get(self._name)
 
-    async def run(self) -> None:
-        await asyncio.gather(*(watch.run() for watch in self._watches))
-
     async def synced(self) -> None:
-        for watch in self._watches:
+        for watch in self.watches:
             await watch.synced.wait()
 
     async def reread(self, pod: Pod) -> Pod | None:
-        """Straight from the API server. None if it is gone or terminal."""
-        return await self._live(Owner(pod.namespace, pod.metadata.name, pod.uid))
+        """The pod, straight from the API server. None if it is gone or terminal."""
+        return await self._live(Owner.of(pod))
 
     async def is_live(self, owner: Owner) -> bool:
+        """Whether the API server still has that very pod, and it has not ended."""
         return await self._live(owner) is not None
 
     async def _live(self, owner: Owner) -> Pod | None:

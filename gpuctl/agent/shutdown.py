@@ -16,23 +16,20 @@ _IN_FLIGHT_S = 1.0  # for `serve` to hear of it, and for the Bindings that it ha
 _POLL_S = 0.05
 
 
-async def leave(publisher: Publisher, around: Informers) -> None:
+async def shut_down(publisher: Publisher, informers: Informers) -> None:
     """Close the node to new GPU pods, and wait for those that are on their way."""
     try:
         async with asyncio.timeout(_LIMIT_S):
             await publisher.resign()
-            while (gpunode := around.gpunode()) and readiness(gpunode):
+            while (gpunode := informers.gpunode()) and readiness(gpunode):
                 await asyncio.sleep(_POLL_S)
             await asyncio.sleep(_IN_FLIGHT_S)
-            while _awaits_admission(around):
+            while _awaits_admission(informers):
                 await asyncio.sleep(_POLL_S)
     except (RunError, TimeoutError) as error:
         why = str(error) or "the controller or the kubelet did not answer in time"
         log.warning("stopping although GPU pods may be on their way here error=%s", why)
 
 
-def _awaits_admission(around: Informers) -> bool:
-    return any(
-        not pod.status.start_time and any(tenants.gpu_containers(pod))
-        for pod in tenants.live(around.pods.items)
-    )
+def _awaits_admission(informers: Informers) -> bool:
+    return any(not pod.status.start_time for pod in tenants.with_gpus(informers.pods.items))

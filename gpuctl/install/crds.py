@@ -85,6 +85,8 @@ def _card() -> Json:
         memoryMiB=_amount("Usable memory, after the driver's reserve."),
         reservedMiB=_amount("The driver's reserve."),
         foreignMemoryMiB=_amount("Memory held by processes that gpuctl did not place."),
+        idleMemoryMiB=_amount("Memory that no compute process holds, such as a desktop's."),
+        wholeOnly=_field("boolean", "Its compute mode admits one process, so it is not shared."),
         healthy=_field("boolean", "Whether it may take new pods."),
         fault=_field("string", "Why it is not healthy."),
         numaNode=_field("integer", "The NUMA node that it is attached to."),
@@ -117,6 +119,12 @@ def _gpunodes() -> Json:
             "What the agent and the controller observe.",
             conditions=_list("The controller alone writes Ready.", condition),
             devices=_list("The cards.", _card()),
+            delivery=_field(
+                "string",
+                "How containers get their devices: cdi, variable, volume-mounts, driver-folder, "
+                "or none, with which no card is offered.",
+            ),
+            deliveryMessage=_field("string", "Why that route, and what to mend."),
             ownSlices=_amount("MIG slices that gpuctl has made and not yet destroyed."),
             links=_list(
                 "By position in devices, in the words of `nvidia-smi topo -m`.",
@@ -129,6 +137,7 @@ def _gpunodes() -> Json:
         _column("Ready", f"{ready}.status"),
         _column("Model", ".status.devices[0].model"),
         _column("MiB", ".status.devices[0].memoryMiB", "integer"),
+        _column("Delivery", ".status.delivery"),
         _column("Fault", ".status.devices[?(@.healthy==false)].fault"),
         _column("Reason", f"{ready}.reason", wide=True),
         _column("Cordoned", ".spec.disabledDevices", wide=True),

@@ -40,6 +40,8 @@ class _Device(Wire):
     healthy: bool
     reserved_mib: _MiB = field(default=0, name="reservedMiB")
     foreign_memory_mib: _MiB = field(default=0, name="foreignMemoryMiB")
+    idle_memory_mib: _MiB = field(default=0, name="idleMemoryMiB")
+    whole_only: bool = False
     fault: str = ""
     numa_node: int | None = None
     slots: Annotated[int, Meta(ge=0, le=4096)] | None = None
@@ -67,6 +69,7 @@ class Inventory(Struct, frozen=True):
 
 
 def read_gpunode(gpunode: Loose, *, default_slots: int = DEFAULT_SLOTS) -> Inventory:
+    """The cards that the object describes. Raises `InputError` if it cannot be meant."""
     what = f"GpuNode {gpunode.metadata.name}"
     status = typed(gpunode.status, _Status, f"{what}, status")
     disabled = typed(gpunode.spec, _Spec, f"{what}, spec").disabled_devices
@@ -85,7 +88,7 @@ def read_gpunode(gpunode: Loose, *, default_slots: int = DEFAULT_SLOTS) -> Inven
 
 
 def cordon_reasons(gpunode: Loose) -> dict[str, str]:
-    """By UUID. They are only remarks, so unreadable ones must not take the node out of service."""
+    """Why each card was cordoned, by UUID. They are only remarks, so bad ones are ignored."""
     with contextlib.suppress(msgspec.DecodeError, KeyError):
         text = gpunode.metadata.annotations[names.CORDON_REASONS]
         return msgspec.json.decode(text, type=dict[str, str])
@@ -109,6 +112,8 @@ def _card(device: _Device, default_slots: int, cordon_reason: str, disabled: boo
         memory_mib=device.memory_mib,
         reserved_mib=device.reserved_mib,
         foreign_memory_mib=device.foreign_memory_mib,
+        idle_memory_mib=device.idle_memory_mib,
+        whole_only=device.whole_only,
         healthy=device.healthy,
         fault=cordon_reason if disabled and cordon_reason else device.fault,
         disabled=disabled,
@@ -144,6 +149,8 @@ def _device(card: Card) -> _Device:
         healthy=card.healthy,
         reserved_mib=card.reserved_mib,
         foreign_memory_mib=card.foreign_memory_mib,
+        idle_memory_mib=card.idle_memory_mib,
+        whole_only=card.whole_only,
         fault=card.fault,
         numa_node=card.numa_node,
         slots=card.slots,

@@ -23,7 +23,7 @@ _MiB = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class HeldDevice(Wire):
-    """The first four fields are those of the allocation record."""
+    """A share or a slice that a container holds. Its first four fields are the record's."""
 
     uuid: str
     memory_mib: _MiB = field(name="memoryMiB")
@@ -41,6 +41,8 @@ class HeldDevice(Wire):
 
 
 class HeldContainer(Wire):
+    """A container that was handed devices."""
+
     name: str
     devices: tuple[HeldDevice, ...] = ()
     container_id: str = field(default="", name="containerID")
@@ -59,6 +61,8 @@ class _Status(Wire):
 
 
 class GpuPod(Struct, frozen=True, kw_only=True):
+    """The agent's report on one pod."""
+
     namespace: str
     name: str
     pod_uid: str

@@ -2,7 +2,8 @@
 
 A pod's `envFrom` overrides what the device plugin sets, and only an `env` entry overrides
 `envFrom`. The cards are not known at admission, so that entry reads a pod annotation: the webhook
-writes a placeholder that means no GPU, and the Binding fills it in.
+writes a placeholder that means no GPU, and the Binding fills it in. For a slice it stays, and the
+agent takes a route that does not need the variable.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,14 @@ def filled_variables(annotations: Mapping[str, str], grants: Sequence[Grant]) ->
     for container in {grant.container for grant in grants}:
         if PINS[DEVICES] + container not in annotations:
             continue
+        own = [grant for grant in grants if grant.container == container]
+        filled[PINS[MEMORY] + container] = str(min(grant.memory_mib for grant in own))
         # A slice has no UUID yet, and its card's would give away more than was booked.
-        if own := [g for g in grants if g.container == container and g.mig is None]:
+        if not any(grant.mig for grant in own):
             filled[PINS[DEVICES] + container] = ",".join(grant.uuid for grant in own)
-            filled[PINS[MEMORY] + container] = str(min(grant.memory_mib for grant in own))
     return filled
+
+
+def pinned_to_nothing(annotations: Mapping[str, str], container: str) -> bool:
+    """Whether the container's variable will name no device, so that it needs another route."""
+    return annotations.get(PINS[DEVICES] + container) == NO_DEVICES

@@ -1,4 +1,7 @@
-"""The kubelet's device checkpoint. It is a private file, so every known shape is read."""
+"""The kubelet's device checkpoint. It is a private file, so every known shape is read.
+
+See pkg/kubelet/cm/devicemanager/checkpoint in https://github.com/kubernetes/kubernetes.
+"""
 
 from pathlib import Path
 

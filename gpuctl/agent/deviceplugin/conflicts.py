@@ -8,12 +8,12 @@ from gpuctl.objects import names
 _DRA_DRIVER = "gpu.nvidia.com"
 
 
-def contested(
+def conflicts(
     uuids: Collection[str], offered: Allocatable, held: PodList, live_pods: Container[str]
 ) -> dict[str, str]:
-    """The reason, by card. IDs that name no card could mean any, so they contest all."""
+    """By card, why it is not ours to offer. An ID that names no card could mean any."""
     reasons: dict[str, str] = {}
-    for ids, reason in _claims(offered, held, live_pods):
+    for ids, reason in _other_uses(offered, held, live_pods):
         named = {uuid for uuid in uuids if any(uuid in each for each in ids)}
         vague = not ids or any(not each.startswith("GPU-") for each in ids)
         for uuid in uuids if vague or not named else named:
@@ -21,7 +21,7 @@ def contested(
     return reasons
 
 
-def _claims(
+def _other_uses(
     offered: Allocatable, held: PodList, live_pods: Container[str]
 ) -> Iterator[tuple[Sequence[str], str]]:
     for devices in offered.devices:

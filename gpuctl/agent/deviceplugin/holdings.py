@@ -16,12 +16,13 @@ from gpuctl.objects.pods import Pod
 def holdings(
     pod: Pod, served: Mapping[Key, Entry], stale: Mapping[Key, str], earlier: GpuPod | None
 ) -> GpuPod:
-    """`served` must have been read after `pod`. `earlier` is the last report on this pod.
+    """The pod's GpuPod, without measurements. `served` must have been read after `pod`.
 
-    If the checkpoint is lost, that report is the only witness of what running containers have.
+    `earlier` is the last report on this pod. If the checkpoint is lost, it is the only witness of
+    what running containers have.
     """
     remembered = {each.name: each for each in earlier.containers} if earlier else {}
-    containers, waiting, doom = [], False, None
+    containers, waiting, failure = [], False, None
     for role, name, _ in gpu_containers(pod):
         key, status = (pod.uid, name), status_of(pod, name)
         found = read_stamp(key, served[key]) if key in served else None
@@ -31,7 +32,7 @@ def holdings(
         if found is not None and found.devices:
             containers.append(HeldContainer(name, found.devices, status.container_id))
             if key in stale:
-                doom = gpupods.REFUSED, f"{name} cannot start: {stale[key]}"
+                failure = gpupods.REFUSED, f"{name} cannot start: {stale[key]}"
         elif before and (
             finished or (running and before.container_id in ("", status.container_id))
         ):
@@ -39,15 +40,18 @@ def holdings(
         elif finished:  # whatever it saw, it holds nothing now
             continue
         elif running:
-            doom = gpupods.UNSERVED, f"{name} started while the agent was not there to serve it"
+            failure = gpupods.UNSERVED, f"{name} started while the agent was not there to serve it"
         elif found is not None:
-            doom = gpupods.REFUSED, f"{name} cannot start: {found.refusal}"
+            failure = gpupods.REFUSED, f"{name} cannot start: {found.refusal}"
         elif status.state.waiting and status.state.waiting.reason == "CreateContainerConfigError":
-            doom = gpupods.REFUSED, f"{name} cannot start: the kubelet has no cards on file for it"
+            failure = (
+                gpupods.REFUSED,
+                f"{name} cannot start: the kubelet has no cards on file for it",
+            )
         else:
             waiting = True
             containers.extend([before] if before else [])
-    state, message = doom or (gpupods.WAITING if waiting else gpupods.HOLDING, "")
+    state, message = failure or (gpupods.WAITING if waiting else gpupods.HOLDING, "")
     return GpuPod(
         namespace=pod.namespace,
         name=pod.metadata.name,

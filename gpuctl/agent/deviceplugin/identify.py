@@ -2,7 +2,8 @@
 
 The kubelet admits one pod at a time and checkpoints after each container. So the container is the
 first one without an entry, in the one pod that is being admitted. Nothing is remembered between
-calls, and neither booking order nor elapsed time ever decides.
+calls, and neither booking order nor elapsed time ever decides. See `Allocate` in
+pkg/kubelet/cm/devicemanager/manager.go of https://github.com/kubernetes/kubernetes.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ Reread = Callable[[Pod], Awaitable[Pod | None]]
 
 
 def next_container(pod: Pod, served: Container[Key]) -> tuple[str, int] | None:
+    """The name and number of cards of the pod's first GPU container that has no entry."""
     waiting = (
         (name, count) for _, name, count in gpu_containers(pod) if (pod.uid, name) not in served
     )
@@ -27,7 +29,7 @@ def next_container(pod: Pod, served: Container[Key]) -> tuple[str, int] | None:
 async def identify(
     pods: Iterable[Pod], served: Container[Key], count: int, reread: Reread
 ) -> tuple[Pod, str]:
-    """Raises `RunError` unless exactly one container matches."""
+    """The pod and container being admitted. Raises `RunError` unless exactly one matches."""
     candidates = [pod for pod in pods if not pod.terminal and next_container(pod, served)]
     if len(candidates) > 1:
         candidates = list(filter(None, await asyncio.gather(*map(reread, candidates))))

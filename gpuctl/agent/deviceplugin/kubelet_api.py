@@ -1,15 +1,16 @@
 """The kubelet's own list of pods, which includes the one that it is admitting."""
 
 import logging
+import re
 import ssl
 from collections.abc import Callable
 
 import aiohttp
-import msgspec
 
 from gpuctl.config.agent import AgentSettings
-from gpuctl.errors import RunError
-from gpuctl.kube.client import Client, Page
+from gpuctl.errors import InputError, RunError
+from gpuctl.kube.client import Client
+from gpuctl.kube.decoding import decode_page
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.pods import Pod
 
@@ -27,7 +28,24 @@ def kubelet_url(node: Loose | None) -> str:
     return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
 
 
+def missing_right(node: Loose | None) -> str:
+    """The advice for a kubelet that refuses. Before 1.33 its pods have no right of their own.
+
+    See https://kep.k8s.io/2862.
+    """
+    version = (node.status.get("nodeInfo") or {}).get("kubeletVersion") if node else None
+    found = re.match(r"v?1\.(\d+)", str(version))
+    if found and int(found[1]) < 33:
+        return (
+            f"a kubelet of 1.{found[1]} wants get on nodes/proxy; apply "
+            f"`gpuctl manifests --oldest-kubelet 1.{found[1]}` (oldestKubelet in the chart)"
+        )
+    return "grant get on nodes/pods"
+
+
 class KubeletApi:
+    """Reads the kubelet's `/pods` over TLS, with the agent's own credentials."""
+
     def __init__(
         self, settings: AgentSettings, client: Client, node: Callable[[], Loose | None]
     ) -> None:
@@ -37,6 +55,7 @@ class KubeletApi:
         self._url = ""
 
     async def pods(self) -> list[Pod]:
+        """All that can be read: one that cannot must not keep the others from their cards."""
         if (node := self._node()) or not self._url:  # a deleted Node leaves the last address
             self._url = self._settings.kubelet_url.rstrip("/") or kubelet_url(node)
         try:
@@ -63,10 +82,10 @@ class KubeletApi:
                 session.get(url, headers=headers, ssl=self._tls, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
-                    fix = "; grant get on nodes/pods" if reply.status in (401, 403) else ""
+                    fix = f"; {missing_right(self._node())}" if reply.status in (401, 403) else ""
                     raise RunError(f"{url} answered {reply.status}{fix}")
-                return msgspec.json.decode(await reply.read(), type=Page[Pod]).items or []
+                return decode_page(await reply.read(), Pod).items or []
         except aiohttp.ClientConnectorCertificateError:
             raise
-        except (aiohttp.ClientError, TimeoutError, ssl.SSLError, msgspec.DecodeError) as error:
+        except (aiohttp.ClientError, TimeoutError, ssl.SSLError, InputError) as error:
             raise RunError(f"cannot read {url}: {str(error) or 'no answer'}") from error

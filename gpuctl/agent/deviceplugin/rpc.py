@@ -1,4 +1,4 @@
-"""gRPC to and from the kubelet. No other module imports it."""
+"""gRPC to and from the kubelet and the container runtime. No other module imports it."""
 
 import asyncio
 import contextlib
@@ -26,15 +26,20 @@ _OPTIONS = pb.Options(pre_start_required=True)
 
 
 class Handlers(Protocol):
+    """What answers the kubelet's two calls for a container."""
+
     async def allocate(self, count: int) -> pb.Reply:
-        """Must not raise: an error can kill a running pod."""
+        """The reply for the container being admitted. It must not raise: that can kill pods."""
 
     async def check_start(self, ids: frozenset[str]) -> None:
         """Raises `RunError` to keep the container from starting."""
 
 
 class DevicePlugin:
-    """Serves the plugin's socket, and registers again whenever the kubelet is replaced."""
+    """Serves the plugin's socket, and registers again whenever the kubelet is replaced.
+
+    See https://kubernetes.io/docs/concepts/extend-kubernetes/compute-storage-net/device-plugins/.
+    """
 
     def __init__(self, kubelet_dir: Path, handlers: Handlers) -> None:
         self.streams = 0
@@ -44,6 +49,7 @@ class DevicePlugin:
         self._changed = asyncio.Event()
 
     def advertise(self, ids: Sequence[str], *, healthy: bool) -> None:
+        """Set the slots that the kubelet is told of."""
         health = "Healthy" if healthy else "Unhealthy"
         devices = pb.DeviceList(devices=[pb.Device(id=each, health=health) for each in ids])
         if devices != self._devices:
@@ -52,6 +58,7 @@ class DevicePlugin:
             self._changed = asyncio.Event()
 
     async def run(self) -> None:
+        """Stay registered, for ever."""
         complaint = ""
         while True:
             try:
@@ -82,7 +89,7 @@ class DevicePlugin:
                 version="v1beta1", endpoint=SOCKET, resource_name=names.GPU, options=_OPTIONS
             )
             method = "/v1beta1.Registration/Register"
-            await _call(self._folder / "kubelet.sock", method, request, pb.Empty)
+            await call(self._folder / "kubelet.sock", method, request, pb.Empty)
             log.info("registered with the kubelet")
             unheard_s = 0.0
             while self._sockets() == sockets and unheard_s < _CALL_S:
@@ -133,17 +140,25 @@ class DevicePlugin:
         return pb.Empty()
 
 
-async def pod_resources(kubelet_dir: Path) -> tuple[resources.Allocatable, resources.PodList]:
+async def pod_resources(folder: Path) -> tuple[resources.Allocatable, resources.PodList]:
     """What every device plugin offers, and what containers hold."""
-    socket, service = kubelet_dir / "pod-resources/kubelet.sock", "/v1.PodResourcesLister"
+    socket, service = folder / "kubelet.sock", "/v1.PodResourcesLister"
+    if _identity(socket) is None:
+        raise RunError(
+            f"{socket} does not exist; if the kubelet has a --root-dir, "
+            "set podResourcesDir to ROOT/pod-resources"
+        )
     query = resources.Query()
     return (
-        await _call(socket, f"{service}/GetAllocatableResources", query, resources.Allocatable),
-        await _call(socket, f"{service}/List", query, resources.PodList),
+        await call(socket, f"{service}/GetAllocatableResources", query, resources.Allocatable),
+        await call(socket, f"{service}/List", query, resources.PodList),
     )
 
 
-async def _call(socket: Path, method: str, request: Message, kind: type[M]) -> M:
+async def call(
+    socket: Path, method: str, request: Message, kind: type[M], timeout_s: float = _CALL_S
+) -> M:
+    """One call on a Unix socket. Raises `RunError`."""
     # A shared pool would remember the old kubelet's refusal, and back off for a second.
     options = [
         ("grpc.default_authority", "localhost"),
@@ -152,8 +167,8 @@ async def _call(socket: Path, method: str, request: Message, kind: type[M]) -> M
     ]
     try:
         async with grpc.aio.insecure_channel(f"unix:{socket}", options) as channel:
-            call = channel.unary_unary(method, _serialize, kind.FromString)
-            return await call(request, timeout=_CALL_S)
+            send = channel.unary_unary(method, _serialize, kind.FromString)
+            return await send(request, timeout=timeout_s)
     except grpc.aio.AioRpcError as error:
         raise RunError(f"{method} on {socket} failed: {error.details()}") from error
 

@@ -15,6 +15,8 @@ _ANNOTATION = f"{names.PREFIX}handoff"
 
 
 class Stamp(Struct, frozen=True, omit_defaults=True):
+    """Whom a reply was meant for, and what it gives them."""
+
     pod_uid: str = field(default="", name="podUID")
     container: str = ""
     devices: tuple[HeldDevice, ...] = ()
@@ -28,7 +30,7 @@ def stamp(reply: Reply, value: Stamp) -> Reply:
 
 
 def read_stamp(key: Key, entry: Entry) -> Stamp:
-    """Its `refusal` is empty only if the reply was meant for the container that has it."""
+    """The entry's stamp. It has a `refusal` unless it was meant for the container that has it."""
     try:
         found = msgspec.json.decode(entry.reply.annotations.get(_ANNOTATION, ""), type=Stamp)
     except msgspec.DecodeError:

@@ -1,23 +1,38 @@
-"""Container Device Interface specs, one file for each card or slice."""
+"""gpuctl's own Container Device Interface spec.
 
-import logging
+All cards and slices are in one file, because a runtime applies a spec's common edits once for each
+file: a container with eight cards would otherwise run `ldconfig` eight times. See
+https://github.com/cncf-tags/container-device-interface/blob/main/SPEC.md.
+"""
+
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import yaml
+from msgspec import Struct, field
 
-from gpuctl.agent.files import write_json
+from gpuctl.agent.devices.toolkit import NvidiaSpec
+from gpuctl.agent.files import read_json, write_json
 from gpuctl.agent.gpu.base import DeviceNode
 from gpuctl.core.model.inventory import MigSlice
 from gpuctl.errors import RunError
-from gpuctl.objects import names
-
-log = logging.getLogger(__name__)
+from gpuctl.objects import names, variables
+from gpuctl.objects.meta import Json
 
 KIND = f"{names.PREFIX}gpu"
-_NVIDIA_KINDS = ("nvidia.com/gpu", "management.nvidia.com/gpu")
+_OLDEST_VERSION = (0, 5, 0)
+
+
+class _Device(Struct, rename="camel"):
+    name: str
+    container_edits: Json
+
+
+class _Spec(Struct, rename="camel"):
+    cdi_version: str = ""
+    kind: str = KIND
+    devices: list[_Device] = []
+    container_edits: Json = field(default_factory=dict)
 
 
 def device_name(card_uuid: str, place: MigSlice | None) -> str:
@@ -26,48 +41,55 @@ def device_name(card_uuid: str, place: MigSlice | None) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "-", name)
 
 
-class Specs:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+def device_edits(nodes: Sequence[DeviceNode], copied: Json, hooks: Sequence[Json]) -> Json:
+    """The nodes go by number, so the host need not have them. `copied` is from NVIDIA's spec."""
+    own = {n.path: {"path": n.path, "type": "c", "major": n.major, "minor": n.minor} for n in nodes}
+    others = [node for node in copied.get("deviceNodes") or () if node.get("path") not in own]
+    edits = copied | {"deviceNodes": [*own.values(), *others]}
+    return edits | ({"hooks": [*(copied.get("hooks") or ()), *hooks]} if hooks else {})
 
-    def write(self, name: str, card_uuid: str, nodes: Sequence[DeviceNode]) -> str:
-        """Returns the device's qualified name, once its whole spec is on disk."""
-        version, driver_edits = self._driver_edits()
-        device_nodes = [
-            {"path": node.path, "type": "c", "major": node.major, "minor": node.minor}
-            for node in nodes
-        ]
-        spec = {
-            "cdiVersion": version,
-            "kind": KIND,
-            "devices": [{"name": name, "containerEdits": {"deviceNodes": device_nodes}}],
-            "containerEdits": driver_edits,
-        }
+
+class SpecFile:
+    """The file is the only memory, so it is right after a restart and empty after a reboot."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"{names.GROUP}.json"
+
+    def add(self, devices: Mapping[str, Json], source: NvidiaSpec | None) -> tuple[str, ...]:
+        """Make the devices resolvable, with the driver's files of `source`. Returns their names."""
+        common = dict(source.driver_edits) if source else {}
+        # CDI's variables beat the pod's. So NVIDIA's runtime, if it also runs, adds nothing more.
+        kept = [e for e in common.get("env") or () if not e.startswith(f"{variables.DEVICES}=")]
+        common["env"] = [*kept, f"{variables.DEVICES}={variables.NO_DEVICES}"]
         try:
-            write_json(self._path(name), spec)
+            stored = read_json(self._path, _Spec)
+            merged = {each.name: each.container_edits for each in stored.devices} | dict(devices)
+            # The entries of other containers may need the version that they were copied under.
+            version = _newest(stored.cdi_version, source.version if source else "")
+            spec = _Spec(version, KIND, [_Device(*each) for each in sorted(merged.items())], common)
+            # Earlier releases wrote a file for each device, and a name in two files is in neither.
+            for name in devices:
+                self._own_file(name).unlink(missing_ok=True)
+            if spec != stored:
+                write_json(self._path, spec)
         except OSError as error:
-            raise RunError(f"cannot write the CDI spec of {card_uuid}: {error}") from error
-        return f"{KIND}={name}"
+            raise RunError(f"cannot write {self._path}: {error.strerror}; check cdiDirs") from error
+        return tuple(f"{KIND}={name}" for name in devices)
 
-    def remove(self, card_uuid: str, place: MigSlice) -> None:
-        self._path(device_name(card_uuid, place)).unlink(missing_ok=True)
+    def remove(self, name: str) -> None:
+        self._own_file(name).unlink(missing_ok=True)
+        spec = read_json(self._path, _Spec)
+        if any(each.name == name for each in spec.devices):
+            spec.devices = [each for each in spec.devices if each.name != name]
+            if spec.devices:
+                write_json(self._path, spec)
+            else:  # a spec with no device is invalid
+                self._path.unlink()
 
-    def _path(self, name: str) -> Path:
-        return self._folders[-1] / f"{names.GROUP}-{name}.json"
+    def _own_file(self, name: str) -> Path:
+        return self._path.with_name(f"{names.GROUP}-{name}.json")
 
-    def _driver_edits(self) -> tuple[str, Any]:
-        """The driver's libraries and hooks, from the spec that NVIDIA's toolkit keeps."""
-        for folder in reversed(self._folders):
-            for path in sorted(folder.glob("*nvidia*")):
-                try:
-                    spec = yaml.safe_load(path.read_bytes())
-                except (OSError, yaml.YAMLError) as error:
-                    log.warning("skipping a CDI spec file=%s error=%s", path, error)
-                    continue
-                if isinstance(spec, dict) and spec.get("kind") in _NVIDIA_KINDS:
-                    return str(spec.get("cdiVersion", "0.5.0")), spec.get("containerEdits") or {}
-        log.warning(
-            "no CDI spec of NVIDIA's was found, so containers get device nodes but no driver "
-            "libraries; run `nvidia-ctk cdi generate --output /etc/cdi/nvidia.yaml`"
-        )
-        return "0.5.0", {}
+
+def _newest(*versions: str) -> str:
+    numbers = (tuple(map(int, re.findall(r"\d+", version))) for version in versions)
+    return ".".join(map(str, max(_OLDEST_VERSION, *numbers)))

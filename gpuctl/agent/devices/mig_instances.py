@@ -16,17 +16,12 @@ from msgspec import Struct
 from gpuctl.agent.files import read_json, write_json
 from gpuctl.agent.gpu.base import Driver, DriverError, Instance, InUse
 from gpuctl.agent.gpu.workers import Workers
+from gpuctl.agent.tenants import Owner
 from gpuctl.core.model import mig
 from gpuctl.core.model.inventory import MigSlice
 from gpuctl.errors import RunError
 
 log = logging.getLogger(__name__)
-
-
-class Owner(Struct, frozen=True):
-    namespace: str
-    name: str
-    uid: str
 
 
 class _Made(Struct, frozen=True):
@@ -40,6 +35,8 @@ class _Journal(Struct):
 
 
 class Slices:
+    """The slices that gpuctl has made on this node, and whose each is."""
+
     def __init__(
         self,
         path: Path,
@@ -77,11 +74,21 @@ class Slices:
             log.info("slice made card=%s profile=%s start=%d", card, place.profile, place.start)
             return await self._finish(card, Instance(made, place))
 
+    async def release(self, owner: Owner) -> None:
+        """Destroy the owner's slices. `reconcile` goes on trying for one that is still in use."""
+        for card in {card for (card, _), each in self._owners.items() if each.uid == owner.uid}:
+            async with self._locks[card]:
+                for instance in await self._instances(card):
+                    holder = self._owners.get((card, instance.place))
+                    if holder is not None and holder.uid == owner.uid:
+                        await self._drain(card, instance)
+
     async def reconcile(
         self, card: str, live_uids: Container[str], handed: Iterable[tuple[str, Owner]]
     ) -> None:
-        """`handed` has the slices that live pods were given, by UUID, in case the journal is lost.
+        """Destroy the card's slices whose owners are gone, and note which places are occupied.
 
+        `handed` has the slices that live pods were given, by UUID, in case the journal is lost.
         A pod that is missing from `live_uids` may just be new, so the API server is asked.
         """
         async with self._locks[card]:
@@ -95,15 +102,10 @@ class Slices:
                 if owner is None:
                     occupied.append(place)
                 elif owner.uid not in live_uids and not await self._is_live(owner):
-                    try:
-                        await self._destroy(card, instance)
-                    except DriverError as error:
-                        level = logging.DEBUG if isinstance(error, InUse) else logging.WARNING
-                        log.log(level, "slice is draining card=%s error=%s", card, error)
-                        occupied.append(place)
+                    occupied += [] if await self._drain(card, instance) else [place]
             for place in [p for c, p in self._owners if c == card and p not in instances]:
-                self._note(card, place, None)
                 self._destroyed(card, place)
+                self._note(card, place, None)
             self.occupied[card] = tuple(sorted(occupied))
 
     async def _instances(self, card: str) -> list[Instance]:
@@ -118,6 +120,16 @@ class Slices:
                 return each
         raise DriverError(f"the new slice on {card} has vanished")
 
+    async def _drain(self, card: str, instance: Instance) -> bool:
+        """Whether it could be destroyed."""
+        try:
+            await self._destroy(card, instance)
+        except DriverError as error:
+            level = logging.DEBUG if isinstance(error, InUse) else logging.WARNING
+            log.log(level, "slice is draining card=%s error=%s", card, error)
+            return False
+        return True
+
     async def _destroy(self, card: str, instance: Instance) -> None:
         await self._workers.call(card, self._driver.destroy_compute_instances, card, instance.id)
         await self._workers.call(card, self._driver.destroy_instance, card, instance.id)
@@ -129,8 +141,11 @@ class Slices:
     def _note(self, card: str, place: MigSlice, owner: Owner | None) -> None:
         if self._owners.get((card, place)) == owner:
             return
-        if owner is None:
-            del self._owners[card, place]
-        else:
-            self._owners[card, place] = owner
-        write_json(self._path, _Journal([_Made(*key, o) for key, o in self._owners.items()]))
+        owners = {key: each for key, each in self._owners.items() if key != (card, place)}
+        owners |= {(card, place): owner} if owner else {}
+        # The journal first: after a failed write, the next attempt must write it again.
+        try:
+            write_json(self._path, _Journal([_Made(*key, each) for key, each in owners.items()]))
+        except OSError as error:
+            raise RunError(f"cannot write {self._path}: {error.strerror}") from error
+        self._owners = owners

@@ -1,8 +1,10 @@
 """What the agent tells the cluster about its node: the GpuNode, the totals and the heartbeat."""
 
-import time
+import asyncio
+import math
 from collections.abc import Iterable, Sequence
 
+from gpuctl.agent.devices.routes import Choice
 from gpuctl.agent.tenants import amount
 from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.booking import peak
@@ -16,32 +18,48 @@ from gpuctl.objects.gpunodes import encode_devices
 from gpuctl.objects.meta import Json, Loose, micro_time
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.quantity import MIB, rounded_up
+from gpuctl.objects.records import lacks_record
+
+# The API server checks that an amount is whole by taking it in thousandths, in 64 bits.
+_LARGEST_TOTAL = 2**52
 
 
 def totals(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, int]:
-    """Never below what bound pods request, or a restarting kubelet would kill them."""
+    """The Node's memory and compute: those of its cards, or what its pods request if that is more.
+
+    A restarting kubelet kills pods that no longer fit. A pod that was neither booked nor admitted
+    is left out, so that the kubelet rejects one that asks for more than there is.
+    """
     have = {
         names.MEMORY: sum(card.memory_mib for card in cards) * MIB,
         names.COMPUTE: len(cards) * FULL_COMPUTE,
     }
     asked = dict.fromkeys(have, 0)
     for pod in pods:
-        for resource in have:
+        for resource in have if pod.status.start_time or not lacks_record(pod) else ():
             asked[resource] += peak([(role, amount(c, resource)) for role, c in pod.containers()])
-    return {resource: max(have[resource], asked[resource]) for resource in have}
+    return {
+        resource: max(have[resource], min(asked[resource], _LARGEST_TOTAL)) for resource in have
+    }
 
 
 class Publisher:
-    """Each write is made only where the watched object differs, so anything lost is put back."""
+    """Writes the node's objects, only where the watched copy differs, so a loss is put back."""
 
     def __init__(self, settings: AgentSettings, client: Client) -> None:
         self._settings, self._client, self._name = settings, client, settings.node_name
         self._last_seen: Loose | None = None
-        self._beat_at = -settings.heartbeat_seconds
+        self._beat_at = -math.inf
 
     async def gpunode(
-        self, current: Loose | None, cards: Sequence[Card], links: Links, own_slices: int
+        self,
+        current: Loose | None,
+        cards: Sequence[Card],
+        links: Links,
+        own_slices: int,
+        delivery: Choice,
     ) -> None:
+        """Create the GpuNode if it is missing, and make the agent's part of its status current."""
         if current is None:
             # Cards that the operator disabled stay so when the Node is recreated.
             last = self._last_seen or Loose()
@@ -51,12 +69,16 @@ class Publisher:
                 metadata = {"name": self._name, "annotations": reasons}
                 await self._client.post(paths.gpunodes(), body | {"metadata": metadata})
         self._last_seen = current or self._last_seen
-        status = encode_devices(cards, links) | {"ownSlices": own_slices or None}
+        status = encode_devices(cards, links) | {
+            "ownSlices": own_slices or None,
+            "delivery": delivery.route or "none",
+            "deliveryMessage": "; ".join(filter(None, (delivery.evidence, delivery.problem))),
+        }
         if current is None or any(current.status.get(key) != status[key] for key in status):
             await self._client.patch(f"{paths.gpunodes(self._name)}/status", {"status": status})
 
     async def node_totals(self, node: Loose, wanted: dict[str, int]) -> None:
-        """Allocatable would trail capacity by seconds, so both are written."""
+        """Write the totals. Allocatable would trail capacity by seconds, so both are written."""
         fields = ("capacity", "allocatable")
         if any(
             rounded_up(node.status.get(field, {}).get(resource, 0)) != total
@@ -71,15 +93,15 @@ class Publisher:
             await self._client.patch(f"{paths.nodes(self._name)}/status", patch)
 
     async def heartbeat(self) -> None:
-        """Call it only after the two above: it vouches that what they wrote is current."""
-        if time.monotonic() - self._beat_at < self._settings.heartbeat_seconds:
+        """Renew the Lease if it is due. Call it after `gpunode`, as it vouches for that."""
+        if asyncio.get_running_loop().time() - self._beat_at < self._settings.heartbeat_seconds:
             return
         namespace, name = self._settings.namespace, names.heartbeat_lease(self._name)
         lease: Json = {
             "metadata": {"name": name, "labels": {names.HEARTBEAT_LABEL: "true"}},
             "spec": {"holderIdentity": self._name, "renewTime": micro_time()},
         }
-        began, renewed = time.monotonic(), False
+        began, renewed = asyncio.get_running_loop().time(), False
         with tolerate(404):
             renewed = bool(await self._client.patch(paths.leases(namespace, name), lease))
         if not renewed:

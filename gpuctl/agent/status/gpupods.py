@@ -1,8 +1,8 @@
 """Keeping each pod's GpuPod current, without flooding the API server."""
 
-import logging
-import time
-from collections.abc import Container, Iterable, Mapping
+import asyncio
+import math
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -12,43 +12,39 @@ from gpuctl.kube.client import ApiError, Client, tolerate
 from gpuctl.objects.gpupods import GpuPod, HeldDevice, encode_gpupod, parse_gpupod
 from gpuctl.objects.meta import Loose
 
-log = logging.getLogger(__name__)
-
 _NOTABLE_PERCENT = 5
 
 
 class Reports:
+    """Writes GpuPods: a change of facts at once, and a change of usage now and then."""
+
     def __init__(self, client: Client, stored: Mapping[str, Loose], usage_period_s: float) -> None:
         """`stored` holds this node's GpuPods by namespace and name."""
         self._client, self._stored, self._usage_period_s = client, stored, usage_period_s
         self._written_at: dict[str, float] = {}
 
     def last(self, key: str, pod_uid: str) -> GpuPod | None:
+        """What is stored about that very pod, if it can be read."""
         try:
             found = parse_gpupod(self._stored[key])
         except (KeyError, InputError):
             return None
         return found if found.pod_uid == pod_uid else None
 
-    async def publish(self, reports: Iterable[GpuPod], live_uids: Container[str]) -> None:
-        now = time.monotonic()
-        self._written_at = {uid: at for uid, at in self._written_at.items() if uid in live_uids}
-        for raw in list(self._stored.values()):
-            if raw.spec.get("podUID") not in live_uids:
-                path = paths.gpupods(raw.metadata.namespace, raw.metadata.name)
-                await self._client.delete(path, uid=raw.metadata.uid)
-        for report in reports:
-            last = self.last(report.key, report.pod_uid)
-            rested = now - self._written_at.get(report.pod_uid, 0) >= self._usage_period_s
-            if last is None or _facts(last) != _facts(report) or (rested and _moved(last, report)):
-                try:
-                    await self._write(report, exists=last is not None)
-                    self._written_at[report.pod_uid] = now
-                except ApiError as error:
-                    if error.transient:
-                        raise
-                    # Such as a namespace that is being deleted. The other pods must not suffer.
-                    log.debug("cannot write the GpuPod of pod=%s error=%s", report.key, error)
+    async def publish(self, key: str, report: GpuPod | None) -> None:
+        """Make the GpuPod of this namespace and name say `report`. With None, delete it."""
+        raw = self._stored.get(key)
+        if raw and (report is None or raw.spec.get("podUID") != report.pod_uid):
+            path = paths.gpupods(raw.metadata.namespace, raw.metadata.name)
+            await self._client.delete(path, uid=raw.metadata.uid)
+        if report is None:
+            self._written_at.pop(key, None)
+            return
+        now, last = asyncio.get_running_loop().time(), self.last(key, report.pod_uid)
+        due = now - self._written_at.get(key, -math.inf) >= self._usage_period_s
+        if last is None or _facts(last) != _facts(report) or (due and _moved(last, report)):
+            await self._write(report, exists=last is not None)
+            self._written_at[key] = now
 
     async def _write(self, report: GpuPod, *, exists: bool) -> None:
         body, path = encode_gpupod(report), paths.gpupods(report.namespace, report.name)
@@ -80,6 +76,8 @@ def _facts(report: GpuPod) -> object:
 
 
 def _moved(last: GpuPod, report: GpuPod) -> bool:
+    """Whether a measurement has changed notably, or has crossed what was booked."""
+
     def differ(old: int | None, new: int | None, whole: int) -> bool:
         if old is None or new is None or (old > whole) != (new > whole):
             return old != new

@@ -29,6 +29,8 @@ Figures = tuple[Sequence[Card], Mapping[str, Sample], Sequence[GpuPod]]
 
 
 class Metrics(Collector):
+    """Counters that others raise, and gauges that are read from `figures` at each scrape."""
+
     def __init__(self, node: str, figures: Callable[[], Figures]) -> None:
         self.registry = registry = CollectorRegistry()
         self.handoffs = Counter(

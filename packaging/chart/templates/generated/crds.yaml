@@ -27,6 +27,9 @@ spec:
     - name: MiB
       type: integer
       jsonPath: .status.devices[0].memoryMiB
+    - name: Delivery
+      type: string
+      jsonPath: .status.delivery
     - name: Fault
       type: string
       jsonPath: .status.devices[?(@.healthy==false)].fault
@@ -112,6 +115,13 @@ spec:
                       type: integer
                       description: Memory held by processes that gpuctl did not place.
                       minimum: 0
+                    idleMemoryMiB:
+                      type: integer
+                      description: Memory that no compute process holds, such as a desktop's.
+                      minimum: 0
+                    wholeOnly:
+                      type: boolean
+                      description: Its compute mode admits one process, so it is not shared.
                     healthy:
                       type: boolean
                       description: Whether it may take new pods.
@@ -191,6 +201,13 @@ spec:
                   - memoryMiB
                   - healthy
                   x-kubernetes-preserve-unknown-fields: true
+              delivery:
+                type: string
+                description: 'How containers get their devices: cdi, variable, volume-mounts, driver-folder,
+                  or none, with which no card is offered.'
+              deliveryMessage:
+                type: string
+                description: Why that route, and what to mend.
               ownSlices:
                 type: integer
                 description: MIG slices that gpuctl has made and not yet destroyed.

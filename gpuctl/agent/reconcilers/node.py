@@ -1,0 +1,93 @@
+"""Keeping the cluster's picture of the node current, and acting on what the operator cordons."""
+
+import logging
+from collections.abc import Collection
+
+from gpuctl.agent import tenants
+from gpuctl.agent.devices.delivery import Delivery
+from gpuctl.agent.devices.mig_instances import Slices
+from gpuctl.agent.gpu.cards import Cards
+from gpuctl.agent.informers import Informers
+from gpuctl.agent.status.gpunode import Publisher, totals
+from gpuctl.agent.status.offer import Offer
+from gpuctl.errors import RunError
+from gpuctl.kube.events import Events, node_reference
+from gpuctl.objects.meta import Loose
+
+log = logging.getLogger(__name__)
+
+
+class NodeReconciler:
+    """The steps that concern the Node and its GpuNode. Each is a loop of its own."""
+
+    def __init__(
+        self,
+        name: str,
+        informers: Informers,
+        cards: Cards,
+        slices: Slices,
+        delivery: Delivery,
+        offer: Offer,
+        publisher: Publisher,
+        events: Events,
+    ) -> None:
+        self._name, self._informers, self._cards, self._slices = name, informers, cards, slices
+        self._delivery, self._offer = delivery, offer
+        self._publisher, self._events = publisher, events
+        self._cordoned: set[str] = set()
+        self._told_faults: dict[str, str] = {}
+
+    async def publish(self) -> None:
+        """Write the GpuNode, and then vouch for it with the heartbeat."""
+        self._node()
+        if (choice := self._delivery.choice) and self._offer.complete():
+            cards, links = self._offer.cards(), self._cards.links
+            gpunode = self._informers.gpunode()
+            await self._publisher.gpunode(gpunode, cards, links, len(self._slices), choice)
+            await self._publisher.heartbeat()
+
+    async def write_totals(self) -> None:
+        """Write the Node's memory and compute. They are a coarse check, so nothing waits for it."""
+        wanted = totals(list(self._cards.known.values()), tenants.live(self._informers.pods.items))
+        await self._publisher.node_totals(self._node(), wanted)
+
+    async def choose_route(self) -> None:
+        """Look again at how containers can get the driver, and tell of a change."""
+        earlier, choice = self._delivery.choice, await self._delivery.refresh()
+        if choice != earlier:
+            log.info("delivery route=%s evidence=%s", choice.route or "none", choice.evidence)
+            if choice.problem:
+                log.warning("delivery has a problem error=%s", choice.problem)
+        if choice.problem:
+            await self._events.emit(node_reference(self._name), "GpuDelivery", choice.problem)
+
+    async def follow_cordons(self, reports: Collection[str]) -> None:
+        """Clear an uncordoned card's fault, and let go of the driver while nothing needs it."""
+        if gpunode := self._informers.gpunode():
+            cordoned = set(gpunode.spec.get("disabledDevices") or ())
+            if cordoned != self._cordoned:
+                log.info("cordoned cards=%s", ",".join(sorted(cordoned)))
+            for uuid in self._cordoned - cordoned:
+                self._cards.health.pardon(uuid)
+            self._cordoned = cordoned
+        in_use = len(self._slices) or reports or tenants.with_gpus(self._informers.pods.items)
+        await self._cards.rest(self._cards.known.keys() <= self._cordoned and not in_use)
+        if self._cards.resting:  # the operator may be changing MIG
+            self._slices.occupied.clear()
+
+    async def tell_of_faults(self) -> None:
+        """Put an event on the Node when a card fails or recovers."""
+        for uuid, card in list(self._cards.known.items()):
+            fault, name = self._cards.health.fault(uuid), f"GPU {card.index} ({uuid})"
+            if fault != self._told_faults.get(uuid, ""):
+                self._told_faults[uuid] = fault
+                log.warning("card health changed uuid=%s fault=%s", uuid, fault or "none")
+                message = f"{name} is unhealthy: {fault}." if fault else f"{name} has recovered."
+                reason = "GpuUnhealthy" if fault else "GpuRecovered"
+                about = node_reference(self._name)
+                await self._events.emit(about, reason, message, warning=bool(fault))
+
+    def _node(self) -> Loose:
+        if node := self._informers.node():
+            return node
+        raise RunError(f"there is no Node {self._name}; check --node-name")
