@@ -3,13 +3,16 @@
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 import yaml
 
 from gpuctl.agent.deviceplugin.checkpoint import UnknownCheckpoint, read_checkpoint
 from gpuctl.agent.deviceplugin.stamp import read_stamp
 from gpuctl.agent.devices.mig_instances import Slices
+from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.health import Health
+from gpuctl.config.driver import DriverSettings
 from tests.running import cards, run, simulate
 
 HERE = Path(__file__).parent
@@ -55,8 +58,20 @@ def test_the_agents_files():
     ]
 
 
+def test_the_saved_cards(tmp_path):
+    stored = json.loads((HERE / "cards-1.json").read_text())
+    (tmp_path / "cards.json").write_text(json.dumps(stored))
+    opened = Cards(DriverSettings(state_dir=str(tmp_path), emulate="2xa100-mig"), None, None)
+    read = json.loads(
+        msgspec.json.encode({"cards": [*opened.known.values()], "links": opened.links})
+    )
+    assert read["links"] == stored["links"]
+    for now, then in zip(read["cards"], stored["cards"], strict=True):
+        assert now.items() >= then.items()
+
+
 @pytest.mark.parametrize("shape", ["current", "flat IDs", "no wrapper", "unknown"])
-def test_the_stamp_in_every_shape_of_checkpoint_23(shape, tmp_path):
+def test_the_stamp_in_every_shape_of_checkpoint(shape, tmp_path):
     stored = json.loads((HERE / "checkpoint-1.json").read_text())
     if shape != "current":
         stored["Data"]["PodDeviceEntries"][0]["DeviceIDs"] = ["slot-3"]
