@@ -5,16 +5,16 @@ import difflib
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jsonschema
 import msgspec
-import yaml
 
 from gpuctl.config.common import Settings
 from gpuctl.config.schema import FORMAT_VERSION, GROUPS, Setting, json_schema, settings_of
 from gpuctl.errors import InputError
+from gpuctl.files.encoding import read_utf8
+from gpuctl.files.yaml_values import yaml_value
 from gpuctl.text import quoted
 
 S = TypeVar("S", bound=Settings)
@@ -26,6 +26,7 @@ _LARGEST_FILE_BYTES = 2**20
 
 
 def load(group: type[S], flags: Flags, environ: Mapping[str, str] = os.environ) -> S:
+    """One program's settings, from the flags, the variables, the file and the defaults."""
     return build(group, _given(flags, environ))
 
 
@@ -65,7 +66,7 @@ def _given(flags: Flags, environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _parse(setting: Setting, text: str) -> object:
-    """Text that is not of the setting's type is returned as it is, for the schema to refuse."""
+    """A flag's or variable's text as the setting's type, or unchanged for the schema to refuse."""
     with contextlib.suppress(ValueError):
         match setting.schema.get("type"):
             case "integer":
@@ -84,48 +85,24 @@ def _check(schema: dict[str, Any], value: object, source: str) -> None:
     if error is None and not (isinstance(value, float) and math.isnan(value)):
         return
     if error is None or error.validator in ("type", "pattern"):
-        expected = "" if error and error.validator == "pattern" else f" as {schema.get('type')}"
-        problem = f"{quoted(value)} is not valid{expected}"
+        kind = error.validator_value if error else schema["type"]
+        expected = "" if error and error.validator == "pattern" else f" as {kind}"
+        problem = f"{quoted(error.instance if error else value)} is not valid{expected}"
     else:
         problem = error.message
     raise InputError(f"{source}: {problem}. Expected: {schema['description']}")
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, of which YAML would silently keep the last, and aliases."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError("aliases are not supported; write the value out")
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value) for key, _ in node.value]
-        if len(set(keys)) < len(keys):
-            raise yaml.YAMLError(f"{max(keys, key=keys.count)} is given twice; keep one")
-        return super().construct_mapping(node, deep)
-
-
 def _read_file(path: str) -> dict[str, Any]:
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(_LARGEST_FILE_BYTES + 1)
-        if len(content) > _LARGEST_FILE_BYTES:
-            raise yaml.YAMLError("it is larger than 1 MiB")
-        documents = [each for each in yaml.load_all(content, _Loader) if each is not None] or [{}]
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; check --config") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not a settings file: {' '.join(str(error).split())}"
-        ) from error
-    if len(documents) > 1 or not isinstance(documents[0], dict):
+    values = yaml_value(read_utf8(path, most_bytes=_LARGEST_FILE_BYTES), path)
+    if not isinstance(values, dict | None):
         raise InputError(f"{path} must hold one mapping of settings; see `gpuctl dump-config`")
+    values = values or {}
     properties = json_schema()["properties"]
-    for key, value in documents[0].items():
+    for key, value in values.items():
         if key not in properties:
             close = difflib.get_close_matches(str(key), list(properties), 1)
             fix = f"did you mean {close[0]}?" if close else "`gpuctl dump-config` lists them all"
             raise InputError(f"{path}: there is no setting {quoted(key)}; {fix}")
         _check(properties[key], value, f"{path}: {key}")
-    return documents[0]
+    return values

@@ -37,12 +37,23 @@ def test_flags_outrank_variables_which_outrank_the_file(tmp_path):
     )
 
 
-@pytest.mark.parametrize("line", ["holdSecond: 1", "holdSeconds: soon", "slotsPerCard: 70000"])
+@pytest.mark.parametrize(
+    "line", ["holdSecond: 1", "holdSeconds: soon", "slotsPerCard: 70000", "policy: a\npolicy: b"]
+)
 def test_a_bad_setting_exits_2_and_is_named(line, tmp_path):
+    """https://github.com/Project-HAMi/HAMi/issues/2187"""
     (file := tmp_path / "settings.yaml").write_text(line)
     result = run("agent", "--config", file)
     assert result.exit_code == 2
     assert str(file) in result.stderr and line.partition(":")[0] in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_settings_file_is_read_as_editors_save_it(encoding, tmp_path):
+    text = "# Réglages\r\n---\r\nstateDir: /run/café\r\nholdSeconds: 3\r\n"
+    (file := tmp_path / "settings.yaml").write_bytes(text.encode(encoding))
+    dumped = yaml.safe_load(run("dump-config", "--config", file).stdout)
+    assert (dumped["stateDir"], dumped["holdSeconds"]) == ("/run/café", 3)
 
 
 @pytest.mark.parametrize(
