@@ -1,10 +1,11 @@
 """What each program may do: exactly the calls that it makes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gpuctl.install.options import Options, resource
 from gpuctl.objects import installation, names
 from gpuctl.objects.meta import Json
+from gpuctl.scheduling.rules import KINDS, Kind
 
 TLS_SECRET = "gpuctl-tls"
 
@@ -26,7 +27,8 @@ def rbac(options: Options) -> Iterator[Json]:
         everywhere=[
             events,
             _rule("", "nodes", "list watch"),
-            *_placement_rules(_READ),
+            *_placement_rules(_READ, (kind for kind in KINDS if not kind.admission)),
+            _rule("", "resourcequotas", "list"),
             _rule("", "pods", f"{_READ} patch"),
             _rule("", "pods/binding pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes", "list watch"),
@@ -46,7 +48,7 @@ def rbac(options: Options) -> Iterator[Json]:
             ),
         ],
         at_home=[
-            # The scheduler's, and one for each namespace whose quota the webhook upholds.
+            # The scheduler's, the agents', and one for each namespace whose quota is upheld.
             _rule(_LEASES, "leases", "create get update"),
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
@@ -98,7 +100,7 @@ def _people() -> Iterator[Json]:
     """Roles for those who only look: at the whole cluster, or at their own namespace."""
     viewer = [
         _rule("", "nodes pods events", "get list"),
-        *_placement_rules("get list"),
+        *_placement_rules("get list", KINDS),
         _rule(_LEASES, "leases", "get", names.SCHEDULER_LEASE),
         _rule(names.GROUP, "gpunodes gpupods", _READ),
         _rule(installation.USAGE_GROUP, "gpus", _READ),
@@ -111,16 +113,12 @@ def _people() -> Iterator[Json]:
     yield tenant
 
 
-def _placement_rules(verbs: str) -> list[Json]:
+def _placement_rules(verbs: str, kinds: Iterable[Kind]) -> list[Json]:
     """Reading what decides, beside nodes and pods, where a pod may run and whether it may go."""
-    core = "namespaces persistentvolumes persistentvolumeclaims resourcequotas limitranges"
-    storage = "storageclasses csinodes csidrivers csistoragecapacities volumeattachments"
-    return [
-        _rule("", core, verbs),
-        _rule("storage.k8s.io", storage, verbs),
-        _rule("node.k8s.io", "runtimeclasses", verbs),
-        _rule("policy", "poddisruptionbudgets", verbs),
-    ]
+    by_group = {"policy": ["poddisruptionbudgets"]}
+    for kind in kinds:
+        by_group.setdefault(kind.group, []).append(kind.plural)
+    return [_rule(group, " ".join(plurals), verbs) for group, plurals in by_group.items()]
 
 
 def _on_openshift(constraint: str) -> Json:

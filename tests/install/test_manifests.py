@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from gpuctl.scheduling.rules import KINDS
 from tests.install.printed import (
     REFUSED_IN_PODS,
     REFUSED_SETTINGS,
@@ -167,6 +168,22 @@ def test_each_account_may_use_the_openshift_constraint_that_its_pod_needs():
     ):
         rules = objects[f"Role/gpuctl-{component}"]["rules"]
         assert [rule["resourceNames"] for rule in rules if "use" in rule["verbs"]] == [[constraint]]
+
+
+def test_the_operators_nri_plugin_is_asked_for_the_agents_container():
+    """cmd/nvidia-ctk-installer/container/runtime/nri/plugin.go in NVIDIA's container toolkit."""
+    template = printed()["DaemonSet/gpuctl-agent"]["spec"]["template"]
+    (agent,) = template["spec"]["containers"]
+    asked = template["metadata"]["annotations"][f"nvidia.cdi.k8s.io/container.{agent['name']}"]
+    assert asked == "management.nvidia.com/gpu=all"
+    assert "runtimeClassName" not in template["spec"]
+
+
+def test_the_scheduler_and_a_viewer_may_read_what_the_placement_rules_need():
+    objects = printed()
+    for kind in KINDS:
+        assert may(objects, "ClusterRole/gpuctl-viewer", "list", kind.plural)
+        assert kind.admission or may(objects, "ClusterRole/gpuctl-scheduler", "watch", kind.plural)
 
 
 def test_the_roles_for_people_change_nothing():

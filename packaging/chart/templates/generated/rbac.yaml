@@ -31,13 +31,19 @@ rules:
   - list
   - watch
 - apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
   - ''
   resources:
   - namespaces
   - persistentvolumes
   - persistentvolumeclaims
-  - resourcequotas
-  - limitranges
   verbs:
   - get
   - list
@@ -55,21 +61,11 @@ rules:
   - list
   - watch
 - apiGroups:
-  - node.k8s.io
+  - ''
   resources:
-  - runtimeclasses
+  - resourcequotas
   verbs:
-  - get
   - list
-  - watch
-- apiGroups:
-  - policy
-  resources:
-  - poddisruptionbudgets
-  verbs:
-  - get
-  - list
-  - watch
 - apiGroups:
   - ''
   resources:
@@ -539,6 +535,13 @@ rules:
   - get
   - list
 - apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+- apiGroups:
   - ''
   resources:
   - namespaces
@@ -568,9 +571,9 @@ rules:
   - get
   - list
 - apiGroups:
-  - policy
+  - scheduling.k8s.io
   resources:
-  - poddisruptionbudgets
+  - priorityclasses
   verbs:
   - get
   - list
