@@ -1,19 +1,24 @@
 """Everything that was read, sorted by kind, with one copy of each object."""
 
 import contextlib
+import difflib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 import msgspec
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
-from gpuctl.inputs.files.documents import Item, read_items
-from gpuctl.inputs.trace import Trace, is_csv, read_trace
+from gpuctl.inputs.files.csv_table import is_csv
+from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
+from gpuctl.inputs.gpu_mentions import MAY_MENTION, gpu_request_in
+from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind
+from gpuctl.inputs.trace import Trace, is_trace, read_trace
 from gpuctl.objects import names
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.dialects import gpu_scheduler, instaslice
@@ -25,7 +30,6 @@ from gpuctl.text import quoted
 
 T = TypeVar("T", bound=Object)
 
-WORKLOAD_KINDS = ("Deployment", "StatefulSet", "ReplicaSet", "Job")
 _STORAGE = "storage.k8s.io"
 OTHER_KINDS = {  # those that kube-scheduler's rules read, and whether each is namespaced
     ("", "Namespace"): False,
@@ -44,11 +48,20 @@ _USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS} | dict.fromkeys(
     ("GpuNode", "GpuPod"), names.GROUP
 )
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
-_BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *WORKLOAD_KINDS)}
+_BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *BY_NAME)}
+# These name GPU resources to define, allow or record them, and never to ask for them.
+_NO_DEMAND = re.compile(
+    r"CustomResourceDefinition|Event|ConfigMap|Secret|ControllerRevision|PodGroup|\w*Queue"
+    r"|Cohort|\w*Quota|NodePool|NodeClaim|NodeOverlay|Provisioner|NodeFeature\w*|\w*Policy"
+    r"|ResourceFlavor|\w*WebhookConfiguration|KubeSchedulerConfiguration|\w*Metrics|KubeVirt"
+)
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
+_KUBERNETES_TEXT = re.compile(rb'^[ -]*(kind|items):|"(kind|items)"\s*:', re.MULTILINE)
 
 
 class PriorityClass(Object):
+    """What pods that name a class get from it at admission."""
+
     value: int = 0
     global_default: bool = False
     preemption_policy: str = ""
@@ -63,11 +76,19 @@ class BrokenPod(Pod):
 
 @dataclass
 class Dump:
+    """The objects of all input files, or of a live cluster."""
+
     nodes: dict[str, NodeObject] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
     """By namespace and name, in input order."""
     workloads: dict[tuple[str, str, str], Loose] = field(default_factory=dict)
     """By namespace, kind and name."""
+    replaced: dict[tuple[str, str, str], Loose] = field(default_factory=dict)
+    """The cluster's copy of each workload for which the input also has a manifest."""
+    referred: dict[tuple[str, str, str], Loose] = field(default_factory=dict)
+    """Runtimes and the like, keyed as workloads are. A Cluster... kind has a blank namespace."""
+    unread: dict[tuple[str, str, str], tuple[Object, str]] = field(default_factory=dict)
+    """Objects that ask for GPUs and make no pods here, each with the words of its warning."""
     priority_classes: dict[str, PriorityClass] = field(default_factory=dict)
     budgets: dict[str, Budget] = field(default_factory=dict)
     custom: defaultdict[tuple[str, str], dict[str, Loose]] = field(
@@ -86,7 +107,7 @@ class Dump:
     warnings: list[str] = field(default_factory=list)
 
     def add(self, item: Item) -> None:
-        """Kinds that have nothing to do with placement are skipped."""
+        """File the object by its kind. One that has nothing to do with placement is skipped."""
         group, kind = item.api_version.rpartition("/")[0], item.kind
         group = group or _USUAL_GROUPS.get(kind, "")  # the items of a List inherit its `v1`
         if (group, kind) in OTHER_KINDS:
@@ -98,8 +119,14 @@ class Dump:
                 self.custom[group, kind], _key(loose) if namespaced else loose.metadata.name, loose
             )
             self.sources[kind, loose.metadata.name] = item.source
-        elif "." in group and group != "scheduling.k8s.io":  # such as Volcano's Job
-            return
+        elif row := find_kind(group, kind):
+            self._add_workload(item, row.name)
+        elif kind in REFERRED_KINDS:
+            referred = _decode(item, Loose)
+            self._keep(self.referred, _full_key(kind, referred), referred)
+            self._add_unread(item, "it has GPUs, but no workload in the input names it")
+        elif "." in group and group != "scheduling.k8s.io":
+            self._add_unread(item)
         elif kind == "Pod":
             pod = _pod(item, len(self.pods))
             self.arrival.setdefault(pod.key, len(self.arrival))
@@ -108,20 +135,48 @@ class Dump:
             node = _decode(item, NodeObject)
             self._keep(self.nodes, node.metadata.name, node)
             self.sources[kind, node.metadata.name] = item.source
-        elif kind in WORKLOAD_KINDS:
-            workload = _decode(item, Loose)
-            key = (workload.metadata.namespace or "default", kind, workload.metadata.name)
-            self.arrival.setdefault(key, len(self.arrival))
-            self._keep(self.workloads, key, workload)
-            self.sources[kind, _key(workload)] = item.source
         elif kind == "PriorityClass":
             priority = _decode(item, PriorityClass)
             self._keep(self.priority_classes, priority.metadata.name, priority)
         elif kind == "PodDisruptionBudget":
             budget = _decode(item, Budget)
             self._keep(self.budgets, _key(budget), budget)
-        elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", kind.lower())):
+        elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", normalize("NFKC", kind).lower())):
             raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
+        else:
+            self._add_unread(item)
+
+    def _add_workload(self, item: Item, kind: str) -> None:
+        """A manifest replaces the cluster's copy, as `kubectl apply` would."""
+        new = _decode(item, Loose)
+        key = (new.metadata.namespace or "default", kind, new.metadata.name)
+        self.arrival.setdefault(key, len(self.arrival))
+        old = self.workloads.get(key)
+        if old and bool(old.metadata.resource_version) != bool(new.metadata.resource_version):
+            stored, written = (old, new) if old.metadata.resource_version else (new, old)
+            self.replaced[key], self.workloads[key] = stored, written
+            if "replicas" in stored.spec:  # left out where an autoscaler sets it
+                written.spec.setdefault("replicas", stored.spec["replicas"])
+        else:
+            self._keep(self.workloads, key, new)
+        if self.workloads[key] is new:
+            self.sources[kind, _key(new)] = item.source
+
+    def _add_unread(self, item: Item, note: str = "") -> None:
+        if _NO_DEMAND.fullmatch(item.kind) or not MAY_MENTION.search(item.raw):
+            return
+        parsed = _loosely(item)
+        if resource := gpu_request_in(parsed):
+            try:
+                found = _decode(item, Object)
+            except InputError:
+                found = Object(Metadata(name=_text_at(parsed, "metadata", "name") or "unnamed"))
+            close = difflib.get_close_matches(item.kind, [*BY_NAME, "Pod"], 1, 0.85)
+            fix = "add the pods that it makes"
+            if close:
+                fix = f"if it is a {close[0]}, correct its kind or apiVersion"
+            note = note or f"its {resource} is not counted, as gpuctl does not read the kind; {fix}"
+            self.unread[_full_key(item.kind, found)] = found, note
 
     def _add_other(self, item: Item, group: str) -> None:
         new, table = _decode(item, Object), self.others[group, item.kind]
@@ -141,33 +196,56 @@ class Dump:
 
 
 def read_dump(paths: Iterable[str], reading: Callable[[str], object] = lambda label: None) -> Dump:
+    """Read files, folders and standard input. `reading` is told of each before it is read."""
     dump = Dump()
     for path in dict.fromkeys(paths):
         if path == encoding.STDIN or not Path(path).is_dir():
             reading(encoding.label_of(path))
-            _read_file(dump, path)
+            _read_text(dump, encoding.read_filled(path), encoding.label_of(path))
             continue
         files = list(encoding.files_in(Path(path)))
         if not files:
             raise InputError(f"the folder {path} is empty; put the dumps in it")
         for file in files:
             reading(str(file))
-            try:
-                _read_file(dump, str(file))
-            except InputError as error:
-                if file.suffix.lower() in _DATA_SUFFIXES:
-                    raise
-                dump.warnings.append(f"skipped a file that is not a dump: {error}")
+            _read_neighbour(dump, file)
     return dump
 
 
-def _read_file(dump: Dump, path: str) -> None:
-    content, label = encoding.read_filled(path), encoding.label_of(path)
+def _read_neighbour(dump: Dump, file: Path) -> None:
+    """A file of a folder. What is not Kubernetes' is skipped, but a damaged dump is an error."""
+    content, skipped = None, list[str]()
+    try:
+        content = encoding.read_filled(str(file))
+        _read_text(dump, content, str(file), skipped)
+    except InputError as error:
+        if file.suffix.lower() in _DATA_SUFFIXES and (content is None or _is_meant(content)):
+            raise
+        skipped.append(str(error))
+    dump.warnings += [f"skipped what is not a dump: {problem}" for problem in skipped[:1]]
+
+
+def _is_meant(content: bytes) -> bool:
+    """Whether unreadable text was meant as input, and is not a chart's template or the like."""
     if is_csv(content):
+        return is_trace(content)
+    is_template = b"{{" in content and not content.lstrip().startswith(
+        (b'{"', b"{\n", b"{\r", b"[")
+    )
+    return is_kubectl_text(content) or (bool(_KUBERNETES_TEXT.search(content)) and not is_template)
+
+
+def _read_text(dump: Dump, content: bytes, label: str, skipped: list[str] | None = None) -> None:
+    if is_csv(content) and not is_kubectl_text(content):
         read_trace(content, label, dump.trace, dump.warnings)
     else:
-        for item in read_items(content, label):
+        for item in read_items(content, label, skipped):
             dump.add(item)
+
+
+def _full_key(kind: str, item: Object) -> tuple[str, str, str]:
+    scoped = "Cluster" not in kind or kind.endswith("Cluster")
+    return item.metadata.namespace or "default" * scoped, kind, item.metadata.name
 
 
 def _key(item: Object) -> str:

@@ -1,7 +1,6 @@
 """The CSV format of Alibaba's 2023 GPU trace: one file of nodes and one of pods."""
 
 import functools
-import re
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -11,7 +10,7 @@ from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Node
 from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Shape
 from gpuctl.errors import InputError
 from gpuctl.hardware.models import find_model
-from gpuctl.inputs.files.csv_table import header_and_rows, whole
+from gpuctl.inputs.files.csv_table import read_table, whole
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import MAX_CARDS, numbered
 from gpuctl.objects.quantity import MIB
@@ -20,11 +19,12 @@ from gpuctl.text import counted, quoted
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _OPTIONAL = ("gpu_spec", "creation_time", "deletion_time", "scheduled_time")
-_HEADER = re.compile(rb'\s*("?sep=.|[\w" .-]*([,;\t][\w" .()-]*)+)(\r|\n|$)')
 _MOST_MIB = 2**36
 
 
 class Row(Struct, gc=False):
+    """One pod of a trace. It has no shape if the row has a problem."""
+
     name: str
     shape: Shape | None
     problem: str = ""
@@ -35,33 +35,39 @@ class Row(Struct, gc=False):
 
 @dataclass
 class Trace:
+    """The nodes and pods of all trace files."""
+
     nodes: dict[str, Node] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
 
 
-def is_csv(content: bytes) -> bool:
-    found = _HEADER.match(content[:4096])
-    return bool(found) and not content.lstrip().startswith((b"NAME\t", b"NAMESPACE\t", b"-"))
+def is_trace(content: bytes) -> bool:
+    """Whether a table was meant as a trace, be it right or not."""
+    return any(name.encode() in content[:8192].lower() for name in ("cpu_milli", "memory_mib"))
+
+
+def _is_header(columns: list[str]) -> bool:
+    return len({*_NODE_COLUMNS, *_POD_COLUMNS}.intersection(columns)) >= 3
 
 
 def read_trace(content: bytes, label: str, trace: Trace, warnings: list[str]) -> None:
-    header, rows = header_and_rows(content, label)
+    """Add a file of nodes or of pods. A bad node is an error, and a bad pod is invalid."""
+    table = read_table(content, label, _is_header)
+    header = table.columns
     is_nodes = "sn" in header or "model" in header
     required = _NODE_COLUMNS if is_nodes else _POD_COLUMNS
     if missing := [name for name in required if name not in header]:
+        stem = missing[0].partition("_")[0] + "_"
+        other = next((n for n in header if n.startswith(stem) and n not in _OPTIONAL), None)
+        cause = f", and {quoted(other)} is in another unit or has another name" if other else ""
         raise InputError(
-            f"{label}, line 1: the column {missing[0]} is missing; a trace's "
+            f"{label}, line {table.line}: the column {missing[0]} is missing{cause}; a trace's "
             f"{'nodes' if is_nodes else 'pods'} need {', '.join(required)}"
         )
     # An absent optional column reads the blank cell that is added to each row.
     pick = itemgetter(*(header.index(n) if n in header else -1 for n in (*required, *_OPTIONAL)))
     count, rounded, rows_before = 0, 0, len(trace.rows)
-    for count, (line, cells) in enumerate(rows, 1):
-        if len(cells) < len(header) or any(cells[len(header) :]):
-            raise InputError(
-                f"{label}, line {line}: {len(cells)} cells under {len(header)} columns; "
-                "correct the row, or save the file again if it was cut off"
-            )
+    for count, (line, cells) in enumerate(table.rows, 1):
         values = pick([*cells, ""])
         try:
             if is_nodes:

@@ -1,6 +1,7 @@
 """The peak GPU memory of each pod, from a CSV file or the result of a Prometheus query."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -8,12 +9,24 @@ from msgspec import Struct
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
-from gpuctl.inputs.files.csv_table import header_and_rows, plain_number
+from gpuctl.inputs.files.csv_table import plain_number, read_table
 from gpuctl.objects import quantity
 from gpuctl.text import quoted
 
 _MOST_MIB = 2**21  # a larger figure can only be bytes
 _FORM = "write the columns namespace,pod,peak_mib"
+_POD_NAMES = ("exported_pod", "pod_name", "pod", "name")
+_NAMESPACE_NAMES = ("exported_namespace", "pod_namespace", "namespace", "ns")
+# People who write GB of a card's memory mean GiB, as its maker does. It also errs on the safe side.
+_UNITS = {
+    **dict.fromkeys(("b", "byte", "bytes"), 1),
+    **dict.fromkeys(("kb", "ki", "kib", "kilobytes"), 2**10),
+    **dict.fromkeys(("mb", "mi", "mib", "mo", "megabytes", "mebibytes"), 2**20),
+    **dict.fromkeys(("g", "gb", "gi", "gib", "go", "gigabytes", "gibibytes"), 2**30),
+    **dict.fromkeys(("tb", "ti", "tib"), 2**40),
+}
+_SHARES = {"%", "pct", "percent", "ratio", "fraction", "util", "utilization", "utilisation"}
+_SMALLEST_MIB = 100  # a CUDA context alone takes more
 
 
 class _Series(Struct):
@@ -41,6 +54,11 @@ def read_peaks(path: str) -> dict[str, int]:
         peaks[key] = max(peak_mib, peaks.get(key, 0))
     if not peaks:
         raise InputError(f"{label} has no figure for any pod; check the query or the export")
+    if 0 < max(peaks.values()) < _SMALLEST_MIB:
+        raise InputError(
+            f"{label}: no peak is above {max(peaks.values())} MiB, so the figures are in another "
+            "unit; name it in the column, as in peak_gib, or query for MiB"
+        )
     return peaks
 
 
@@ -50,9 +68,10 @@ def _mib(value: str, unit_bytes: int, place: str) -> int:
         try:
             amount_mib = float(value) * unit_bytes / quantity.MIB
         except ValueError:
-            amount_mib = (
-                quantity.rounded_up(value.replace(" ", "").removesuffix("B")) / quantity.MIB
-            )
+            sized = re.fullmatch(r"([0-9.]+) ?([a-z]*b)", value.lower())
+            if sized and sized[2] in _UNITS:
+                value = f"{quantity.exact(sized[1]) * _UNITS[sized[2]] // 1}"
+            amount_mib = quantity.rounded_up(value.replace(" ", "")) / quantity.MIB
     except InputError:
         amount_mib = math.nan
     if not 0 <= amount_mib <= _MOST_MIB:
@@ -62,30 +81,55 @@ def _mib(value: str, unit_bytes: int, place: str) -> int:
     return math.ceil(amount_mib)
 
 
+def _figures(columns: list[str]) -> list[str]:
+    """The columns that may hold the peak; one, if the header is clear."""
+    sized = [
+        name
+        for name in columns
+        if (re.search("mem|peak|vram|fb_used|mib|gib|bytes", name) or _unit_bytes(name))
+        and _SHARES.isdisjoint(name.split("_"))
+    ]
+    return next(
+        filter(None, ([n for n in sized if w in n] for w in ("peak", "max", "used"))), sized
+    )
+
+
+def _unit_bytes(column: str) -> int | None:
+    words = [*column.split("_")[1:], *re.findall(r"(?:[kmgt]i?b|bytes)$", column)]
+    return next((_UNITS[word] for word in words if word in _UNITS), None)
+
+
 def _csv(content: bytes, label: str) -> Iterator[tuple[str, int]]:
-    header, rows = header_and_rows(content, label)
-    pod = next((name for name in ("pod", "name", "pod_name") if name in header), None)
-    sized = [n for n in header if any(word in n for word in ("mib", "gib", "bytes", "mem", "peak"))]
-    figures = [n for n in sized if "peak" in n] or [n for n in sized if "used" in n] or sized
-    if pod is None or len(figures) != 1:
-        raise InputError(f"{label}, line 1: the columns are {quoted(','.join(header))}; {_FORM}")
-    unit_bytes = 1 if "bytes" in figures[0] else 2**30 if "gib" in figures[0] else quantity.MIB
-    for line, cells in rows:
-        if len(cells) < len(header) or any(cells[len(header) :]):
+    def is_header(columns: list[str]) -> bool:
+        return any(name in columns for name in _POD_NAMES) and len(_figures(columns)) == 1
+
+    table = read_table(content, label, is_header)
+    if not is_header(table.columns):
+        columns = quoted(",".join(table.columns))
+        raise InputError(f"{label}, line {table.line}: the columns are {columns}; {_FORM}")
+    (column,) = _figures(table.columns)
+    unit_bytes = _unit_bytes(column) or quantity.MIB
+    for line, cells in table.rows:
+        row, place = dict(zip(table.columns, cells, strict=False)), f"{label}, line {line}"
+        if not (cell := row[column]):
+            continue
+        if (key := _pod_key(row)) is None:
             raise InputError(
-                f"{label}, line {line}: {len(cells)} cells under {len(header)} columns; {_FORM}"
+                f"{place}: the row names no pod; name one, or delete it if it is a sum"
             )
-        row = dict(zip(header, cells, strict=False))
-        if row[figures[0]]:
-            key = "/".join(filter(None, (row.get("namespace"), row[pod])))
-            place, cell = f"{label}, line {line}", row[figures[0]]
-            try:
-                figure = (
-                    cell if "gib" in figures[0] and "," not in cell else plain_number(cell) or cell
-                )
-            except InputError as error:
-                raise InputError(f"{place}: {error}") from error
-            yield key, _mib(figure, unit_bytes, place)
+        try:
+            # No card has thousands of GiB, so there a point or a comma begins the fraction.
+            figure = cell.replace(",", ".") if unit_bytes >= 2**30 else plain_number(cell) or cell
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+        yield key, _mib(figure, unit_bytes, place)
+
+
+def _pod_key(labels: dict[str, str]) -> str | None:
+    """Where the exporter's own pod took the plain labels, the workload's have other names."""
+    pod = next(filter(None, map(labels.get, _POD_NAMES)), None)
+    namespace = next(filter(None, map(labels.get, _NAMESPACE_NAMES)), None)
+    return f"{namespace}/{pod}" if pod and namespace else pod
 
 
 def _prometheus(content: bytes, label: str) -> Iterator[tuple[str, int]]:
@@ -101,14 +145,8 @@ def _prometheus(content: bytes, label: str) -> Iterator[tuple[str, int]]:
             raise InputError(f"{label}: Prometheus answered {quoted(reply.error)}; fix the query")
         reply = reply.data.result if reply.data else reply.result or []
     for series in reply:
-        # Where the exporter's own pod took the plain labels, the workload's are prefixed.
-        labels = series.metric
-        pod = labels.get("exported_pod") or labels.get("pod")
-        namespace = labels.get("exported_namespace") or labels.get("namespace")
-        unit_bytes = 1 if labels.get("__name__", "").endswith("_bytes") else quantity.MIB
+        key = _pod_key(series.metric | {"name": ""})  # there, `name` is the card's
+        unit_bytes = 1 if series.metric.get("__name__", "").endswith("_bytes") else quantity.MIB
         for _, value in [series.value] if series.value else series.values:
-            if pod and value != "NaN":
-                yield (
-                    "/".join(filter(None, (namespace, pod))),
-                    _mib(value, unit_bytes, f"{label}, {pod}"),
-                )
+            if key and value != "NaN":
+                yield key, _mib(value, unit_bytes, f"{label}, {key}")

@@ -107,7 +107,7 @@ def test_workloads_expand_unless_their_pods_are_there():
         workload("StatefulSet", "db", replicas=2),
         workload("Job", "batch", parallelism=5, completions=2),
         workload("Job", "paused", suspend=True),
-        workload("DaemonSet", "skipped"),
+        workload("DaemonSet", "everywhere"),
     ]
     expected = {
         "web-abc-1": "bound",
@@ -115,9 +115,11 @@ def test_workloads_expand_unless_their_pods_are_there():
         "db-1": "placed",
         "batch-0": "placed",
         "batch-1": "pending",
+        "paused-0": "pending",
+        "everywhere-a-0": "pending",
     }
     assert states(simulate(objects=objects)) == expected
-    scaled = simulate("--scale", "web=0", "--scale", "default/sts/db=1", objects=objects)
+    scaled = simulate("--scale", "web=0", "--scale", "default/sts/db=1", objects=objects[:-2])
     assert states(scaled) == dict.fromkeys(["db-0", "batch-0", "batch-1"], "placed")
     assert states(simulate("--scale", "web=2", objects=objects[:3])) == {
         "web-abc-1": "bound",

@@ -11,7 +11,7 @@ from gpuctl.errors import InputError
 
 DUMP_COMMAND = "kubectl get nodes,gpunodes,pods -A -o json"
 
-_TABLE = re.compile(rb"\s*(NAMESPACE|NAME)( {2,}|\t)[A-Z]")
+_TABLE = re.compile(rb"\s*(NAMESPACE|NAME)( {2,}|\t)(?!CPU_MILLI)[A-Z]")
 _DESCRIBED = re.compile(
     rb"\s*(.*kubectl describe.*\s+)?Name: +\S+\s+(Roles|Namespace|Labels|Priority): "
 )
@@ -47,8 +47,20 @@ _head = msgspec.json.Decoder(_Head).decode
 _array = msgspec.json.Decoder(list[Raw] | None).decode
 
 
-def read_items(text: bytes, label: str) -> list[Item]:
-    """The objects in JSON, JSON Lines or YAML, taken out of any lists."""
+class _NoObject(InputError):
+    """A document that is well formed, but is no Kubernetes object."""
+
+
+def is_kubectl_text(text: bytes) -> bool:
+    """Whether it is what kubectl prints for people: a table, a description or an error."""
+    return any(pattern.match(text) for pattern in (_TABLE, _DESCRIBED, _MESSAGE))
+
+
+def read_items(text: bytes, label: str, skipped: list[str] | None = None) -> list[Item]:
+    """The objects in JSON, JSON Lines or YAML, taken out of any lists.
+
+    A document that is no Kubernetes object is an error, or else is noted in `skipped`.
+    """
     if _TABLE.match(text):
         raise InputError(f"{label}, line 1: this is kubectl's table output; add `-o json` to it")
     if _DESCRIBED.match(text):
@@ -61,7 +73,14 @@ def read_items(text: bytes, label: str) -> list[Item]:
         raise InputError(f"{label}, line 1: kubectl wrote “{said}”; fix that and save it again")
     try:
         documents = _json_documents(text, label) if _JSON.match(text) else _yaml(text, label)
-        items = [item for source, raw in documents for item in _items(source, raw)]
+        items = []
+        for source, raw in documents:
+            try:
+                items += list(_items(source, raw))
+            except _NoObject as error:
+                if skipped is None:
+                    raise
+                skipped.append(str(error))
     except RecursionError:
         raise InputError(
             f"{label}: nested deeper than JSON's limit of about 1,000 levels; flatten it"
@@ -134,7 +153,7 @@ def _items(source: str, raw: Raw, api_version: str = "", kind: str = "") -> Iter
             is_list = head.items and (head.kind or "List").endswith("List")
             inner = (_array(head.items) or []) if is_list else None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise InputError(
+        raise _NoObject(
             f"{source}: not a Kubernetes object ({error}); give the output of `{DUMP_COMMAND}`"
         ) from error
     api_version, kind = head.api_version or api_version, head.kind or kind
@@ -151,7 +170,7 @@ def _items(source: str, raw: Raw, api_version: str = "", kind: str = "") -> Iter
     elif kind := kind or _evident_kind(head):
         yield Item(source, api_version, kind, raw)
     else:
-        raise InputError(f"{source}: the object has no kind; add one, or use `{DUMP_COMMAND}`")
+        raise _NoObject(f"{source}: the object has no kind; add one, or use `{DUMP_COMMAND}`")
 
 
 def _evident_kind(head: _Head) -> str:

@@ -1,0 +1,96 @@
+"""Kubeflow's jobs: those of the training and MPI operators, and Trainer's TrainJob."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged
+from gpuctl.inputs.kinds.sets import jobset
+from gpuctl.objects.meta import Json, Metadata
+
+_PREFIX = "training.kubeflow.org/"
+NAME = f"{_PREFIX}job-name"
+TRAINER = "trainer.kubeflow.org"
+_STEP = f"{TRAINER}/trainjob-ancestor-step"
+_NODE = "node"
+_TRAINING_STEP = {"metadata": {"labels": {_STEP: "trainer"}}}
+_PLAIN_RUNTIME = [{"name": _NODE, "template": _TRAINING_STEP}]
+
+
+def job(workload: Workload) -> Iterator[Replicas]:
+    """Every such kind has a map ``...ReplicaSpecs`` from a role to its replicas.
+
+    https://github.com/kubeflow/trainer/blob/release-1.9/pkg/controller.v1/common/pod.go
+    https://github.com/kubeflow/mpi-operator/blob/master/pkg/controller/mpi_job_controller.go
+    """
+    spec, is_mpi = workload.spec, workload.kind == "MPIJob"
+    workload.suspend_if(spec["runPolicy"]["suspend"])
+    specs = spec[next((key for key in spec.mapping() if key.endswith("ReplicaSpecs")), "")]
+    roles = {name.lower(): specs[name] for name in specs.mapping()}
+    sizes = workload.sizes(
+        [
+            (name, role["replicas"].number(int(not is_mpi or name != "worker")), role["template"])
+            for name, role in roles.items()
+        ]
+    )
+    operator = "mpi-operator" if is_mpi else f"{workload.kind.lower()}-controller"
+    for (name, role), size in zip(roles.items(), sizes, strict=True):
+        labels = {NAME: workload.name, f"{_PREFIX}operator-name": operator}
+        if not is_mpi and name in ("master", "chief"):
+            labels[f"{_PREFIX}job-role"] = "master"
+        yield Replicas(
+            f"{workload.name}-{name}",
+            size,
+            role["template"].mapping(),
+            labels,
+            {_PREFIX + ("job-role" if is_mpi else "replica-type"): name},
+            lambda ordinal: {f"{_PREFIX}replica-index": str(ordinal)},
+        )
+
+
+def train_job(workload: Workload) -> Iterator[Replicas]:
+    """The JobSet of its runtime, with the TrainJob's sizes and patches.
+
+    https://github.com/kubeflow/trainer/blob/master/pkg/runtime/core/trainingruntime.go
+    """
+    spec, trainer = workload.spec, workload.spec["trainer"]
+    workload.suspend_if(spec["suspend"])
+    kind = spec["runtimeRef"]["kind"].text("ClusterTrainingRuntime")
+    name = spec["runtimeRef"]["name"].text()
+    runtime = workload.look_up(kind, name)["spec"]
+    if not runtime:
+        workload.lacks(kind, name)
+    template = runtime["template"].mapping() or {"spec": {"replicatedJobs": _PLAIN_RUNTIME}}
+    for patch in spec["runtimePatches"].elements():
+        template = merged(template, patch["trainingRuntimeSpec"]["template"].mapping())
+    whole, mpi = Field(template, runtime["template"].path), runtime["mlPolicy"]["mpi"]
+    nodes = workload.size(trainer["numNodes"].number(runtime["mlPolicy"]["numNodes"].number(1)))
+
+    jobs = []
+    for each in whole["spec"]["replicatedJobs"].elements():
+        part, step = each["name"].text(), each["template"]["metadata"]["labels"][_STEP].text()
+        if step.endswith("-initializer"):  # it has ended before the nodes start
+            continue
+        changes: Json = {"template": _overrides(spec, part)}
+        if step == "trainer" or (part == _NODE and (mpi["runLauncherAsNode"] or not mpi)):
+            container = {"name": _NODE, "resources": trainer["resourcesPerNode"].value}
+            container["image"] = trainer["image"].value
+            changes = merged(changes, {"template": {"spec": {"containers": [container]}}})
+        if part == _NODE or (step == "trainer" and not mpi):
+            count = max(nodes - 1, 1) if mpi["runLauncherAsNode"] else nodes
+            changes |= {"parallelism": count, "completions": count}
+        jobs.append(merged(each.mapping(), {"template": {"spec": changes}}) | {"dependsOn": None})
+    annotations = whole["metadata"]["annotations"].labels() | spec["annotations"].labels()
+    metadata = Metadata(name=workload.name, namespace=workload.namespace, annotations=annotations)
+    made = Field({"replicatedJobs": jobs}, whole["spec"].path)
+    return jobset(replace(workload, metadata=metadata, spec=made, scale=None))
+
+
+def _overrides(spec: Field, part: str) -> Json:
+    """What the two older forms of `runtimePatches` change in one job's pods."""
+    template: Json = {}
+    for name in ("podSpecOverrides", "podTemplateOverrides"):
+        for each in spec[name].elements():
+            if any(target["name"].text() == part for target in each["targetJobs"].elements()):
+                change = each.mapping() if name == "podTemplateOverrides" else {"spec": each.value}
+                template = merged(template, change)
+    return template

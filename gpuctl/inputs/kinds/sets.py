@@ -1,0 +1,133 @@
+"""Sets of pods that work together: JobSet, LeaderWorkerSet and Volcano's Job."""
+
+from collections.abc import Iterator
+
+from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged, revision, sha1
+from gpuctl.inputs.kinds.builtin import REQUIRED, completion_index, job_pods, stateful
+from gpuctl.objects.meta import Json
+
+VOLCANO, VOLCANO_NAME = "batch.volcano.sh", "volcano.sh/job-name"
+_JOBSET, _LWS = "jobset.sigs.k8s.io/", "leaderworkerset.sigs.k8s.io/"
+JOBSET_NAME, LWS_NAME = f"{_JOBSET}jobset-name", f"{_LWS}name"
+_JOBSET_EXCLUSIVE = f"alpha.{_JOBSET}exclusive-topology"
+
+
+def jobset(workload: Workload) -> Iterator[Replicas]:
+    """https://github.com/kubernetes-sigs/jobset/blob/main/pkg/controllers/jobset_controller.go"""
+    workload.suspend_if(workload.spec["suspend"])
+    jobs = workload.spec["replicatedJobs"].elements()
+    sizes = workload.sizes(
+        [(each["name"].text(), each["replicas"].number(1), each["template"]) for each in jobs]
+    )
+    global_index = 0
+    for each, size in zip(jobs, sizes, strict=True):
+        part, job = each["name"].text(), each["template"]
+        topology = job["metadata"]["annotations"][_JOBSET_EXCLUSIVE].text(
+            workload.metadata.annotations.get(_JOBSET_EXCLUSIVE, "")
+        )
+        if each["dependsOn"]:
+            workload.notes.append(f"starts {part} after other jobs, but all are shown at once")
+        for index in range(size):
+            pods = job_pods(f"{workload.name}-{part}-{index}", job["spec"])
+            key = sha1(f"{workload.namespace}/{pods.stem}")
+            pods.role = {f"{_JOBSET}replicatedjob-name": part, f"{_JOBSET}job-index": str(index)}
+            pods.labels = {
+                **pods.labels,
+                JOBSET_NAME: workload.name,
+                f"{_JOBSET}replicatedjob-replicas": str(size),
+                f"{_JOBSET}global-replicas": str(sum(sizes)),
+                f"{_JOBSET}job-global-index": str(global_index),
+                f"{_JOBSET}group-name": each["groupName"].text("default"),
+                f"{_JOBSET}job-key": key,
+            }
+            if job["spec"]["completionMode"].text("Indexed") == "Indexed":
+                pods.ordinal_labels = completion_index
+            if topology:
+                template = job["spec"]["template"]
+                pods.template = _exclusive(template, topology, f"{_JOBSET}job-key", key, True)
+            global_index += 1
+            yield pods
+
+
+def lws(workload: Workload) -> Iterator[Replicas]:
+    spec = workload.spec
+    count = workload.size(spec["replicas"].number(1))
+    return groups(workload, workload.name, count, spec["leaderWorkerTemplate"])
+
+
+def groups(workload: Workload, name: str, count: int, group: Field) -> Iterator[Replicas]:
+    """The leader and the workers of each group of a LeaderWorkerSet.
+
+    https://github.com/kubernetes-sigs/lws/blob/main/pkg/webhooks/pod_webhook.go
+    """
+    annotations = workload.metadata.annotations
+    topology = annotations.get(f"{_LWS}exclusive-topology")
+    if f"{_LWS}subgroup-exclusive-topology" in annotations:
+        workload.notes.append("keeps subgroups in one topology domain, which is not modelled")
+    size, hashed = group["size"].number(1), revision(group.mapping())
+    for index in range(count):
+        key = sha1(f"{workload.namespace}/{name}-{index}")
+        labels = {f"{_LWS}group-key": key, f"{_LWS}template-revision-hash": hashed}
+        role = {LWS_NAME: name, f"{_LWS}group-index": str(index)}
+        leading, working = (
+            _exclusive(each, topology, f"{_LWS}group-key", key) if topology else each.mapping()
+            for each in (
+                group["leaderTemplate"] or group["workerTemplate"],
+                group["workerTemplate"],
+            )
+        )
+        leader = Replicas(name, 1, leading, labels, role | {f"{_LWS}worker-index": "0"})
+        workers = Replicas(f"{name}-{index}", max(size - 1, 0), working, labels, role)
+        leader.first_ordinal, workers.first_ordinal = index, 1
+        workers.ordinal_labels = lambda ordinal: {f"{_LWS}worker-index": str(ordinal)}
+        yield stateful(leader, group)
+        if workers.count:
+            yield stateful(workers, group)
+
+
+def _exclusive(
+    template: Field, topology: str, label: str, own: str, any_namespace: bool = False
+) -> Json:
+    """The template with the terms that give the pods of one label value a domain to themselves."""
+    selectors: dict[str, list[Json]] = {
+        "podAffinity": [{"key": label, "operator": "In", "values": [own]}],
+        "podAntiAffinity": [
+            {"key": label, "operator": "Exists"},
+            {"key": label, "operator": "NotIn", "values": [own]},
+        ],
+    }
+    affinity = {}
+    for kind, expressions in selectors.items():
+        term: Json = {"labelSelector": {"matchExpressions": expressions}, "topologyKey": topology}
+        written = [each.value for each in template["spec"]["affinity"][kind][REQUIRED].elements()]
+        scope: Json = {"namespaceSelector": {}} if any_namespace else {}
+        affinity[kind] = {REQUIRED: [*written, term | scope]}
+    result: Json = merged(template.mapping(), {"spec": {"affinity": affinity}})
+    return result
+
+
+def volcano(workload: Workload) -> Iterator[Replicas]:
+    """https://github.com/volcano-sh/volcano/blob/master/pkg/controllers/job/job_controller_util.go"""
+    spec = workload.spec
+    tasks = {
+        task["name"].text(f"default{index}"): task
+        for index, task in enumerate(spec["tasks"].elements())
+    }
+    sizes = workload.sizes([(n, t["replicas"].number(0), t["template"]) for n, t in tasks.items()])
+    labels = {
+        VOLCANO_NAME: workload.name,
+        "volcano.sh/job-namespace": workload.namespace,
+        "volcano.sh/queue-name": spec["queue"].text("default"),
+    }
+    defaults: Json = {"spec": {"priorityClassName": spec["priorityClassName"].value}}
+    if spec["minAvailable"].number(sum(sizes)) > 1:
+        defaults["metadata"] = {"annotations": {"scheduling.k8s.io/group-name": workload.name}}
+    for (name, task), size in zip(tasks.items(), sizes, strict=True):
+        yield Replicas(
+            f"{workload.name}-{name}",
+            size,
+            merged(defaults, task["template"].mapping()),
+            labels,
+            {"volcano.sh/task-spec": name},
+            lambda ordinal: {"volcano.sh/task-index": str(ordinal)},
+        )
