@@ -43,7 +43,8 @@ def build(
     dump: Dump, extra_nodes: Iterable[Node] = (), scale: Mapping[str, int] | None = None
 ) -> Snapshot:
     """The cluster that the dump describes, with these nodes added and these workloads resized."""
-    expand(dump, scale or {})
+    extra_nodes = list(extra_nodes)
+    expand(dump, scale or {}, extra_nodes)
     return _Builder(dump).build(extra_nodes)
 
 
