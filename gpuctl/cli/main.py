@@ -21,6 +21,7 @@ _MODULES = {
     "uncordon": "cordon",
     "drain": "cordon",
     "node": "node",
+    "doctor": "doctor",
     "manifests": "manifests",
     "serve": "services",
     "agent": "agent",
@@ -30,6 +31,8 @@ _MODULES = {
 
 
 class _Commands(click.Group):
+    """Loads a command when it is named, and turns known errors into exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 

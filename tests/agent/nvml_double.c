@@ -74,13 +74,15 @@ static nvmlReturn_t enter(volatile struct card *c, const char *call) {
 
 /* ---- identity and memory */
 
+static int device_file = -1; /* a client holds the card's device file open */
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     if (!S && getenv("NVML_DOUBLE_STATE")) double_open(getenv("NVML_DOUBLE_STATE"));
     REQUIRE(S && !S->down, DRIVER_NOT_LOADED);
     S->clients += !S->init_code;
+    if (getenv("NVML_DOUBLE_DEVICE")) device_file = open(getenv("NVML_DOUBLE_DEVICE"), O_RDONLY);
     return S->init_code;
 }
-nvmlReturn_t nvmlShutdown(void) { REQUIRE(S->clients, UNINITIALIZED); S->clients--; return OK; }
+nvmlReturn_t nvmlShutdown(void) { REQUIRE(S->clients, UNINITIALIZED); S->clients--; close(device_file); return OK; }
 nvmlReturn_t nvmlSystemGetDriverVersion(char *out, unsigned n) { snprintf(out, n, "%s", S->version); return OK; }
 nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) { *version = 13040; return OK; }
 const char *nvmlErrorString(nvmlReturn_t code) { return "error from the test library"; }
@@ -377,18 +379,24 @@ int double_limit_count(int index) {
     return count;
 }
 
+/* For the stand-in for CUDA: the card's memory, or the limit of a cgroup that lists this process. */
+int double_total_mib(int index) {
+    struct card *c = &S->cards[index];
+    char pid[16];
+    snprintf(pid, sizeof pid, "%d", getpid());
+    for (struct limit *l = c->limits; l->bytes; l++)
+        if (l->bytes != NVML_DEVICE_MEMORY_LIMIT_MAX && file_has(l->cgroup, "cgroup.procs", pid)) return l->bytes / MIB;
+    return c->total_mib - c->reserved_mib;
+}
+
 /* For the stand-in for CUDA: this process now holds `mib` more and keeps the card that busy.
- * It returns 0 if the card, or the limit of a cgroup that lists the process, has no room. */
+ * It returns 0 if there is no room. */
 int double_use(int index, int mib, int utilization) {
     struct card *c = &S->cards[index];
     struct process *p = c->processes;
-    char pid[16];
-    snprintf(pid, sizeof pid, "%d", getpid());
     while (p < c->processes + c->process_count && p->pid != getpid()) p++;
     if (p == c->processes + c->process_count) *p = (struct process){getpid(), 0, 0, -1, 0}, c->process_count++;
-    for (struct limit *l = c->limits; l->bytes; l++)
-        if (file_has(l->cgroup, "cgroup.procs", pid) && (p->mib + mib) * MIB > l->bytes) return 0;
-    if (p->mib + mib > c->total_mib) return 0;
+    if (p->mib + mib > double_total_mib(index)) return 0;
     p->mib += mib, p->utilization = utilization;
     if (!p->mib) *p = c->processes[--c->process_count];
     return 1;

@@ -124,6 +124,10 @@ class DriverReport(Struct):
     """By index, the cards that do not answer."""
     restricted: dict[str, Advice] = {}
     """By UUID, why a card is unhealthy or is offered only whole."""
+    display_cards: int = 0
+    """How many it lists that only drive a monitor."""
+    denied_pairs: set[frozenset[str]] = set()
+    """From the last `links()`: the cards, by UUID, whose NVLinks are up but may not be used."""
 
 
 class CardEvent(Struct, frozen=True):
@@ -152,7 +156,7 @@ class Driver(Protocol):
         """The cards that answer. This opens the driver if need be, so it comes first."""
 
     def report(self) -> DriverReport:
-        """What else the last `cards()` found."""
+        """What else the last `cards()` and `links()` found."""
 
     def close(self, wait_s: float) -> None:
         """Lets go of the driver, waiting that long for other calls to end. `cards()` reopens it."""

@@ -144,7 +144,9 @@ class Emulator:
         def between(a: str, b: str) -> str:
             if a in present and b in present:
                 link = self._machine.links[present[a]][present[b]]
-                return "SYS" if faults.links_down and link.startswith("NV") else link
+                if not (faults.links_down and link.startswith("NV")):
+                    return link
+                self._report.denied_pairs.add(frozenset((a, b)))
             return "X" if a == b else "SYS"
 
         return tuple(tuple(between(a, b) for b in uuids) for a in uuids)

@@ -42,6 +42,11 @@ class _Saved(Struct):
     recoverable: dict[str, str] = {}
 
 
+def fatal_faults(path: Path) -> dict[str, str]:
+    """By UUID, the faults in an agent's file that await a reset."""
+    return read_json(path, _Saved).fatal
+
+
 def recovery_asked(action: int) -> str:
     """The fault of a card whose driver states that recovery action."""
     return f"the driver asks for {RECOVERY_ACTIONS.get(action, f'recovery action {action}')}"

@@ -106,6 +106,7 @@ class Nvml:
     def _card(self, index: int, report: DriverReport) -> Card | None:
         handle = call(nv.nvmlDeviceGetHandleByIndex, index)
         if (model := call(nv.nvmlDeviceGetName, handle)) in _DISPLAY_CARDS:
+            report.display_cards += 1
             return None
         uuid = call(nv.nvmlDeviceGetUUID, handle)
         memory = read_memory(handle)
@@ -159,7 +160,10 @@ class Nvml:
     def links(self, uuids: Sequence[str]) -> Links:
         with self._session.use():
             devices = [self._devices.get(uuid) for uuid in uuids]
-            return read_links([each and each.handle for each in devices], self._warned_of_links)
+            handles = [each and each.handle for each in devices]
+            matrix, denied = read_links(handles, self._warned_of_links)
+        self._report.denied_pairs = {frozenset((uuids[a], uuids[b])) for a, b in denied}
+        return matrix
 
     def sample(self, uuid: str) -> Sample:
         with self._using(uuid) as device:

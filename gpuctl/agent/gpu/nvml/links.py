@@ -13,13 +13,19 @@ from gpuctl.agent.gpu.nvml.calls import call, optional, reading
 from gpuctl.hardware.matrix import Links
 
 
-def read_links(handles: Sequence[Any], warned: set[object]) -> Links:
-    """The matrix for these cards. A handle is None for a card that the driver does not list."""
+def read_links(handles: Sequence[Any], warned: set[object]) -> tuple[Links, list[tuple[int, int]]]:
+    """The matrix for these cards, and the pairs whose NVLinks are up but may not be used.
+
+    A handle is None for a card that the driver does not list.
+    """
+    denied = []
 
     def nvlink_works(a: int, b: int) -> bool:
         index = nv.NVML_P2P_CAPS_INDEX_NVLINK
         with contextlib.suppress(DriverError):  # a link that is not confirmed is not promised
-            return not optional(nv.nvmlDeviceGetP2PStatus, handles[a], handles[b], index)
+            if not optional(nv.nvmlDeviceGetP2PStatus, handles[a], handles[b], index):
+                return True
+        denied.append((a, b))
         return False
 
     def pcie_level(a: int, b: int) -> int | None:
@@ -28,7 +34,7 @@ def read_links(handles: Sequence[Any], warned: set[object]) -> Links:
         return None
 
     ports = [_ports(handle) if handle else None for handle in handles]
-    return link_matrix(ports, pcie_level, nvlink_works, warned)
+    return link_matrix(ports, pcie_level, nvlink_works, warned), denied
 
 
 def _ports(handle: Any) -> Ports | None:
