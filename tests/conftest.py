@@ -52,7 +52,7 @@ def new_cluster():
 def pytest_runtest_makereport(item):
     """A failed cluster test shows the end of each program's log."""
     report = yield
-    if report.failed:
+    if report.failed and report.when != "teardown":  # by then the logs may be gone
         clusters = [v for v in getattr(item, "funcargs", {}).values() if isinstance(v, Cluster)]
         for process in [each for cluster in clusters for each in cluster.processes][-6:]:
             report.sections.append((process.log_file.name, process.log[-3000:]))
