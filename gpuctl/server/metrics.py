@@ -5,7 +5,7 @@ from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -54,12 +54,9 @@ class Metrics(Collector):
         self.wakes = Counter("gpuctl_wakes", "Refused pods touched for retry.", registry=registry)
         for result in ("bound", "refused"):
             self.binds.labels(result)
-        Gauge("gpuctl_active", "1 on the replica that binds.", registry=registry).set_function(
-            lambda: why_not() is None
-        )
         self.watches: Sequence[Watch[Any]] = ()
         self.queues: Sequence[WorkQueue[Any]] = ()
-        self._state = state
+        self._state, self._why_not = state, why_not
         self._loops: list[Metric] = []
         self._cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
         self._totals: dict[tuple[str, str], int] = {}
@@ -91,6 +88,7 @@ class Metrics(Collector):
         self._cards = cards
         self._assumed = Tally(each.stage for each in state.assumed.values())
         self._totals = {
+            ("gpuctl_active", "1 on the replica that binds."): int(self._why_not() is None),
             ("gpuctl_waiting_pods", "GPU pods with no node."): waiting,
             ("gpuctl_unsettled_pods", "Running GPU pods with no record."): unsettled,
             ("gpuctl_overbooked_cards", "Cards promised more than they have."): overbooked,
