@@ -12,6 +12,20 @@ from gpuctl.config.common import AccessSettings
 F = TypeVar("F", bound=Callable[..., Any])
 
 _reason = click.option("--reason", default="", help="Why, for whoever looks next.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Say what would happen, and change nothing."
+)
+
+
+def timeout_option(described: str) -> Callable[[F], F]:
+    return click.option(
+        "--timeout",
+        "timeout_s",
+        metavar="SECONDS",
+        type=click.FloatRange(0, 86400),
+        default=300,
+        help=f"{described}  [default: 300]",
+    )
 
 
 def _cards(command: F) -> F:
@@ -42,19 +56,20 @@ def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
 
 @click.command()
 @_reason
-@click.option(
-    "--timeout",
-    "timeout_s",
-    metavar="SECONDS",
-    type=click.FloatRange(0, 86400),
-    default=300,
-    help="When to give up and exit 1.  [default: 300]",
-)
+@dry_run_option
+@timeout_option("When to give up and exit 1.")
 @_cards
-def drain(node: str, gpus: tuple[str, ...], reason: str, timeout_s: float, **flags: Any) -> None:
+def drain(
+    node: str, gpus: tuple[str, ...], reason: str, dry_run: bool, timeout_s: float, **flags: Any
+) -> None:
     """Cordon a card and evict its tenants, within their disruption budgets."""
-    from gpuctl.operations.cordon import drain as empty
+    from gpuctl.operations import drain as draining
 
-    sources.change_cluster(
-        flags, lambda client, say: empty(client, node, gpus, reason, timeout_s, say)
-    )
+    if dry_run:
+        sources.change_cluster(
+            flags, lambda client, say: draining.rehearse(client, node, gpus, say)
+        )
+    else:
+        sources.change_cluster(
+            flags, lambda client, say: draining.drain(client, node, gpus, reason, timeout_s, say)
+        )

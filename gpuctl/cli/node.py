@@ -1,46 +1,96 @@
 """`gpuctl node adopt` and `gpuctl node release`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gpuctl.cli import sources
+from gpuctl.cli import output, sources
+from gpuctl.cli.cordon import dry_run_option, timeout_option
 from gpuctl.cli.options import settings_options
-from gpuctl.config.common import AccessSettings, ClusterSettings
+from gpuctl.config.common import ClusterSettings
 
-_dry_run = click.option(
-    "--dry-run", is_flag=True, help="Say what would happen, and change nothing."
-)
+if TYPE_CHECKING:
+    from gpuctl.kube.client import Client
+    from gpuctl.operations.progress import Say
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _nodes(command: F) -> F:
+    described = "Act on the nodes whose labels match, as in pool=t4, in place of named ones."
+    command = dry_run_option(settings_options(ClusterSettings)(command))
+    command = click.option("-l", "--selector", default="", metavar="SELECTOR", help=described)(
+        command
+    )
+    return click.argument("named", metavar="[NODE]...", nargs=-1)(command)
+
+
+def _namespace(named: tuple[str, ...], selector: str, flags: dict[str, Any]) -> str:
+    """gpuctl's own namespace, once the arguments are known to choose some nodes."""
+    from gpuctl.config.load import load
+
+    if bool(named) == bool(selector.strip()):
+        raise click.UsageError("give either the nodes' names or -l SELECTOR")
+    return load(ClusterSettings, flags).namespace
 
 
 @click.group()
 def node() -> None:
-    """Hand a node's cards to gpuctl, or take them back."""
+    """Hand nodes' cards to gpuctl, or take them back."""
 
 
 @node.command()
-@click.argument("name", metavar="NODE")
-@_dry_run
-@settings_options(AccessSettings)
-def adopt(name: str, dry_run: bool, **flags: Any) -> None:
-    """Start the agent on a node. Exit 1 if another system is in the way."""
+@click.option(
+    "--probe", is_flag=True, help="Then run a pod on each, and check its card and its driver."
+)
+@click.option(
+    "--probe-image",
+    default="",
+    metavar="IMAGE",
+    help="Probe with this image, which needs a shell; else with the agent's.",
+)
+@timeout_option("How long a probe waits for the agent, and then for its pod.")
+@_nodes
+def adopt(
+    named: tuple[str, ...],
+    selector: str,
+    dry_run: bool,
+    probe: bool,
+    probe_image: str,
+    timeout_s: float,
+    **flags: Any,
+) -> None:
+    """Start the agent on nodes. Exit 1 if another system is in the way, or a probe fails."""
     from gpuctl.operations import membership
+    from gpuctl.operations.probe import ProbeOptions
 
-    sources.change_cluster(
-        flags, lambda client, say: membership.adopt(client, name, say, dry_run=dry_run)
-    )
+    namespace = _namespace(named, selector, flags)
+    options = ProbeOptions(namespace=namespace, image=probe_image, timeout_s=timeout_s)
+
+    async def work(client: "Client", say: "Say") -> None:
+        await membership.adopt(
+            client,
+            await membership.select_nodes(client, named, selector),
+            say,
+            lambda line: output.warn([line]),
+            dry_run=dry_run,
+            probing=options if probe or probe_image else None,
+        )
+
+    sources.change_cluster(flags, work)
 
 
 @node.command()
-@click.argument("name", metavar="NODE")
-@_dry_run
-@settings_options(ClusterSettings)
-def release(name: str, dry_run: bool, **flags: Any) -> None:
+@_nodes
+def release(named: tuple[str, ...], selector: str, dry_run: bool, **flags: Any) -> None:
     """Stop the agent, and remove gpuctl's capacity and slices. Exit 1 if pods are in the way."""
-    from gpuctl.config.load import load
     from gpuctl.operations import membership
 
-    namespace = load(ClusterSettings, flags).namespace
-    sources.change_cluster(
-        flags, lambda client, say: membership.release(client, name, namespace, say, dry_run=dry_run)
-    )
+    namespace = _namespace(named, selector, flags)
+
+    async def work(client: "Client", say: "Say") -> None:
+        nodes = await membership.select_nodes(client, named, selector)
+        await membership.release(client, nodes, namespace, say, dry_run=dry_run)
+
+    sources.change_cluster(flags, work)

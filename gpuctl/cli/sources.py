@@ -1,5 +1,6 @@
 """Where a command gets its cluster and its policy from."""
 
+import functools
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpuctl.cli import output
+from gpuctl.errors import InputError, RunError
 from gpuctl.text import printable
 
 if TYPE_CHECKING:
@@ -60,19 +62,27 @@ def change_cluster(
     flags: Mapping[str, Any], work: Callable[["Client", Callable[[str], None]], Awaitable[T]]
 ) -> T:
     """Run a command that writes. `work` gets a way to print, which first names the context."""
+    from gpuctl.kube.client import ApiError
 
-    def announced(client: "Client") -> Awaitable[T]:
-        access, named = client.access, False
+    async def announced(client: "Client") -> T:
+        access = client.access
+
+        @functools.cache
+        def name_context() -> None:
+            where = f"context {access.context}" if access.context else "this pod's cluster"
+            click.echo(printable(f"using {where} ({access.server})"), err=True)
 
         def say(line: str) -> None:
-            nonlocal named
-            if not named:
-                where = f"context {access.context}" if access.context else "this pod's cluster"
-                click.echo(printable(f"using {where} ({access.server})"), err=True)
-                named = True
+            name_context()
             output.show(printable(line))
 
-        return work(client, say)
+        try:
+            return await work(client, say)
+        except (InputError, RunError) as error:
+            # "There is no such node" is often a wrong context. An unreachable one is named already.
+            if not (isinstance(error, ApiError) and error.status == 0):
+                name_context()
+            raise
 
     return on_cluster(flags, announced)
 
