@@ -4,6 +4,7 @@ import base64
 import logging
 from datetime import UTC, datetime
 
+from gpuctl.config.tls import TlsSettings
 from gpuctl.kube.client import JSON_PATCH, Client
 from gpuctl.objects import installation
 from gpuctl.objects.meta import Json
@@ -13,15 +14,24 @@ log = logging.getLogger(__name__)
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 API_SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
-HOLDERS = {WEBHOOKS: installation.WEBHOOKS, API_SERVICES: installation.USAGE_API_SERVICE}
-"""By collection, the object that holds CA bundles."""
 
 _KEPT_CAS = 2
 
 
-async def publish_ca(client: Client, ca: bytes, *, keep_others: bool) -> None:
-    """`keep_others` is for supplied files, which reach the replicas up to a minute apart."""
-    for collection, name in HOLDERS.items():
+def holders(settings: TlsSettings) -> dict[str, str]:
+    """By collection, the object that holds CA bundles. With no usage API there is no APIService."""
+    usage = {API_SERVICES: installation.USAGE_API_SERVICE} if settings.usage_listen else {}
+    return {WEBHOOKS: installation.WEBHOOKS, **usage}
+
+
+async def publish_ca(
+    client: Client, settings: TlsSettings, ca: bytes, *, keep_others: bool
+) -> None:
+    """Write the CA into each of the `holders` that exists.
+
+    `keep_others` is for supplied files, which reach the replicas up to a minute apart.
+    """
+    for collection, name in holders(settings).items():
         path = f"{collection}/{name}"
         if (holder := await client.find(path, Json)) is None:
             continue

@@ -11,7 +11,7 @@ from gpuctl.kube.client import ApiError, Client
 from gpuctl.kube.watch import Watch
 from gpuctl.objects import installation
 from gpuctl.objects.meta import Object
-from gpuctl.runtime.tls.bundles import HOLDERS, publish_ca
+from gpuctl.runtime.tls.bundles import holders, publish_ca
 from gpuctl.runtime.tls.identity import Identity
 from gpuctl.runtime.tls.sources import KeptSecret, SuppliedFiles
 
@@ -23,19 +23,18 @@ _LONGEST_WAIT_S = 600.0
 
 
 async def keep_certificate(settings: TlsSettings, client: Client, identity: Identity) -> None:
-    """Never returns."""
+    """Keep `identity` loaded and its CA published, until cancelled."""
     alarm = _Alarm()
     async with asyncio.TaskGroup() as tasks:
         if settings.tls_cert_file:
-            watched = HOLDERS if settings.tls_ca_file else {}
+            watched = holders(settings) if settings.tls_ca_file else {}
             tasks.create_task(_keep_supplied(settings, client, identity, alarm))
         else:
             lifetime = timedelta(seconds=settings.tls_lifetime_seconds)
             host = f"{installation.SERVICE}.{settings.namespace}.svc"
             secret = KeptSecret(client, settings.namespace, settings.tls_secret, [host], lifetime)
-            watched = HOLDERS | {secret.collection: secret.name}
-            every_s = min(settings.tls_lifetime_seconds / 20, _LONGEST_WAIT_S)
-            tasks.create_task(_keep_own(secret, every_s, client, identity, alarm))
+            watched = holders(settings) | {secret.collection: secret.name}
+            tasks.create_task(_keep_own(settings, secret, client, identity, alarm))
         for collection, name in watched.items():
             only = {"fieldSelector": f"metadata.name={name}"}
             watch = Watch(
@@ -73,12 +72,13 @@ class _Alarm:
 
 
 async def _keep_own(
-    secret: KeptSecret, every_s: float, client: Client, identity: Identity, alarm: _Alarm
+    settings: TlsSettings, secret: KeptSecret, client: Client, identity: Identity, alarm: _Alarm
 ) -> None:
+    every_s = min(settings.tls_lifetime_seconds / 20, _LONGEST_WAIT_S)
     while True:
         with alarm.retrying():
             await secret.refresh(identity)
-            await publish_ca(client, identity.material.ca, keep_others=False)
+            await publish_ca(client, settings, identity.material.ca, keep_others=False)
         await alarm.wait(every_s)
 
 
@@ -92,5 +92,5 @@ async def _keep_supplied(
         if identity.material.ca and (rang or identity.material.ca != published):
             published = identity.material.ca
             with alarm.retrying():
-                await publish_ca(client, published, keep_others=True)
+                await publish_ca(client, settings, published, keep_others=True)
         rang = await alarm.wait(_FILE_POLL_S)

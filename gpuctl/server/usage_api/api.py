@@ -14,6 +14,7 @@ from gpuctl.objects.gpus import API_VERSION
 from gpuctl.objects.installation import USAGE_GROUP, USAGE_VERSION
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.usage_api import openapi
 from gpuctl.server.usage_api.auth import FrontProxy
 from gpuctl.server.usage_api.table import table
 from gpuctl.server.usage_api.watch import GpuFeed, Selector, now_version
@@ -30,13 +31,15 @@ _RESOURCE = {
     "verbs": ["get", "list", "watch"],
 }
 _DISCOVERY: dict[str, Json] = {
-    "/apis": {"kind": "APIGroupList", "groups": [_GROUP]},
-    f"/apis/{USAGE_GROUP}": {"kind": "APIGroup", **_GROUP},
+    "/apis": {"apiVersion": "v1", "kind": "APIGroupList", "groups": [_GROUP]},
+    f"/apis/{USAGE_GROUP}": {"apiVersion": "v1", "kind": "APIGroup", **_GROUP},
     f"/apis/{API_VERSION}": {
+        "apiVersion": "v1",
         "kind": "APIResourceList",
         "groupVersion": API_VERSION,
         "resources": [_RESOURCE],
     },
+    **openapi.documents(),
 }
 # The API server builds what kubectl knows of our resources from this form.
 _AGGREGATED_TYPE = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
@@ -63,6 +66,8 @@ Handler = Callable[[web.Request, Json], Awaitable[web.StreamResponse]]
 
 
 class UsageApi:
+    """Answers the calls that the API server passes on, for callers whom it authorises."""
+
     def __init__(self, state: ClusterState, proxy: FrontProxy) -> None:
         self._state, self._proxy, self._feed = state, proxy, GpuFeed(state)
 
@@ -106,7 +111,7 @@ class UsageApi:
         if request.path == "/apis" and _AGGREGATED_TYPE in request.headers.get("Accept", ""):
             body = msgspec.json.encode(_AGGREGATED)
             return web.Response(body=body, headers={"Content-Type": _AGGREGATED_TYPE})
-        return _json({"apiVersion": "v1"} | _DISCOVERY[request.path])
+        return _json(_DISCOVERY[request.path])
 
     async def _gpus(self, request: web.Request, caller: Json) -> web.StreamResponse:
         name = request.match_info.get("name", "")
@@ -133,16 +138,20 @@ class UsageApi:
     ) -> web.StreamResponse:
         since, limit_s = (_number(request, key) for key in ("resourceVersion", "timeoutSeconds"))
         deadline = time.monotonic() + min(limit_s or _LONGEST_WATCH_S, _LONGEST_WATCH_S)
+        initial = request.query.get("sendInitialEvents")
+        if initial is not None:  # a version then only says how fresh the state must be
+            since = 0 if initial == "true" else since or now_version()
+        events = self._feed.events(selector, since, mark_end=initial == "true")
         stream = web.StreamResponse(headers={"Content-Type": "application/json"})
         await stream.prepare(request)
         with contextlib.suppress(ConnectionError):
-            async with contextlib.aclosing(self._feed.events(selector, since)) as events:
+            async with contextlib.aclosing(events):
                 async for event in events:
                     if event is not None:
                         kind, gpu = event
-                        shown = (
-                            table([gpu], gpu["metadata"]["resourceVersion"]) if as_table else gpu
-                        )
+                        shown = gpu
+                        if as_table and kind != "BOOKMARK":
+                            shown = table([gpu], gpu["metadata"]["resourceVersion"])
                         await stream.write(
                             msgspec.json.encode({"type": kind, "object": shown}) + b"\n"
                         )
@@ -163,7 +172,7 @@ def _number(request: web.Request, key: str) -> int:
 
 
 def _selector(request: web.Request, name: str) -> Selector:
-    """Equality and inequality only."""
+    """The call's name and selectors as one test of a card. It knows only `=` and `!=`."""
     rules: list[tuple[tuple[str, ...], bool, str]] = (
         [(_FIELDS["metadata.name"], True, name)] if name else []
     )

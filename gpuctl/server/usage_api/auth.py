@@ -15,6 +15,7 @@ from gpuctl.runtime.tls.identity import client_cas_of
 
 _CONFIG_MAP = "extension-apiserver-authentication"
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+_KNOWN = "system:authenticated"
 _REMEMBER_S = 10.0
 _REMEMBERED = 1024
 
@@ -24,6 +25,11 @@ class _ConfigMap(Object):
 
 
 class FrontProxy:
+    """Trusts the API server as a proxy. Its `config` must be run beside it.
+
+    See https://kubernetes.io/docs/tasks/extend-kubernetes/configure-aggregation-layer/.
+    """
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self.config = Mirror(
@@ -59,6 +65,10 @@ class FrontProxy:
         headers = request.headers
         user = next(filter(None, map(headers.get, self._listed("username-headers"))), None)
         groups = [g for name in self._listed("group-headers") for g in headers.getall(name, [])]
+        # The API server's own calls for OpenAPI name no group. Its library adds this one too:
+        # https://github.com/kubernetes/apiserver/blob/v0.34.1/pkg/authentication/group/authenticated_group_adder.go
+        if user != "system:anonymous" and not {_KNOWN, "system:unauthenticated"} & {*groups}:
+            groups.append(_KNOWN)
         extra: dict[str, list[str]] = {}
         for prefix in self._listed("extra-headers-prefix"):
             for name, value in headers.items():

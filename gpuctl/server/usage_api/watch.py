@@ -16,7 +16,7 @@ from gpuctl.scheduling.state import ClusterState
 
 Selector = Callable[[Json], bool]
 
-_NODES_PER_BREATH = 50
+_NODES_PER_TURN = 50  # then other calls get the event loop
 _POLL_S = 0.2
 
 
@@ -25,6 +25,8 @@ def now_version() -> int:
 
 
 class GpuFeed:
+    """Lists the cards, and tells each watcher of those that change."""
+
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._changed_at: dict[str, int] = {}
@@ -50,24 +52,32 @@ class GpuFeed:
     async def items(self, selector: Selector) -> list[Json]:
         found: list[Json] = []
         for number, name in enumerate(sorted(node.name for node in self._state.ledger.nodes())):
-            if number % _NODES_PER_BREATH == 0:
+            if number % _NODES_PER_TURN == 0:
                 await asyncio.sleep(0)
             found += self._of(name, selector)
         return found
 
     async def events(
-        self, selector: Selector, since: int
+        self, selector: Selector, since: int, *, mark_end: bool = False
     ) -> AsyncGenerator[tuple[str, Json] | None, None]:
-        """With no version, every card is first reported as added. None is a moment of quiet."""
+        """The changes after version `since`, as (type, object). None is a moment of quiet.
+
+        With no version, every card is first reported as added. `mark_end` closes those with the
+        bookmark for which an informer waits before it counts as loaded. See
+        https://kubernetes.io/docs/reference/using-api/api-concepts/#streaming-lists.
+        """
         dirty: set[str] = set()
         known: dict[str, dict[str, int]] = {}  # by node and name, a hash of what was last sent
         self._watchers.append(dirty)
         with contextlib.ExitStack() as stack:
             stack.callback(self._forget, dirty)
+            version = now_version()
             for gpu in await self.items(selector):
                 known.setdefault(gpu["spec"]["nodeName"], {})[gpu["metadata"]["name"]] = _hash(gpu)
                 if int(gpu["metadata"]["resourceVersion"]) > since:
                     yield "MODIFIED" if since else "ADDED", gpu
+            if mark_end:
+                yield "BOOKMARK", _end_of_initial_events(version)
             while True:
                 while dirty:
                     node = dirty.pop()
@@ -88,6 +98,11 @@ class GpuFeed:
 
 def _hash(gpu: Json) -> int:
     return hash(msgspec.json.encode((gpu["spec"], gpu["status"])))
+
+
+def _end_of_initial_events(version: int) -> Json:
+    marked = {"resourceVersion": str(version), "annotations": {"k8s.io/initial-events-end": "true"}}
+    return {"apiVersion": API_VERSION, "kind": "Gpu", "metadata": marked}
 
 
 def _tombstone(node: str, name: str) -> Json:
