@@ -96,7 +96,14 @@ def _own_limits(container: Container) -> tuple[tuple[str, Quantity], ...]:
 
 def _amount(name: str, value: Quantity) -> Fraction:
     try:
-        return quantity.exact(value) if name == names.MEMORY else Fraction(quantity.whole(value))
+        if name == names.MEMORY:
+            return quantity.exact(value)
+        if name in names.RESOURCES and 0 < (part := quantity.exact(value)) < 1:
+            raise InputError(
+                f"{quoted(value)} is not a whole number; for that part of a card, write "
+                f"{names.COMPUTE}: {math.ceil(part * FULL_COMPUTE)}"
+            )
+        return Fraction(quantity.whole(value))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
 

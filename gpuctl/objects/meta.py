@@ -69,18 +69,18 @@ def typed(raw: object, kind: type[T], what: str) -> T:
         return msgspec.convert(raw, kind)
     except msgspec.ValidationError:
         try:
-            return msgspec.convert(_without_nulls(raw), kind)
+            return msgspec.convert(without_nulls(raw), kind)
         except msgspec.ValidationError as error:
             detail = str(error).replace("`$.", "`")
             raise InputError(f"{what}: {detail}; correct that field") from error
 
 
-def _without_nulls(raw: object, levels: int = 40) -> object:
+def without_nulls(raw: object, levels: int = 40) -> object:
     """A copy with no null fields. No type has so many levels, so what lies below is left alone."""
     if levels and isinstance(raw, dict):
-        return {k: _without_nulls(v, levels - 1) for k, v in raw.items() if v is not None}
+        return {k: without_nulls(v, levels - 1) for k, v in raw.items() if v is not None}
     if levels and isinstance(raw, list):
-        return [_without_nulls(value, levels - 1) for value in raw]
+        return [without_nulls(value, levels - 1) for value in raw]
     return raw
 
 

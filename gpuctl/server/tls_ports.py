@@ -12,7 +12,8 @@ from gpuctl.runtime.tls.keeper import keep_certificate
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.usage_api.api import UsageApi
 from gpuctl.server.usage_api.auth import FrontProxy
-from gpuctl.server.webhook import review as webhook
+from gpuctl.server.webhook import review
+from gpuctl.server.webhook.steps import Webhook
 
 
 async def serve_tls(
@@ -22,9 +23,12 @@ async def serve_tls(
     registry: CollectorRegistry,
     opened: asyncio.Event,
 ) -> None:
+    """Serve the webhook and the usage API until cancelled. Sets `opened` once they listen."""
     identity, proxy = Identity(), FrontProxy(client)
+    webhook = Webhook(settings, client, state.ledger)
     async with asyncio.TaskGroup() as group:
         keeper = group.create_task(keep_certificate(settings, client, identity))
+        group.create_task(webhook.quotas.run())
         if settings.usage_listen:
             group.create_task(proxy.config.run())
         await identity.loaded.wait()
@@ -33,9 +37,10 @@ async def serve_tls(
             "When the certificate in service expires.",
             registry=registry,
         ).set_function(lambda: identity.expires.timestamp() if identity.expires else 0)
-        usage = UsageApi(state, proxy).routes()
+        admission = review.routes(webhook.steps(), registry)
+        usage = UsageApi(state, proxy).routes() if settings.usage_listen else []
         async with (
-            listening(settings.webhook_listen, webhook.routes(state, registry), identity.port()),
+            listening(settings.webhook_listen, admission, identity.port()),
             listening(settings.usage_listen, usage, identity.port(proxy.cas)),
         ):
             opened.set()

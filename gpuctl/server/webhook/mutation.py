@@ -1,7 +1,11 @@
-"""What admission does to a new pod. Each step edits it in place, and can be repeated. No I/O."""
+"""What admission does to a new pod. Each step edits it in place, and can be repeated. No I/O.
 
-from collections.abc import Iterator, Mapping
+The pod has no nulls, and its fields are of the right types: `review` has seen to both.
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpuctl.core.model.inventory import Taint
 from gpuctl.core.model.request import Ask
 from gpuctl.errors import InputError
 from gpuctl.objects import names, variables
@@ -13,6 +17,7 @@ from gpuctl.server.webhook.translation import translate
 from gpuctl.text import quoted
 
 _WRITTEN_LATER = (names.ALLOCATION, names.RETRY, *variables.PINS.values())
+_ANNOTATIONS = (names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT)
 
 
 def containers(pod: Json) -> Iterator[Json]:
@@ -31,9 +36,9 @@ def _set_limits(container: Json, limits: Mapping[str, str]) -> None:
         container.setdefault("resources", {}).setdefault(field, {}).update(limits)
 
 
-def rewrite(pod: Json, models: set[str]) -> list[str]:
+def rewrite(pod: Json, models: set[str], default_mib: int | None = None) -> list[str]:
     """Replace another system's request with gpuctl's. Returns warnings for the pod's author."""
-    translation = translate(typed(pod, Pod, "the pod"), models)
+    translation = translate(typed(pod, Pod, "the pod"), models, default_mib)
     if translation is None:
         return []
     for container in containers(pod):
@@ -47,18 +52,27 @@ def rewrite(pod: Json, models: set[str]) -> list[str]:
         del annotations[key]
     annotations.update(translation.annotations | annotations)
     if gates := pod["spec"].get("schedulingGates"):
-        pod["spec"]["schedulingGates"] = [g for g in gates if g["name"] != instaslice.GATE]
+        pod["spec"]["schedulingGates"] = [g for g in gates if g.get("name") != instaslice.GATE]
     return translation.warnings
 
 
-def admit(pod: Json, slice_mib: Mapping[str, int]) -> list[str]:
-    """`slice_mib` has each MIG profile's least size. Raises `InputError` to refuse the pod."""
+def admit(
+    pod: Json, slice_mib: Mapping[str, int], *, taints: Sequence[str] = (), runtime_class: str = ""
+) -> list[str]:
+    """Give a GPU pod all that it needs to get its cards. Raises `InputError` to refuse it.
+
+    `slice_mib` has each MIG profile's least size, and `taints` are the keys to tolerate.
+    """
     parsed = typed(pod, Pod, "the pod")
     if not parsed.names_gpuctl:
         return []
     asks = {ask.container: ask for ask in read_request(parsed, default_count=True).shape.asks}
+    annotations = _annotations(pod)
+    for key in [key for key in annotations if key.startswith(_WRITTEN_LATER)]:
+        del annotations[key]  # a copy of a bound pod has them
     if not asks:
         return []
+    _refuse_misplaced(parsed)
     if parsed.spec.node_name:
         raise InputError(
             "nodeName skips the scheduler, which chooses the cards; write "
@@ -72,19 +86,48 @@ def admit(pod: Json, slice_mib: Mapping[str, int]) -> list[str]:
     if parsed.spec.scheduler_name not in ("", "default-scheduler", names.SCHEDULER):
         warnings.append(f"schedulerName is changed from {parsed.spec.scheduler_name} to gpuctl")
     pod["spec"]["schedulerName"] = names.SCHEDULER
-    annotations = _annotations(pod)
-    for key in [key for key in annotations if key.startswith(_WRITTEN_LATER)]:
-        del annotations[key]
+    for key in dict.fromkeys(taints):
+        if not _tolerates(parsed, key):
+            toleration = {"key": key, "operator": "Exists", "effect": "NoSchedule"}
+            pod["spec"].setdefault("tolerations", []).append(toleration)
+    # The API server runs its own plugins again after a webhook's change, and so adds the class's
+    # overhead and scheduling: https://kubernetes.io/docs/reference/access-authn-authz/extensible-admission-controllers/#reinvocation-policy
+    if runtime_class and not pod["spec"].get("runtimeClassName"):
+        pod["spec"]["runtimeClassName"] = runtime_class
     for container in containers(pod):
         if ask := asks.get(container["name"]):
             written = container["resources"]["limits"]
             _set_limits(container, {n: v for n, v in _implied(ask, slice_mib) if n not in written})
-            warnings += _guard_variables(container, ask, annotations)
+            warnings += _guard_variables(container, annotations)
     return warnings
 
 
+def _refuse_misplaced(pod: Pod) -> None:
+    """A key of gpuctl's that has no effect would leave the pod with other cards than meant."""
+    labels, annotations = pod.metadata.labels, pod.metadata.annotations
+    for key in names.RESOURCES:
+        for place, written in (("an annotation", annotations), ("a label", labels)):
+            if key in written:
+                raise InputError(
+                    f"{key} is {quoted(written[key])} as {place}, where it has no effect; write it "
+                    "under the container's resources.limits, in place of any other system's GPUs"
+                )
+    for key in _ANNOTATIONS:
+        if key in labels and key not in annotations:
+            raise InputError(
+                f"{key} is {quoted(labels[key])} as a label, where it has no effect; "
+                "write it as an annotation"
+            )
+
+
+def _tolerates(pod: Pod, key: str) -> bool:
+    """Whether it tolerates the taint whatever its value, which differs among clouds."""
+    taint = Taint(key=key, value="", effect="NoSchedule")
+    return any(each.operator == "Exists" and each.tolerates(taint) for each in pod.spec.tolerations)
+
+
 def _implied(ask: Ask, slice_mib: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """A ResourceQuota counts only what is written."""
+    """The limits that an ask implies. A ResourceQuota counts only what is written."""
     yield names.GPU, str(ask.count)
     if ask.exclusive:
         yield names.COMPUTE, str(ask.compute * ask.count)
@@ -97,7 +140,8 @@ def _pin(variable: str, container: str) -> Json:
     return {"name": variable, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}}
 
 
-def _guard_variables(container: Json, ask: Ask, annotations: Json) -> list[str]:
+def _guard_variables(container: Json, annotations: Json) -> list[str]:
+    """Keep `env` and `envFrom` from overriding what the agent sets. See `objects.variables`."""
     name, env = container["name"], container.get("env") or []
     pins = [_pin(variable, name) for variable in variables.PINS]
     dropped = [
@@ -106,11 +150,6 @@ def _guard_variables(container: Json, ask: Ask, annotations: Json) -> list[str]:
     env = [each for each in env if each["name"] not in variables.RESERVED]
     prefixes = [source.get("prefix", "") for source in container.get("envFrom") or ()]
     if any(variable.startswith(prefix) for prefix in prefixes for variable in variables.PINS):
-        if ask.mig is not None:
-            raise InputError(
-                f"container {name}: envFrom could override {variables.DEVICES}, and a slice's "
-                "UUID is not known in time to prevent it; give envFrom a prefix, or use env"
-            )
         env = pins + env
         for variable, prefix in variables.PINS.items():
             annotations[prefix + name] = variables.PLACEHOLDERS[variable]
@@ -120,7 +159,7 @@ def _guard_variables(container: Json, ask: Ask, annotations: Json) -> list[str]:
 
 
 def hide(pod: Json) -> list[str]:
-    """CUDA images set the variable to `all`, which would show them every card of the node."""
+    """Hide the cards from containers that ask for none. CUDA images ask for `all` by default."""
     for container in containers(pod):
         limits = container.get("resources", {}).get("limits") or {}
         asked = any(

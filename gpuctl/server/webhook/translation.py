@@ -1,5 +1,6 @@
 """A pod written for another GPU system, in gpuctl's words. Amounts per card become totals."""
 
+import contextlib
 from collections.abc import Collection
 
 from msgspec import Struct
@@ -8,20 +9,46 @@ from msgspec.structs import replace
 from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
-from gpuctl.objects import names
-from gpuctl.objects.dialects import Context, foreign_meaning, gpushare
+from gpuctl.objects import names, quantity
+from gpuctl.objects.dialects import Context, foreign_meaning, gpushare, nvidia
+from gpuctl.objects.meta import Metadata
 from gpuctl.objects.pods import Pod
+from gpuctl.text import quoted
+
+DEFAULT_MEMORY = f"{names.PREFIX}default-memory"
+"""On a Namespace: the GPU memory of a translated request that states none."""
 
 
 class Translation(Struct):
+    """What to write on the pod, and what to tell its author."""
+
     limits: dict[str, dict[str, str]] = {}
     """By container."""
     annotations: dict[str, str] = {}
     warnings: list[str] = []
 
 
-def translate(pod: Pod, models: Collection[str]) -> Translation | None:
-    """None if it asks for no other system's GPUs. `models` are those in the cluster."""
+def default_memory_mib(namespace: Metadata) -> int | None:
+    """The size that a namespace gives to requests that state none, by annotation or by label."""
+    written = (namespace.labels | namespace.annotations).get(DEFAULT_MEMORY)
+    if written is None:
+        return None
+    with contextlib.suppress(InputError):
+        if (size_bytes := quantity.rounded_up(written)) >= quantity.MIB:
+            return -(-size_bytes // quantity.MIB)
+    raise InputError(
+        f"{DEFAULT_MEMORY} of namespace {namespace.name} is {quoted(written)}; "
+        "write a size with its unit, such as 4Gi"
+    )
+
+
+def translate(
+    pod: Pod, models: Collection[str], default_mib: int | None = None
+) -> Translation | None:
+    """The pod's request in gpuctl's words, or None if it asks for no other system's GPUs.
+
+    `models` are those in the cluster, and `default_mib` is the size of a request that has none.
+    """
     context = Context()
     meaning = foreign_meaning(pod, context)
     if meaning is None:
@@ -38,6 +65,12 @@ def translate(pod: Pod, models: Collection[str]) -> Translation | None:
     if len(profiles) > 1:
         raise InputError(f"{names.MIG} is one profile for a whole pod; split this one into several")
     for ask in asks:
+        if default_mib and _has_no_size(pod, ask):
+            ask = replace(ask, memory_mib=default_mib, compute=ask.compute % FULL_COMPUTE)
+            result.warnings.append(
+                f"{ask.container} shares a card and may use {default_mib}Mi of it, which is its "
+                f"namespace's {DEFAULT_MEMORY}"
+            )
         result.limits[ask.container] = _limits(ask, result.warnings)
     wanted = {
         names.MIG: profiles.pop(),
@@ -48,6 +81,18 @@ def translate(pod: Pod, models: Collection[str]) -> Translation | None:
     return result
 
 
+def _has_no_size(pod: Pod, ask: Ask) -> bool:
+    """A time-sliced pod writes `nvidia.com/gpu: 1`, just as one that wants a whole card does."""
+    written = {
+        name
+        for _, container in pod.containers()
+        for name in container.resources.limits
+        if container.name == ask.container and names.is_foreign_gpu(name)
+    }
+    alone = written == {nvidia.GPU} and ask.count == 1 and ask.memory_mib is None
+    return ask.mig is None and (alone or (ask.memory_mib == 0 and not ask.exclusive))
+
+
 def _limits(ask: Ask, warnings: list[str]) -> dict[str, str]:
     limits, compute = {names.GPU: str(ask.count)}, ask.compute
     if ask.mig is not None:
@@ -56,7 +101,10 @@ def _limits(ask: Ask, warnings: list[str]) -> dict[str, str]:
         limits[names.MEMORY] = f"{ask.memory_mib * ask.count}Mi"
     elif ask.memory_mib == 0:
         compute = FULL_COMPUTE
-        warnings.append(f"a time-sliced GPU has no size, so {ask.container} gets a whole card")
+        warnings.append(
+            f"a time-sliced GPU has no size, so {ask.container} gets a whole card; "
+            f"annotate the namespace with {DEFAULT_MEMORY} to give it one"
+        )
     elif compute != ask.memory_percent:  # a percentage books memory and compute alike
         compute = max(compute, ask.memory_percent)
         warnings.append(f"{ask.container} books {compute}% of both memory and compute")

@@ -1,0 +1,44 @@
+"""The card models and MIG profiles that the cluster has now."""
+
+from collections import Counter
+
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.inventory import MigProfile
+from gpuctl.hardware.models import MODELS
+
+_Kind = tuple[str, tuple[MigProfile, ...]]
+
+
+class Catalogue:
+    """Follows a ledger as its observer, so that a review need not look at every node."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._of_node: dict[str, set[_Kind]] = {}
+        self._nodes_with: Counter[_Kind] = Counter()
+        ledger.observers.append(self)
+        for node in ledger.nodes():
+            self.node_changed(node.name)
+
+    def booked(self, booking: Booking, /) -> None:
+        """A booking changes no card."""
+
+    released = booked
+
+    def node_changed(self, name: str, /) -> None:
+        self._nodes_with -= Counter(self._of_node.pop(name, ()))
+        if node := self._ledger.node(name):
+            kinds = {(card.model, card.mig.profiles if card.mig else ()) for card in node.cards}
+            self._of_node[name] = kinds
+            self._nodes_with.update(kinds)
+
+    def models(self) -> set[str]:
+        return {model for model, _ in self._nodes_with}
+
+    def slice_mib(self) -> dict[str, int]:
+        """Each MIG profile's least size, on the cluster's cards and on any that gpuctl knows."""
+        profiles = [profile for model in MODELS for profile in model.mig_profiles]
+        profiles += [profile for _, offered in self._nodes_with for profile in offered]
+        largest_first = sorted(profiles, key=lambda profile: -profile.memory_mib)
+        return {profile.name: profile.memory_mib for profile in largest_first}

@@ -1,0 +1,62 @@
+"""What each of the webhook's paths does, with what it must know of the cluster."""
+
+import asyncio
+
+from gpuctl.config.tls import TlsSettings
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.errors import RunError
+from gpuctl.kube import paths
+from gpuctl.kube.client import ApiError, Client
+from gpuctl.objects import installation
+from gpuctl.objects.meta import Object, typed
+from gpuctl.objects.pods import Pod
+from gpuctl.server.webhook import mutation, translation
+from gpuctl.server.webhook.catalogue import Catalogue
+from gpuctl.server.webhook.quotas import Quotas, mark
+from gpuctl.server.webhook.review import Admission, Step
+
+_PATIENCE_S = 8.0  # the API server waits 10 s, and then says nothing of the cause
+
+
+class Webhook:
+    """Its `quotas` must be run beside it."""
+
+    def __init__(self, settings: TlsSettings, client: Client, ledger: Ledger) -> None:
+        self.quotas = Quotas(client, settings.namespace)
+        self._settings, self._client, self._catalogue = settings, client, Catalogue(ledger)
+
+    def steps(self) -> dict[str, Step]:
+        return {
+            installation.ADMIT_PATH: self._admit,
+            installation.TRANSLATE_PATH: self._translate,
+            installation.HIDE_PATH: self._hide,
+        }
+
+    async def _admit(self, asked: Admission) -> list[str]:
+        return mutation.admit(
+            asked.object,
+            self._catalogue.slice_mib(),
+            taints=self._settings.tolerate_taints,
+            runtime_class=self._settings.pod_runtime_class,
+        )
+
+    async def _hide(self, asked: Admission) -> list[str]:
+        return mutation.hide(asked.object)
+
+    async def _translate(self, asked: Admission) -> list[str]:
+        written = typed(asked.object, Pod, "the pod")
+        name = asked.namespace or written.namespace
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                namespace = await self._client.find(paths.namespaces(name), Object) or Object()
+                default_mib = translation.default_memory_mib(namespace.metadata)
+                warnings = mutation.rewrite(asked.object, self._catalogue.models(), default_mib)
+                warnings += await self._admit(asked)
+                # Last, so that a pod which is refused for another reason reserves nothing.
+                if mark(asked.object, written) and namespace.metadata.name:
+                    pod = typed(asked.object, Pod, "the pod")
+                    await self.quotas.charge(namespace.metadata, pod, dry_run=asked.dry_run)
+        except (ApiError, TimeoutError) as error:
+            cause = str(error) or "the API server is slow"
+            raise RunError(f"cannot check the quotas of {name}: {cause}; try again") from error
+        return warnings
