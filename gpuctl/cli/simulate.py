@@ -36,10 +36,19 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     "--nodes",
     metavar="PRESET:COUNT",
     multiple=True,
-    help="Add machines: a preset, such as 8xh100:2, or a machine file.",
+    help="Add machines: a preset, such as 8xh100:2, a machine file, or like:NODE:COUNT.",
 )
 @click.option(
-    "--drain", metavar="NODE", multiple=True, help="Empty a node and place its pods again."
+    "--adopt",
+    metavar="SELECTOR",
+    multiple=True,
+    help="As if gpuctl served these nodes; all for every GPU node.",
+)
+@click.option(
+    "--drain",
+    metavar="NODE",
+    multiple=True,
+    help="Empty a node, or all that match KEY=VALUE, and place their pods again.",
 )
 @click.option(
     "--scale", metavar="WORKLOAD=N", multiple=True, callback=_sizes, help="Resize a workload."

@@ -3,7 +3,7 @@
 import difflib
 
 from gpuctl.core.allocator.placement import place
-from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.refusal import Refusal
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
@@ -11,7 +11,7 @@ from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import VERSION, encode_move, encode_place
-from gpuctl.scheduling.moves import make_room
+from gpuctl.scheduling.make_room import Rearrangement, make_room
 from gpuctl.scheduling.pods import PodState
 from gpuctl.text import quoted
 
@@ -55,14 +55,10 @@ def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
                     ledger, request, lambda r: place(ledger, r, queue.candidates, policy)
                 )
             )
-            movable = {
-                u: e.request for u, e in snapshot.state.pods.items() if e.request and e.movable
-            }
-            if outcome.nearest.code.eviction_could_help and (
-                plan := make_room(ledger, request, movable, policy, queue.candidates)
-            ):
+            plan = make_room(snapshot.state, request, assumed_run=True)
+            if isinstance(plan, Rearrangement):
                 answer["moves"] = [encode_move(ledger, move) for move in plan.moves]
-                answer["where"] = encode_place(ledger, Booking.of(request, plan.placement))
+                answer["where"] = encode_place(ledger, plan.booking)
     if booking := ledger.booking(entry.uid):
         answer["where"] = encode_place(ledger, booking)
     held, problem = snapshot.gpupods.get(entry.uid), snapshot.problem_of(entry)

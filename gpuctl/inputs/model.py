@@ -2,17 +2,24 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.request import Request
 from gpuctl.objects.gpupods import GpuPod
+from gpuctl.objects.installation import SchedulerProblem
+from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.pods import INVALID_REQUEST, PodState, Problem
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
 
 BOUND, PLACED, PENDING, INVALID = "bound", "placed", "pending", "invalid"
+_BUDGETS = Unknown("disruption budget", "kubectl get pdb -A -o json")
 
 
 @dataclass(slots=True)
@@ -25,6 +32,8 @@ class Outcome:
     inferred: bool = False
     """Nothing recorded which of its node's cards it has."""
     moved_from: str | None = None
+    despite: Tie | None = None
+    """What spoke against the eviction that a what-if made."""
     victims: tuple[str, ...] = ()
     """The pods that would be evicted to make room for it."""
     created_s: int | None = None
@@ -50,6 +59,17 @@ class Snapshot:
     gpupods: dict[str, GpuPod] = field(default_factory=dict)
     """By pod UID."""
     warnings: list[str] = field(default_factory=list)
+    kept_nodes: dict[str, str] = field(default_factory=dict)
+    """Those that are marked not to be emptied, each with its mark."""
+    budgets_listed: bool = False
+    """Whether a pod with no disruption budget in the input is known to have none."""
+    installed: bool = False
+    """Whether gpuctl's agent really serves some node."""
+    translates: dict[str, bool] = field(default_factory=dict)
+    """By namespace, where that is known: whether the webhook rewrites its new pods."""
+    only_namespace: str | None = None
+    scheduler_problem: SchedulerProblem | None = None
+    """The last two come from a live cluster; see `Listing`."""
 
     @property
     def ledger(self) -> Ledger:
@@ -77,6 +97,30 @@ class Snapshot:
         outcome.moved_from = pod.booking.node if pod.booking else None
         outcome.refusal, outcome.inferred = Problem("evicted", reason), False
         self.state.set_binding(pod.uid, None)
+
+    def doubts_about_evicting(self, uids: Iterable[str]) -> tuple[Unknown, ...]:
+        """A real cluster may have budgets that were left out of its dump."""
+        real = (self.state.pods[uid].key != uid for uid in uids)
+        return (_BUDGETS,) if not self.budgets_listed and any(real) else ()
+
+    def keep_untranslated(self) -> dict[str, Request]:
+        """Close gpuctl's nodes to real pods that ask another system for their GPUs.
+
+        The webhook rewrites only new pods, so one that exists keeps its request, and a bound one's
+        replacement does unless its namespace is translated. Returns the requests as they would be
+        translated, by UID.
+        """
+        translated = {}
+        for uid, pod in self.state.pods.items() if self.installed else ():
+            request = pod.request
+            if request is None or not request.shape.foreign or uid == pod.key:
+                continue
+            if not (pod.bound and self.translates.get(pod.namespace)):
+                translated[uid] = request
+                pod.request = structs.replace(
+                    request, shape=structs.replace(request.shape, asks=())
+                )
+        return translated
 
     def fork(self) -> "Snapshot":
         outcomes = defaultdict(Outcome, {uid: copy.copy(o) for uid, o in self.outcomes.items()})

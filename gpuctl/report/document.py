@@ -10,13 +10,15 @@ from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.booking import Booking, peak
 from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
-from gpuctl.core.model.request import Ask
+from gpuctl.core.model.request import Ask, Shape
 from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Snapshot
 from gpuctl.objects.entries import encode_grant
 from gpuctl.objects.gpupods import HeldDevice
 from gpuctl.objects.meta import Json
-from gpuctl.scheduling.moves import Move
+from gpuctl.objects.ties import Tie
+from gpuctl.scheduling.moves import Move, Stay
 from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.rules import Unknown
 
 VERSION = 1
 
@@ -204,9 +206,9 @@ def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Ca
         pod["victims"] = outcome.victims
     if outcome.waited_s is not None:
         pod["waitedSeconds"] = outcome.waited_s
-    if outcome.unknown:
-        pod["unknown"] = [{"rule": u.rule, "command": u.command} for u in outcome.unknown]
-    return pod
+    if outcome.despite:
+        pod["despite"] = {"code": outcome.despite.code, "reason": outcome.despite.reason}
+    return pod | encode_unknown(outcome.unknown) if outcome.unknown else pod
 
 
 def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]:
@@ -216,7 +218,7 @@ def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]
     measured_mib: Counter[str] = Counter()
     for entry, pod in zip(entries, pods, strict=True):
         if entry.uses_gpu:
-            asks = entry.request.shape.asks if entry.request else ()
+            asks = asks_of(entry)
             groups[entry.namespace, pod["state"] == PENDING, asks] += 1
             for device in pod["devices"]:
                 if device.get("measuredMemoryMiB") is not None:
@@ -237,6 +239,23 @@ def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]
     for namespace, amount_mib in measured_mib.items():
         totals[namespace]["measuredMemoryMiB"] = amount_mib
     return [{"name": name, **totals[name]} for name in sorted(totals)]
+
+
+def encode_unknown(unknown: Iterable[Unknown]) -> Json:
+    """The field `unknown`, or no field."""
+    rules = [{"rule": each.rule, "command": each.command} for each in unknown]
+    return {"unknown": rules} if rules else {}
+
+
+def encode_tie(booking: Booking, tie: Tie) -> Json:
+    entry = {"pod": booking.key, "node": booking.node, "code": tie.code, "reason": tie.reason}
+    return entry | encode_unknown(tie.unknown if isinstance(tie, Stay) else ())
+
+
+def asks_of(pod: PodState) -> tuple[Ask, ...]:
+    """What it asks of gpuctl, or else of the first other system that understands it."""
+    shape = pod.request.shape if pod.request else Shape()
+    return shape.asks or next((asks for _, asks in shape.foreign), ())
 
 
 def encode_place(ledger: Ledger, booking: Booking) -> Json:

@@ -116,7 +116,7 @@ def changes(report: Json) -> list[Grid]:
         Grid(
             "Resized to their use",
             ("pod", "peak MiB", "from MiB", "to MiB"),
-            [tuple(row.values()) for row in repack.get("resized", ())],
+            [tuple(row.values())[:4] for row in repack.get("resized", ())],
         ),
         Grid(
             "Moves",

@@ -1,93 +1,214 @@
-"""Moving pods to make room for one that waits."""
+"""Which pods may be moved, and one move at a time.
 
-from collections.abc import Iterable, Mapping, Sequence
+A move is an eviction, followed by the scheduling of the pod's replacement. It is judged in the
+state that the moves before it leave, so a list of moves can be carried out in its order. Each is
+taken to end, with the replacement ready, before the next begins: a disruption budget that allows
+one eviction thus allows them all.
+"""
+
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuctl.core.allocator.placement import place
-from gpuctl.core.allocator.victims import Victims, plan_preemption
-from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.allocator.placement import find, named_rows, place
+from gpuctl.core.ledger.arrays import Bools
+from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.budget import PLACEMENT_STEPS, WorkBudget
+from gpuctl.core.model.exclusions import Exclusions
+from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Request
-from gpuctl.core.policies import Policy
+from gpuctl.core.policies import Policy, make_policy
+from gpuctl.objects.selectors import SelectorIndex
+from gpuctl.objects.ties import PER_NODE, Tie
+from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.rules import Unknown
+from gpuctl.scheduling.rules.facts import Term
+from gpuctl.scheduling.state import ClusterState
 
-_PLANS_TRIED = 25
+_MOVE_STEPS = 20
+_NOT_OFFERED = Code.NO_NODES
+"""Bars the nodes that a move may not use. It is the farthest of all misses, so it hides none."""
+_VOLUMES = Unknown("volume zone", "kubectl get pv,pvc -A -o json")
 
 
 class Move(Struct, frozen=True):
+    """A pod's booking, and that of its replacement."""
+
     before: Booking
     after: Booking
 
 
-class Rearrangement(Struct, frozen=True):
-    placement: Placement
-    moves: tuple[Move, ...]
+class Stay(Tie, frozen=True):
+    """A tie that more input might lift."""
+
+    unknown: tuple[Unknown, ...] = ()
 
 
-def relocate(
-    ledger: Ledger,
-    leaving: Iterable[Booking],
-    requests: Mapping[str, Request],
-    policy: Policy,
-    candidates: Sequence[str] | None = None,
-) -> list[Move] | None:
-    """Book pods that were released somewhere else, largest first. On failure nothing is booked."""
-    moves: list[Move] = []
-    for before in sorted(leaving, key=_size, reverse=True):
-        outcome = place(ledger, requests[before.uid], candidates, policy)
-        if not isinstance(outcome, Placement):
-            for move in moves:
-                ledger.release(move.after.uid)
-            return None
-        moves.append(Move(before, Booking.of(requests[before.uid], outcome)))
-        ledger.book(moves[-1].after)
-    return moves
+def belongs_to_node(pod: PodState) -> bool:
+    """Whether it is a DaemonSet's or a static pod, which goes when its node does."""
+    return pod.tie is not None and pod.tie.code == PER_NODE
 
 
-def _size(booking: Booking) -> tuple[int, int, int]:
-    grants = booking.grants
-    return len(grants), sum(g.memory_mib for g in grants), sum(g.compute for g in grants)
-
-
-def make_room(
-    ledger: Ledger,
-    request: Request,
-    movable: Mapping[str, Request],
-    policy: Policy,
-    candidates: Sequence[str] | None = None,
-) -> Rearrangement | None:
-    """The fewest pods of one node to move so that the request fits, and where they all fit too."""
-    # A move is a preemption whose victims find another place, and to which priority is nothing.
-    planning, trial = ledger.fork(), ledger.fork()
-    for booking in ledger.bookings():
-        planning.book(replace(booking, priority=0 if booking.uid in movable else 1))
-    urgent = replace(request, priority=1)
-
-    def attempt(victims: Victims) -> tuple[bool, Rearrangement | None]:
-        """Whether their leaving makes room, and the whole plan if they can also be rehoused."""
-        originals = [booking for each in victims if (booking := trial.release(each.uid))]
-        outcome, moves = place(trial, request, [victims[0].node], policy), None
-        if isinstance(outcome, Placement):
-            trial.book(Booking.of(request, outcome))
-            moves = relocate(trial, originals, movable, policy, candidates)
-            trial.release(request.uid)
-        for booking in originals:
-            trial.book(booking)
-        if isinstance(outcome, Placement) and moves is not None:
-            return True, Rearrangement(outcome, tuple(moves))
-        return isinstance(outcome, Placement), None
-
-    def permitted(victims: Victims) -> bool:
-        enough, plan = attempt(victims) if victims else (False, None)
-        return plan is not None or not enough
-
-    names = [node.name for node in ledger.nodes()] if candidates is None else list(candidates)
-    for _ in range(_PLANS_TRIED):
-        found = plan_preemption(planning, urgent, policy, names, permitted)
-        if found is None or not found.victims:
-            break
-        if plan := attempt(found.victims)[1]:
-            return plan
-        names.remove(found.placement.node)
+def tie_of(state: ClusterState, pod: PodState) -> Tie | None:
+    """Why advice must leave the pod where it is. None if it may be moved."""
+    if pod.terminating:
+        return Tie("terminating", "it is already being deleted")
+    if pod.tie is not None:
+        return pod.tie
+    if pod.request is None or (pod.booking is not None and pod.booking.unsettled):
+        return Tie("unreadable", "gpuctl cannot tell what it needs or holds")
+    if local := state.rules.has_local_data(pod.uid):
+        return Tie("local-data", "it has data on its node")
+    if not state.disruptions.allow([pod]):
+        keys = [b.key for b in state.disruptions.budgets.covering(pod.namespace, pod.labels)]
+        why = "its last eviction failed"
+        if len(keys) == 1:
+            why = f"the disruption budget {keys[0]} allows no disruption"
+        elif keys:
+            why = f"the API server evicts no pod that has several budgets ({', '.join(keys)})"
+        return Tie("disruption-budget", why)
+    if unknown := state.rules.judge(pod.uid).unknown or ((_VOLUMES,) if local is None else ()):
+        rules = " and ".join(dict.fromkeys(each.rule for each in unknown))
+        return Stay("unknown", f"the input does not settle its {rules}", unknown)
     return None
+
+
+class Mover:
+    """Makes moves in the ledger. Call it inside a trial, and make a new one when the state changes.
+
+    `resized` has, by UID, what a pod's replacement will ask for if that is not what it has now.
+    With `assumed_run`, a pod that is only assumed counts as running, as a simulation's pods do.
+    """
+
+    def __init__(
+        self,
+        state: ClusterState,
+        budget: WorkBudget,
+        *,
+        resized: Mapping[str, Request] | None = None,
+        assumed_run: bool = False,
+    ) -> None:
+        self.state, self.budget, self.policy = state, budget, make_policy("binpack")
+        self._resized, self._assumed_run = resized or {}, assumed_run
+        self._ties: dict[str, Tie | None] = {}
+        self._needing: dict[Term, list[str]] = {}  # the pods that have each term of affinity
+        self._needed: SelectorIndex[Term] = SelectorIndex()
+        for uid in state.pods:
+            for term in state.rules.affinity_of(uid):
+                if not self._needing.setdefault(term, []):
+                    spaces = term.namespaces if term.namespace_selector is None else None
+                    self._needed.add(term, term.selector, spaces)
+                self._needing[term].append(uid)
+
+    def tie(self, uid: str) -> Tie | None:
+        """`tie_of`, worked out once."""
+        if uid not in self._ties:
+            pod = self.state.pods[uid]
+            running = pod.bound is not None or (self._assumed_run and not pod.nominated)
+            early = Tie("starting", "it is being scheduled")
+            self._ties[uid] = tie_of(self.state, pod) if running else early
+        return self._ties[uid]
+
+    def move(self, uid: str, rows: Bools, policy: Policy | None = None) -> Move | None:
+        """Book the pod at its best place among these rows of the table, or change nothing."""
+        return self._move(self._request(uid), rows, policy or self.policy)
+
+    def move_to(self, after: Booking) -> Move | None:
+        """Make a move whose node and cards someone else chose, if it is allowed and fits."""
+        request = self._request(after.uid)
+        cards = replace(request.shape.cards, uuids=tuple(g.uuid for g in after.grants))
+        pinned = replace(request, shape=replace(request.shape, cards=cards))
+        return self._move(pinned, named_rows(self.state.ledger.table(), [after.node]), self.policy)
+
+    def why_not(self, uid: str, rows: Bools) -> Tie:
+        """Why `move` found no place."""
+        ledger, request = self.state.ledger, self._request(uid)
+        with ledger.trial():
+            before = ledger.release(uid)
+            assert before is not None
+            if isinstance(excluded := self._excluded(before, rows), Tie):
+                return excluded
+            outcome = place(ledger, request, None, self.policy, excluded=excluded)
+        reason = "no other node in use takes it"
+        if not isinstance(outcome, Placement) and outcome.nearest.code is not _NOT_OFFERED:
+            reason += f": {messages.describe_node(outcome.nearest)}"
+        return Tie("no-room", reason)
+
+    def _request(self, uid: str) -> Request:
+        request = self._resized.get(uid) or self.state.pods[uid].request
+        assert request is not None
+        return request
+
+    def _move(self, request: Request, rows: Bools, policy: Policy) -> Move | None:
+        ledger = self.state.ledger
+        if self.tie(request.uid) or not self.budget.spend(_MOVE_STEPS):
+            return None
+        with ledger.trial() as trial:
+            before = ledger.release(request.uid)
+            if before is None or isinstance(excluded := self._excluded(before, rows), Tie):
+                return None
+            steps = self.budget.part(PLACEMENT_STEPS)
+            if (
+                found := find(ledger, request, None, policy, excluded=excluded, budget=steps)
+            ) is None:
+                return None
+            after = Booking.of(request, found)
+            ledger.book(after)
+            trial.keep()
+        return Move(before, after)
+
+    def _excluded(self, before: Booking, rows: Bools) -> Exclusions | Tie:
+        """The rows that are closed to a pod that has been released."""
+        verdict = self.state.rules.judge(before.uid)
+        if verdict.refusal is not None:
+            why = messages.describe_node(verdict.refusal)
+            return Tie("no-room", f"its replacement would not be scheduled: {why}")
+        if verdict.unknown:
+            return Stay("unknown", "the input does not settle where it may go", verdict.unknown)
+        own = verdict.excluded or Exclusions({})
+        by_code = {**own.by_code, _NOT_OFFERED: ~rows}
+        needed, near = self._near_dependants(before)
+        if near is not None:
+            by_code[Code.POD_AFFINITY] = ~near | by_code.get(Code.POD_AFFINITY, False)
+
+        def subject(code: Code, row: int) -> str:
+            return own.subject(code, row) or needed * (code is Code.POD_AFFINITY)
+
+        return Exclusions(by_code, subject)
+
+    def _near_dependants(self, before: Booking) -> tuple[str, Bools | None]:
+        """The rows that keep it beside the pods whose affinity it meets.
+
+        kube-scheduler would let it go, and those pods could then not be replaced.
+        """
+        ledger, pod = self.state.ledger, self.state.pods[before.uid]
+
+        def value(node_name: str, key: str) -> str | None:
+            return node.labels.get(key) if (node := ledger.node(node_name)) else None
+
+        kept, why = {}, ""
+        for term in self._needed.candidates(pod.namespace, pod.labels):
+            key, here = term.topology_key, value(before.node, term.topology_key)
+            if here is not None and term.selector.matches(pod.labels):
+                others = filter(None, map(ledger.booking, self._needing[term]))
+                if other := next((b for b in others if value(b.node, key) == here), None):
+                    kept[key], why = here, f"{other.key} needs it with the same {key}"
+        if not kept:
+            return "", None
+        near = (node.name for node in ledger.nodes() if kept.items() <= node.labels.items())
+        return why, named_rows(ledger.table(), near)
+
+
+def largest_first(booking: Booking) -> tuple[int, ...]:
+    """Orders the pods that leave a place, since the large ones are the hardest to house."""
+    grants, host = booking.grants, booking.host
+    memory_mib, compute = sum(g.memory_mib for g in grants), sum(g.compute for g in grants)
+    return -len(grants), -memory_mib, -compute, -host.cpu_milli, -host.memory_bytes
+
+
+def usable_rows(state: ClusterState) -> Bools:
+    """The nodes that advice may send a pod to, even one that tolerates everything."""
+    usable = (node.name for node in state.ledger.nodes() if node.ready and not node.cordoned)
+    return named_rows(state.ledger.table(), usable)

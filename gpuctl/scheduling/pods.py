@@ -13,6 +13,7 @@ from gpuctl.errors import InputError
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
+from gpuctl.objects.ties import Tie, read_tie
 
 INVALID_REQUEST = "invalid-request"
 
@@ -93,6 +94,9 @@ class PodState:
     uses_gpu: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
     owner_kind: str = ""
+    owner_name: str = ""
+    tie: Tie | None = None
+    """What its manifest says against moving it. `moves.tie_of` has the whole answer."""
     terminating: bool = False
     preempts: bool = True
     """False under ``preemptionPolicy: Never``."""
@@ -128,10 +132,8 @@ class PodState:
         return self.booking is None and self.request is not None and not self.terminating
 
     @property
-    def movable(self) -> bool:
-        """Whether it would be made again, and could go elsewhere, if it were evicted."""
-        pinned = self.owner_kind in ("DaemonSet", "Node")
-        return self.request is not None and not pinned and not self.terminating
+    def nominated(self) -> bool:
+        return self.stage is Stage.NOMINATED
 
     def describe(self, pod: Pod, reading: Reading) -> None:
         """Take over what a new version of its manifest says."""
@@ -140,7 +142,8 @@ class PodState:
         self.request, self.problem = reading.request, reading.problem
         self.uses_gpu = reading.uses_gpu
         self.labels = _shared_labels(tuple(pod.metadata.labels.items()))
-        self.owner_kind = owner.kind if owner else ""
+        self.owner_kind, self.owner_name = (owner.kind, owner.name) if owner else ("", "")
+        self.tie = read_tie(pod, owner)
         self.terminating |= bool(pod.metadata.deletion_timestamp)
         self.preempts = pod.spec.preemption_policy != "Never"
         self.manifest = pod if reading.booking is None or reading.record_problem else None

@@ -1,64 +1,189 @@
 """What-ifs on the cluster's machines."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuctl.core.model.inventory import Node
+from gpuctl.core.ledger.ledger import Ledger
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, GPUCTL, Card, Node, Taint
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
+from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
+from gpuctl.objects.dialects.base import numbered
+from gpuctl.objects.nodes import HOSTNAME
+from gpuctl.objects.ties import NO_OWNER
+from gpuctl.scheduling.moves import belongs_to_node, tie_of
+from gpuctl.scheduling.pods import Reading
+from gpuctl.simulator.selecting import select
 from gpuctl.text import listed, quoted
 
 MAX_NEW_NODES = 20_000
+_LIKE = "like:"
+_CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+_PASSING_TAINTS = (
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "karpenter.sh/disrupt",
+    "ToBeDeletedByClusterAutoscaler",
+    "DeletionCandidateOfClusterAutoscaler",
+)
+"""Beginnings of the keys that tell a node's present state, and not what its pool is for."""
 
 
-def new_nodes(specs: Iterable[str], taken: Iterable[str]) -> Iterator[Node]:
-    """Each spec is a preset or a machine file, and optionally a colon and a count."""
-    names, numbers, total = set(taken), Counter[str](), 0
+def counts_of(specs: Iterable[str]) -> list[tuple[str, int]]:
+    """Each spec is a preset, a machine file or ``like:NODE``, with an optional ``:COUNT``."""
+    found, total = [], 0
     for spec in specs:
         what, colon, count = spec.rpartition(":")
-        if not colon or Path(spec).is_file():
+        if not colon or f"{what}:" == _LIKE or Path(spec).is_file():
             what, count = spec, "1"
-        total += (
-            int(count) if count.isascii() and count.isdigit() and len(count) < 9 else -total - 1
-        )
-        if not 0 <= total <= MAX_NEW_NODES:
+        is_number = count.isascii() and count.isdigit() and len(count) < 9
+        total += int(count) if is_number else MAX_NEW_NODES + 1
+        if total > MAX_NEW_NODES:
             raise InputError(
-                f"--nodes {quoted(spec)}: write PRESET:COUNT, such as 8xh100:2, with at most "
-                f"{MAX_NEW_NODES:,} nodes in all"
+                f"--nodes {quoted(spec)}: write PRESET:COUNT, such as 8xh100:2, or "
+                f"like:NODE:COUNT, with at most {MAX_NEW_NODES:,} nodes in all"
             )
-        machine, stem = load_machine(what), Path(what).stem.lower()
-        for _ in range(int(count)):
-            numbers[stem] += 1
-            while f"{stem}-{numbers[stem]}" in names:
-                numbers[stem] += 1
-            yield machine.node(f"{stem}-{numbers[stem]}")
+        found.append((what, int(count)))
+    return found
 
 
-def drain(snapshot: Snapshot, names: Iterable[str]) -> None:
-    """Cordon the nodes. Their pods wait again, ahead of others of the same priority."""
+def new_nodes(counts: Iterable[tuple[str, int]], taken: Iterable[str]) -> Iterator[Node]:
+    """The presets and machine files. `add_copies` makes the rest, once there is a snapshot."""
+    names = _Names(taken)
+    for what, count in counts:
+        if not what.startswith(_LIKE):
+            machine = load_machine(what)
+            yield from (machine.node(names.next(Path(what).stem.lower())) for _ in range(count))
+
+
+class _Names:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken, self._numbers = set(taken), Counter[str]()
+
+    def next(self, stem: str) -> str:
+        self._numbers[stem] += 1
+        while (name := f"{stem}-{self._numbers[stem]}") in self._taken:
+            self._numbers[stem] += 1
+        return name
+
+
+def add_copies(snapshot: Snapshot, dump: Dump, counts: Iterable[tuple[str, int]]) -> None:
+    """The nodes of each ``like:NODE``."""
+    names = _Names(node.name for node in snapshot.ledger.nodes())
+    for what, count in counts:
+        if what.startswith(_LIKE):
+            source = select(_described(snapshot), what.removeprefix(_LIKE), "--nodes like:")[0]
+            for _ in range(count):
+                add_copy(snapshot, dump, source, names.next(f"like-{source.name}"))
+
+
+def add_copy(snapshot: Snapshot, dump: Dump, source: Node, name: str) -> None:
+    """A new, healthy node with another's cards, labels, taints, volume limits and DaemonSets."""
+    state = snapshot.state
+    uuids = {card.uuid: numbered(name, card.index) for card in source.cards}
+    state.set_node(
+        replace(
+            source,
+            name=name,
+            cards=tuple(_new_card(card, uuids[card.uuid], source) for card in source.cards),
+            labels={
+                k: name if k == HOSTNAME or v == source.name else v
+                for k, v in source.labels.items()
+            },
+            taints=tuple(t for t in source.taints if not t.key.startswith(_PASSING_TAINTS)),
+            cordoned=False,
+            ready=True,
+            cards_ready=True,
+        )
+    )
+    if csi_node := dump.others.get(("storage.k8s.io", "CSINode"), {}).get(source.name):
+        state.rules.set_object("CSINode", csi_node | {"metadata": {"name": name}})
+    for booking in list(snapshot.ledger.books(source.name).bookings.values()):
+        pod, manifest = state.pods[booking.uid], dump.pods.get(booking.key)
+        if manifest is not None and belongs_to_node(pod) and not pod.terminating:
+            metadata = replace(manifest.metadata, name=f"{pod.owner_name}-{name}", uid="")
+            twin = replace(manifest, metadata=metadata, spec=replace(manifest.spec, node_name=name))
+            identity = {"uid": twin.uid, "name": metadata.name}
+            grants = tuple(
+                replace(g, uuid=uuids[g.uuid]) for g in booking.grants if g.uuid in uuids
+            )
+            reading = Reading(
+                request=pod.request and replace(pod.request, **identity),
+                uses_gpu=pod.uses_gpu,
+                booking=replace(booking, node=name, grants=grants, **identity),
+            )
+            state.set_pod(twin, reading)
+
+
+def _new_card(card: Card, uuid: str, node: Node) -> Card:
+    mig = replace(card.mig, occupied=()) if card.mig and node.system == GPUCTL else card.mig
+    return replace(
+        card, uuid=uuid, healthy=True, fault="", disabled=False, foreign_memory_mib=0, mig=mig
+    )
+
+
+def adopted(ledger: Ledger, node: Node) -> Node:
+    """The node as gpuctl would serve it, with its pods still on their cards.
+
+    A card takes no newcomer while it has a time-sliced tenant, whose memory nothing states. A card
+    in MIG mode keeps the slices that it is cut into.
+    """
+
+    def served(card: Card) -> Card:
+        use = ledger.books(node.name).use(card.uuid)
+        unsized = use.charges and not use.memory_mib and not use.compute
+        return card if card.mig else replace(card, slots=use.slots if unsized else DEFAULT_SLOTS)
+
+    return replace(node, cards=tuple(map(served, node.cards)), system=GPUCTL)
+
+
+def adopt(snapshot: Snapshot, selectors: Iterable[str]) -> None:
+    """As if gpuctl served these nodes. ``all`` stands for every one that has a GPU."""
+    for written in selectors:
+        nodes = _described(snapshot)
+        chosen = nodes if written == "all" else select(nodes, written, "--adopt")
+        if not any(node.cards for node in chosen):
+            raise InputError(f"--adopt {quoted(written)} selects no node that has a GPU")
+        for node in chosen:
+            if node.cards and node.system != GPUCTL:
+                snapshot.state.set_node(adopted(snapshot.ledger, node))
+
+
+def drain(snapshot: Snapshot, selectors: Iterable[str]) -> None:
+    """Cordon the nodes. Their pods wait again, ahead of others of the same priority.
+
+    A drain is a what-if and no advice, so every pod leaves. What speaks against that is noted.
+    """
     state, ledger, displaced = snapshot.state, snapshot.ledger, {}
-    for name in dict.fromkeys(names):
-        node = ledger.node(name)
-        if node is None:
-            known = ", ".join(sorted(each.name for each in ledger.nodes())[:8]) or "none"
-            raise InputError(f"--drain {quoted(name)}: the input has no such node; it has {known}")
-        state.set_node(replace(node, cordoned=True))
+    chosen = (node for each in selectors for node in select(list(ledger.nodes()), each, "--drain"))
+    nodes = {node.name: node for node in chosen}
+    warned: dict[str, list[str]] = defaultdict(list)
+    for name, node in nodes.items():
+        # The taint counts where a spread constraint has `nodeTaintsPolicy: Honor`.
+        state.set_node(replace(node, cordoned=True, taints=(*node.taints, _CORDON)))
         for uid in list(ledger.books(name).bookings):
             pod = state.pods[uid]
             if pod.terminating:
                 state.remove_pod(uid)
-            elif pod.owner_kind not in ("DaemonSet", "Node"):
+            elif not belongs_to_node(pod):
+                if (tie := tie_of(state, pod)) and tie.code not in ("unknown", "unreadable"):
+                    snapshot.outcomes[uid].despite = tie
+                    bare = "no controller would make it again after the drain"
+                    warned[bare if tie.code == NO_OWNER else f"drained, but {tie.reason}"].append(
+                        pod.key
+                    )
                 snapshot.unbind(pod, "gpuctl cannot read its request, so it cannot place it")
                 displaced[uid] = pod
-    if bare := sorted(pod.key for pod in displaced.values() if not pod.owner_kind):
-        snapshot.warnings.append(
-            f"{listed(bare, 3)}: no controller would make it again after the drain"
-        )
+    snapshot.warnings += [f"{listed(sorted(pods), 3)}: {why}" for why, pods in warned.items()]
     if displaced:
         merged = (displaced | state.pods).values()
         ordered = sorted(merged, key=lambda pod: -(pod.request.priority if pod.request else 0))
         state.pods = {pod.uid: pod for pod in ordered}
+
+
+def _described(snapshot: Snapshot) -> list[Node]:
+    return [node for node in snapshot.ledger.nodes() if node.name not in snapshot.unseen_nodes]

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
-from gpuctl.inputs.build import build
 from gpuctl.inputs.dump import read_dump
 from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document, summarise
-from gpuctl.simulator.changes import drain, new_nodes
+from gpuctl.simulator import changes
 from gpuctl.simulator.peaks import read_peaks
 from gpuctl.simulator.placing import Progress, place_waiting
 from gpuctl.simulator.repack import repack
@@ -21,6 +21,7 @@ class Question:
     files: Sequence[str]
     policy: str = DEFAULT_POLICY
     nodes: Sequence[str] = ()
+    adopt: Sequence[str] = ()
     drain: Sequence[str] = ()
     scale: Mapping[str, int] = field(default_factory=dict)
     preempt: bool = False
@@ -34,12 +35,15 @@ class Question:
 def simulate(question: Question, progress: Callable[[str], Progress] = lambda _: iter) -> Json:
     make_policy(question.policy)  # a wrong name is refused before a long read
     peaks_mib = read_peaks(question.usage) if question.usage else None
-    dump = read_dump(question.files)
-    snapshot = build(
-        dump, new_nodes(question.nodes, [*dump.nodes, *dump.trace.nodes]), question.scale
-    )
+    counts, dump = changes.counts_of(question.nodes), read_dump(question.files)
+    added = list(changes.new_nodes(counts, [*dump.nodes, *dump.trace.nodes]))
+    snapshot = snapshot_of(dump, added, question.scale)
+    changes.add_copies(snapshot, dump, counts)
     del dump
-    drain(snapshot, question.drain)
+    if not (added or question.adopt or peaks_mib):  # those ask what gpuctl would do with the pods
+        snapshot.keep_untranslated()
+    changes.adopt(snapshot, question.adopt)
+    changes.drain(snapshot, question.drain)
 
     def run(on: Snapshot, policy: str) -> Json:
         if question.replay:

@@ -27,6 +27,7 @@ def bound(name, node, index, memory_mib=None, **written):
     }
     record = {"version": 1, "podUID": name, "node": node, "containers": {"main": [device]}}
     made["metadata"] |= {"uid": name, "annotations": {"gpuctl.io/allocation": json.dumps(record)}}
+    made["metadata"]["ownerReferences"] = [{"kind": "ReplicaSet", "name": name, "controller": True}]
     return made
 
 

@@ -14,7 +14,7 @@ from gpuctl.scheduling.rules.attach_limits import AttachLimits
 from gpuctl.scheduling.rules.catalog import Catalog
 from gpuctl.scheduling.rules.claims import Claims
 from gpuctl.scheduling.rules.creations import Creations
-from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, read_facts
+from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, Term, read_facts
 from gpuctl.scheduling.rules.nodes import Nodes
 from gpuctl.scheduling.rules.peers import Peers, Query
 from gpuctl.scheduling.rules.spread import judge_spread
@@ -197,6 +197,11 @@ class Rules:
             claims = tuple(uid if use.template else use.name for use in mounts.claims)
             parts += mounts.exclusives, mounts.disks, pod.namespace, claims
         return tuple(parts) or None
+
+    def affinity_of(self, uid: str) -> tuple[Term, ...]:
+        """The terms of a pod's required affinity to other pods."""
+        pod = self._pods.get(uid)
+        return pod.peers.affinity if pod and pod.peers else ()
 
     def has_local_data(self, uid: str) -> bool | None:
         """Whether moving the pod would leave data behind. None if its volumes are not known.
