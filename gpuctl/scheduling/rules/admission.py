@@ -34,11 +34,9 @@ class _Cluster:
         nodes = list(ledger.nodes())
         keys = {key for node in nodes for key in node.labels}
         self.is_cloud = any(key.startswith(_CLOUD_LABELS) for key in keys)
-        # Every pod gets both, but they matter only beside such a taint.
+        # Every pod gets a toleration of both, but it matters only beside such a taint.
         tainted = {taint.key for node in nodes for taint in node.taints}
-        self.tolerations = [
-            Toleration(key, "Exists", "", "NoExecute") for key in NOT_READY_KEYS if key in tainted
-        ]
+        self.not_ready_keys = [key for key in NOT_READY_KEYS if key in tainted]
         offered = {card.mig.profiles for node in nodes for card in node.cards if card.mig}
         profiles = [p for each in (*offered, *(m.mig_profiles for m in MODELS)) for p in each]
         profiles.sort(key=lambda profile: -profile.memory_mib)
@@ -77,7 +75,14 @@ class Admission:
         if ranges := catalog.limit_ranges.within(pod.namespace):
             with contextlib.suppress(InputError):  # reading the request reports a bad amount
                 spec = limit_ranges.with_defaults(pod, ranges)
-        added = list(cluster.tolerations)
+        added = [
+            Toleration(key, "Exists", "", "NoExecute")
+            for key in cluster.not_ready_keys
+            # One of its own takes that place, even if its value matches no taint.
+            if not any(
+                t.key in ("", key) and t.effect in ("", "NoExecute") for t in spec.tolerations
+            )
+        ]
         resources = {
             name: None
             for container in spec.init_containers + spec.containers

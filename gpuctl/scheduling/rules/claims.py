@@ -1,18 +1,17 @@
 """Which nodes a pod's claims allow: the VolumeBinding and VolumeZone plugins, and ReadWriteOncePod.
 
 https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/framework/plugins/volumebinding/binder.go
-https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/framework/plugins/volumezone/volume_zone.go
 """
 
 from msgspec import Struct
 
 from gpuctl.core.ledger.arrays import Bools
-from gpuctl.core.model.constraints import NODE_NAME_FIELD, Requirement
+from gpuctl.core.model.constraints import NODE_NAME_FIELD
 from gpuctl.core.model.refusal import Code
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.objects.storage import Claim, PersistentVolume, StorageClass
 from gpuctl.scheduling.rules.facts import ClaimUse, Facts, Mounts
-from gpuctl.scheduling.rules.free_volumes import NEWER_LABELS, Wanted, affinity_of, reach_of
+from gpuctl.scheduling.rules.free_volumes import Wanted, affinity_of, reach_of
 from gpuctl.scheduling.rules.storage import Storage
 from gpuctl.scheduling.rules.tallies import Holders
 from gpuctl.scheduling.rules.verdict import Findings, Unknown
@@ -24,7 +23,6 @@ _UNKNOWN_CAPACITY = Unknown("storage capacity", "kubectl get csistoragecapacitie
 _UNKNOWN_TOPOLOGY = Unknown("volume zone", "kubectl get csinodes -o json")
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
-_ZONE_LABELS = (*NEWER_LABELS, *NEWER_LABELS.values())
 
 
 class _Waiting(Struct):
@@ -159,19 +157,8 @@ class Claims:
             found.doubt(_UNKNOWN_VOLUME)
 
     def _judge_volume(self, found: Findings, name: str, volume: PersistentVolume) -> None:
-        nodes, labels = self._nodes, volume.metadata.labels
-        if (terms := affinity_of(volume)) is not None:
-            where = " or ".join(",".join(map(str, term)) for term in terms)
-            found.bar(Code.VOLUME_NODE, ~reach_of(nodes, terms), f"claim {name} needs {where}")
-        for key in _ZONE_LABELS:
-            zones = tuple(zone.strip() for zone in labels.get(key, "").split("__"))
-            if all(zones):
-                column, newer = nodes.label(key), nodes.label(NEWER_LABELS.get(key, key))
-                allowed = column.among(zones) | (column.absent & newer.among(zones))
-                # A node with no zone label at all is taken to be in a cluster with one zone.
-                allowed |= nodes.meeting_all(Requirement(k, "DoesNotExist") for k in _ZONE_LABELS)
-                why = f"claim {name} needs {Requirement(key, 'In', zones)}"
-                found.bar(Code.VOLUME_NODE, ~allowed, why)
+        for rows, needs in self._storage.out_of_reach(volume):
+            found.bar(Code.VOLUME_NODE, rows, f"claim {name} needs {needs}")
 
     def _class_that_waits(
         self, found: Findings, namespace: str, name: str, claim: Claim

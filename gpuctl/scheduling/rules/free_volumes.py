@@ -10,16 +10,10 @@ import numpy as np
 from msgspec import Struct
 
 from gpuctl.core.ledger.arrays import Bools
-from gpuctl.core.model.constraints import Requirement
 from gpuctl.objects.quantity import unbounded
 from gpuctl.objects.selectors import Selector, read_selector
 from gpuctl.objects.storage import Claim, PersistentVolume
 from gpuctl.scheduling.rules.nodes import Nodes, Terms
-
-NEWER_LABELS = {
-    "failure-domain.beta.kubernetes.io/zone": "topology.kubernetes.io/zone",
-    "failure-domain.beta.kubernetes.io/region": "topology.kubernetes.io/region",
-}
 
 
 def affinity_of(volume: PersistentVolume) -> Terms | None:
@@ -30,14 +24,7 @@ def affinity_of(volume: PersistentVolume) -> Terms | None:
     # Only a node's labels are compared here, so a term with nothing but fields matches any node.
     if any(t.match_fields and not t.match_expressions for t in required.node_selector_terms):
         return None
-    terms = tuple(term.match_expressions for term in required.node_selector_terms)
-    if volume.spec.in_tree_disk():  # its translation to CSI also renames the old zone labels
-        terms += tuple(
-            tuple(Requirement(NEWER_LABELS.get(r.key, r.key), r.operator, r.values) for r in term)
-            for term in terms
-            if any(r.key in NEWER_LABELS for r in term)
-        )
-    return terms
+    return tuple(term.match_expressions for term in required.node_selector_terms)
 
 
 def reach_of(nodes: Nodes, terms: Terms | None) -> Bools:

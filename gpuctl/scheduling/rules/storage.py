@@ -1,6 +1,6 @@
 """What a cluster's storage objects offer on each node, worked out once until something changes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from gpuctl.core.ledger.arrays import Bools
@@ -11,6 +11,7 @@ from gpuctl.objects.storage import Claim, PersistentVolume, StorageClass
 from gpuctl.scheduling.rules.catalog import Catalog
 from gpuctl.scheduling.rules.free_volumes import FreeVolumes, Wanted, reach_of
 from gpuctl.scheduling.rules.nodes import Nodes
+from gpuctl.scheduling.rules.volume_zones import out_of_reach
 
 T = TypeVar("T")
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
@@ -52,6 +53,15 @@ class Storage:
             for term in storage_class.allowed_topologies
         )
         return reach_of(self.nodes, terms or None)
+
+    def out_of_reach(self, volume: PersistentVolume) -> Iterator[tuple[Bools, str]]:
+        """The rows that cannot use a bound volume, each time with the labels that they lack."""
+
+        def with_csi_node() -> Bools:
+            return self.nodes.named(each.metadata.name for each in self.catalog.csi_nodes)
+
+        known = self.catalog.csi_nodes.listed
+        return out_of_reach(self.nodes, volume, self._kept("csi", with_csi_node) if known else None)
 
     def with_room(self, storage_class: StorageClass, size: Quantity) -> Bools:
         """The rows where the class's driver reports room for a new volume."""
