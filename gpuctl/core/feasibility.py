@@ -99,15 +99,17 @@ class AskFit:
 
     @staticmethod
     def of(table: Table, ask: Ask, accepted: CardFilter) -> "AskFit":
-        sieve = table.derived((ask, accepted), lambda: AskFit(ask, accepted))
-        if len(sieve.codes) != len(table.kinds.values):
+        ask_fit = table.derived((ask, accepted), lambda: AskFit(ask, accepted))
+        if len(ask_fit.codes) != len(table.kinds.values):
             verdicts = [kind_fits(kind, ask, accepted) for kind in table.kinds.values[1:]]
             verdicts.insert(0, (Code.TOO_FEW_CARDS, 0))
-            sieve.codes, sieve.wanted_mib = np.array(verdicts).T
-            sieve.levels = np.array([level_on(kind, ask, accepted) for kind in table.kinds.values])
-            needed_mib = 0 if ask.exclusive else sieve.wanted_mib  # its compute bars any tenant
-            sieve._bar_mib = np.where(sieve.codes == Code.FITS, needed_mib, UNLIMITED)
-        return sieve
+            ask_fit.codes, ask_fit.wanted_mib = np.array(verdicts).T
+            ask_fit.levels = np.array(
+                [level_on(kind, ask, accepted) for kind in table.kinds.values]
+            )
+            needed_mib = 0 if ask.exclusive else ask_fit.wanted_mib  # its compute bars any tenant
+            ask_fit._bar_mib = np.where(ask_fit.codes == Code.FITS, needed_mib, UNLIMITED)
+        return ask_fit
 
     def fitting(self, rows: Rows) -> Bools:
         """The cards that have room for the ask now."""

@@ -8,6 +8,7 @@ the containers still to come cannot fit.
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -30,7 +31,7 @@ def needs_search(asks: tuple[Ask, ...]) -> bool:
     """Whether each ask can fit a node, and the pod still not."""
     if len(asks) != 1:
         return bool(asks)
-    return asks[0].count > 1 and bool(asks[0].mig or not asks[0].distinct)
+    return asks[0].count > 1 and bool(asks[0].mig or asks[0].same_numa or not asks[0].distinct)
 
 
 class _Load(NamedTuple):
@@ -61,6 +62,7 @@ class Assigner:
         self._asks, self._accepted, self._packs = asks, accepted, packs
         self._spec_order = {ask.container: i for i, ask in enumerate(asks)}
         self._linked = accepted.nvlink and any(ask.count > 1 for ask in asks)
+        self._by_numa = any(ask.same_numa for ask in asks)
         # Containers of one size are interchangeable, unless an init container's turn matters.
         has_init = any(ask.role is Role.INIT for ask in asks)
         sizes: dict[Ask, int] = {}
@@ -163,7 +165,13 @@ class Assigner:
         usable = sorted(ranks, key=ranks.__getitem__)
         held = [i for i in usable if self._loads[partial.loads[i]].grants]
         links, nvlink = self._links, self._accepted.nvlink
-        for chosen in preference.card_sets(self._state, links, ask, usable, held, nvlink=nvlink):
+        pools: dict[int | None, list[int]] = {}
+        for i in usable:
+            pools.setdefault(self._cards[i].numa_node if ask.same_numa else None, []).append(i)
+        for chosen in chain.from_iterable(
+            preference.card_sets(self._state, links, ask, pool, held, nvlink=nvlink)
+            for pool in pools.values()
+        ):
             if nvlink and len(chosen) > 1 and links:
                 if not self._budget.spend(len(chosen) // 2):
                     return
@@ -196,6 +204,7 @@ class Assigner:
             (use.free_memory_mib(card), use.compute_room(card), card.slots - use.slots),
             card.mig and use.used_slices(card),
             self._linked and (self._links, position),
+            self._by_numa and card.numa_node,
         )
         if key not in self._numbers:
             number = self._numbers[key] = len(self._loads)
@@ -231,6 +240,8 @@ class Assigner:
         """Whether the steps from this depth on need more than the cards have left."""
         if (key := (depth, self._offers)) not in self._needs:
             rest = [replace(a, count=1) if _one_by_one(a) else a for a in self._steps[depth:]]
+            if not depth or self._steps[depth - 1].role is not Role.INIT:
+                rest += bounds.unborrowed_slices(self._asks)
             self._budget.spend(len(rest))
             self._needs[key] = bounds.needs(rest, self._offers)
         for need in self._needs[key]:
@@ -279,7 +290,7 @@ def _capacity(load: _Load, need: bounds.Need, accepted: CardFilter) -> tuple[int
     code, wanted_mib = kind_fits(Kind.of(card), ask, accepted)
     compute = use.compute_room(card) - load.charge.compute
     count = card.slots - use.slots - load.charge.slots
-    if code is not Code.FITS or not accepted.accepts_uuid(card.uuid) or count <= 0:
+    if code is not Code.FITS or not accepted.accepts_uuid(card.uuid) or count <= 0 or compute < 0:
         return 0, 0, 0
     if card.mig is not None and (profile := mig.profile_for(card.mig, ask)):
         used = use.used_slices(card).union(load.charge.slices)

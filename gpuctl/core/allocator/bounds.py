@@ -18,7 +18,7 @@ from gpuctl.core.model import mig, topology
 from gpuctl.core.model.booking import peak
 from gpuctl.core.model.inventory import FULL_COMPUTE, Mig
 from gpuctl.core.model.refusal import Code
-from gpuctl.core.model.request import Ask, CardFilter, Role, size_of
+from gpuctl.core.model.request import AUTO_PROFILE, Ask, CardFilter, Role, size_of
 
 _MOST_SIZES = 12
 """Each size of container costs a pass over all cards, so only this many get one."""
@@ -39,7 +39,7 @@ class Need(NamedTuple):
 
 def one_share(ask: Ask) -> Ask:
     """A single share or slice of the ask, equal for all containers that want the same amounts."""
-    return replace(ask, container="", role=Role.APP, count=1, distinct=True)
+    return replace(ask, container="", role=Role.APP, count=1, distinct=True, same_numa=False)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,6 +50,18 @@ def largest_asks(asks: tuple[Ask, ...]) -> tuple[Ask, ...]:
         sizes.setdefault(replace(ask, container="", role=Role.APP), ask)
     kept = sorted(sizes.values(), key=size_of, reverse=True)[:_MOST_SIZES]
     return tuple(ask for ask in sizes.values() if ask in kept)
+
+
+def unborrowed_slices(asks: Sequence[Ask]) -> list[Ask]:
+    """The slices that init containers cannot borrow, as asks that last for the pod's life."""
+    if any(ask.mig == AUTO_PROFILE for ask in asks):
+        return []  # which profiles are the same then depends on the card
+    extra: dict[str, Ask] = {}
+    for init in sorted(asks, key=lambda ask: ask.count):
+        if init.mig and init.role is Role.INIT:
+            lent = sum(a.count for a in asks if a.role is Role.APP and a.mig == init.mig)
+            extra[init.mig] = replace(init, role=Role.APP, count=init.count - lent)
+    return [ask for ask in extra.values() if ask.count > 0]
 
 
 def needs(asks: Sequence[Ask], offers: Collection[Mig]) -> list[Need]:
@@ -99,7 +111,7 @@ def _displaces(large: Ask, small: Ask, offers: Collection[Mig]) -> int:
 
 
 def may_fit(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
-    """False for the nodes whose cards cannot hold the asks. Exact for one ask."""
+    """False for the nodes whose cards cannot hold the asks. A search settles the others."""
     may = np.ones(len(rows.index), np.bool_)
     for ask in largest_asks(asks):
         fit = AskFit.of(rows.table, ask, accepted)
@@ -119,7 +131,7 @@ def _may_fit_together(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -
     may &= rows.room.clip(0).sum(axis=0) >= sum(ask.count * ask.compute for ask in lasting)
     whole = sum(a.count for a in lasting if a.exclusive and _takes_all_memory(a))
     offers = {kind.mig for kind in rows.table.kinds.values if kind.mig}
-    for need in needs(asks, offers):
+    for need in needs((*asks, *unborrowed_slices(asks)), offers):
         held = _capacity(rows, AskFit.of(rows.table, need.ask, accepted), mixed=need.mixed)
         total = held.sum(axis=0)
         if whole and need.ask.mig is None and not need.ask.exclusive and _takes_room(need.ask):
@@ -167,7 +179,8 @@ def _capacity(rows: Rows, fit: AskFit, *, mixed: bool = False) -> Ints:
 def surely_fits(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
     """True for the nodes that have room even if each container takes the roomiest cards left."""
     fits = np.zeros(len(rows.index), np.bool_)
-    if accepted.nvlink or sum(ask.count for ask in asks) > _MOST_GREEDY_STEPS:
+    wired = accepted.nvlink or any(ask.same_numa for ask in asks)
+    if wired or sum(ask.count for ask in asks) > _MOST_GREEDY_STEPS:
         return fits
     if any(ask.mig for ask in asks):
         if len({one_share(ask) for ask in asks}) == 1:

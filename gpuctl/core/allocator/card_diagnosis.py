@@ -62,9 +62,9 @@ class CardShortfalls:
         self.nearness[rows.index], self.gaps[rows.index] = codes, gaps
 
 
-def _examine_ask(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints, Ints]:
+def _examine_ask(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints, Ints]:
     """Each node's code and gap, which are those of the last card it would need, and that card."""
-    ask, count = sieve.ask, sieve.least_cards
+    ask, count = ask_fit.ask, ask_fit.least_cards
     width, size = rows.kinds.shape
     if count > width:
         return (
@@ -72,24 +72,24 @@ def _examine_ask(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints, Ints]:
             np.zeros(size, np.int64),
             np.zeros(size, np.int64),
         )
-    fixed = feasibility.NEARNESS[sieve.codes].astype(np.int64)[rows.kinds.T]
-    if sieve.accepted.uuids or sieve.accepted.excluded_uuids:
-        fixed = np.where(sieve.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED.nearness))
-    usable = sieve.fitting(rows)
-    busy, gaps = _busy(rows, sieve)
+    fixed = feasibility.NEARNESS[ask_fit.codes].astype(np.int64)[rows.kinds.T]
+    if ask_fit.accepted.uuids or ask_fit.accepted.excluded_uuids:
+        fixed = np.where(ask_fit.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED.nearness))
+    usable = ask_fit.fitting(rows)
+    busy, gaps = _busy(rows, ask_fit)
     codes = np.where(usable, Code.FITS.nearness, np.minimum(fixed, busy))
-    too_large = sieve.wanted_mib[rows.kinds.T] - rows.cards[:, fields.MEMORY_MIB]
+    too_large = ask_fit.wanted_mib[rows.kinds.T] - rows.cards[:, fields.MEMORY_MIB]
     gaps = np.where(codes == Code.TOO_LARGE.nearness, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
     card = _nth_lowest(gaps - (codes << _GAP_BITS), count)
     code, gap = codes[np.arange(size), card], gaps[np.arange(size), card]
     if ask.exclusive:
         gap += (code == Code.NO_FREE_CARD.nearness) * (count - usable.sum(axis=1)) * PER_CARD
-    if sieve.wants_links and sieve.accepted.nvlink:
+    if ask_fit.wants_links and ask_fit.accepted.nvlink:
         for cards, failure in (
             (usable, Code.NVLINK_BUSY.nearness),
             (fixed >= Code.UNHEALTHY.nearness, Code.NO_NVLINK.nearness),
         ):
-            unjoined = sieve.linkage(rows, cards) != topology.JOINED
+            unjoined = ask_fit.linkage(rows, cards) != topology.JOINED
             code = np.where(unjoined, np.minimum(code, failure), code)
     return code, gap, card
 
@@ -106,9 +106,9 @@ def _nth_lowest(keys: Ints, count: int) -> Ints:
     return positions
 
 
-def _busy(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints]:
+def _busy(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints]:
     """Each card's code and gap, supposing that its tenants are what keeps the ask off it."""
-    ask, cards = sieve.ask, rows.cards
+    ask, cards = ask_fit.ask, rows.cards
     if ask.mig is not None:
 
         def code(layout: int) -> int:
@@ -125,7 +125,7 @@ def _busy(rows: Rows, sieve: AskFit) -> tuple[Ints, Ints]:
             :, fields.TENANTS
         ]
     room = cards[:, fields.ROOM]
-    short_mib = sieve.wanted_mib[cards[:, fields.KIND]] - cards[:, fields.FREE_MIB]
+    short_mib = ask_fit.wanted_mib[cards[:, fields.KIND]] - cards[:, fields.FREE_MIB]
     # Where memory merely follows from a percentage, compute is what the user wrote.
     memory = (short_mib > 0) & ((ask.memory_mib is not None) | (room >= ask.compute))
     taken = (cards[:, fields.FREE_MIB] == 0) & (cards[:, fields.FREE_COMPUTE] == 0)

@@ -213,7 +213,8 @@ class Ceilings:
                     most_cards = max(most_cards, len(own))
                     for i in own:
                         charge = state.uses[node.cards[i].uuid].charges[pod.uid]
-                        alone = charge.compute >= FULL_COMPUTE
+                        # The arrays show no free memory on a card that its tenants have closed.
+                        alone = charge.compute >= FULL_COMPUTE or node.cards[i].closes_when_full
                         freed_mib = node.cards[i].memory_mib if alone else charge.memory_mib
                         largest_mib[i] = max(largest_mib[i], freed_mib)
                         largest_compute[i] = max(largest_compute[i], charge.compute)

@@ -90,10 +90,10 @@ class Ranking:
         if lead is None:
             costs = price(self._policy, Offer(rows, shape))[1]
         else:
-            sieve, usable, _ = lead
-            cards, costs = price(self._policy, Offer(rows, shape, sieve, usable))
+            ask_fit, usable, _ = lead
+            cards, costs = price(self._policy, Offer(rows, shape, ask_fit, usable))
             self.card_costs[index] = cards
-            costs = costs + _cheapest(cards, sieve.least_cards)
+            costs = costs + _cheapest(cards, ask_fit.least_cards)
             if (tiers := self._tiers(rows, *lead)) is not None:
                 self._set_tiers(rows, tiers)
         self.costs[index] = np.where(fits, costs, np.inf) if unfit else costs
@@ -103,25 +103,27 @@ class Ranking:
     ) -> tuple[AskFit, Bools, Ints | None]:
         """Clears `fits` where the cards fall short. Returns the leading ask's cards and linkage."""
         accepted = self._shape.cards
-        sieve = AskFit.of(rows.table, leading(asks), accepted)
-        usable = sieve.fitting(rows)
+        ask_fit = AskFit.of(rows.table, leading(asks), accepted)
+        usable = ask_fit.fitting(rows)
         # A node with no usable card gets an infinite price anyway.
-        if sieve.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
-            fits &= usable.sum(axis=1) >= sieve.least_cards
-        linkage = sieve.linkage(rows, usable) if sieve.wants_links else None
+        if ask_fit.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
+            fits &= usable.sum(axis=1) >= ask_fit.least_cards
+        linkage = ask_fit.linkage(rows, usable) if ask_fit.wants_links else None
         if linkage is not None and accepted.nvlink:
             fits &= linkage == topology.JOINED
         if needs_search(asks):
             fits &= bounds.may_fit(rows, asks, accepted)
-        return sieve, usable, linkage
+        return ask_fit, usable, linkage
 
-    def _tiers(self, rows: Rows, sieve: AskFit, usable: Bools, linkage: Ints | None) -> Ints | None:
+    def _tiers(
+        self, rows: Rows, ask_fit: AskFit, usable: Bools, linkage: Ints | None
+    ) -> Ints | None:
         if linkage is not None:
             return linkage if len(rows.table.topologies.values) > 1 else None
         if not self._policy.packs:
             return None
-        if sieve.ask.mig is not None:
-            losses: Ints = np.where(usable, sieve.mig_losses(rows), 1 << 40).min(axis=1)
+        if ask_fit.ask.mig is not None:
+            losses: Ints = np.where(usable, ask_fit.mig_losses(rows), 1 << 40).min(axis=1)
             return losses
         if len(rows.table.topologies.values) == 1:
             return None

@@ -111,8 +111,8 @@ def _on_card(card: Card, use: CardUse, ask: Ask, pool: Pool) -> Shortage:
     if wanted_mib := ask.memory_on(card.memory_mib):
         short_mib = use.memory_mib + wanted_mib - card.shareable_mib
         amounts.append((short_mib, [charge.memory_mib for charge in held]))
-    if ask.compute:
-        short_compute = use.compute + ask.compute - FULL_COMPUTE
+    if wanted_compute := max(ask.compute, card.closes_when_full):
+        short_compute = use.compute + wanted_compute - FULL_COMPUTE
         amounts.append((short_compute, [charge.compute for charge in held]))
     return _of_amounts(tenants, [(short, each) for short, each in amounts if short > 0])
 

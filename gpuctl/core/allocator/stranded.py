@@ -1,5 +1,6 @@
 """Free GPU capacity that none of the present pods could use, and the largest request that fits."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,10 +11,10 @@ from gpuctl.core import feasibility
 from gpuctl.core.feasibility import AskFit, Rows
 from gpuctl.core.ledger import arrays as fields
 from gpuctl.core.ledger.arrays import Bools, Ints, Table
+from gpuctl.core.ledger.card_fit import card_fits
 from gpuctl.core.ledger.card_fit import in_service as in_service
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import CardUse
-from gpuctl.core.model import mig
 from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.inventory import FULL_COMPUTE, Card
 from gpuctl.core.model.refusal import Code
@@ -69,18 +70,18 @@ def _by_system(table: Table) -> Iterator[tuple[Rows, str]]:
 def _reach(
     rows: Rows, ask: Ask, shape: Shape, rules: Constraints | None, needs: set[HostNeeds]
 ) -> Ints:
-    sieve = AskFit.of(rows.table, ask, shape.cards)
+    ask_fit = AskFit.of(rows.table, ask, shape.cards)
 
     def enough(cards: Bools) -> Bools:
-        result: Bools = cards & (cards.sum(axis=1, keepdims=True) >= sieve.least_cards)
+        result: Bools = cards & (cards.sum(axis=1, keepdims=True) >= ask_fit.least_cards)
         return result
 
-    accepted = enough(sieve.codes[rows.kinds.T] == Code.FITS)
+    accepted = enough(ask_fit.codes[rows.kinds.T] == Code.FITS)
     if rules is not None:
         accepted &= (feasibility.constraint_codes(rows.table, rules)[rows.index] == Code.FITS)[
             :, None
         ]
-    fitting = accepted & enough(sieve.fitting(rows))
+    fitting = accepted & enough(ask_fit.fitting(rows))
     beside = np.zeros(len(rows.index), np.bool_)
     for host in needs:
         beside |= feasibility.host_fits(rows, host)
@@ -88,28 +89,37 @@ def _reach(
 
 
 def largest(ledger: Ledger) -> Largest:
-    """For a pod that tolerates every taint and needs next to no CPU."""
+    """The largest requests that fit now, for a pod that tolerates all and needs next to no CPU."""
     found, slice_mib = Largest(), 0
     for node in ledger.nodes():
         books, whole = ledger.books(node.name), 0
         full = books.cpu_milli >= node.cpu_milli or books.memory_bytes >= node.memory_bytes
         if full or books.unsettled or len(books.bookings) >= node.max_pods:
             continue
-        for card in node.cards:
+        for card in filter(functools.partial(in_service, node), node.cards):
             use = books.use(card.uuid)
-            room = use.compute_room(card)
-            if room < 0 or not in_service(node, card):
-                continue
-            if card.mig is not None:
-                used = use.used_slices(card)
-                for profile in card.mig.profiles:
-                    if profile.memory_mib > slice_mib and mig.open_places(profile, used):
-                        found.mig_profile, slice_mib = profile.name, profile.memory_mib
-            elif use.memory_mib or use.compute or not use.charges:
-                free_mib = use.free_memory_mib(card)
-                whole += room == FULL_COMPUTE
-                by_memory = free_mib * FULL_COMPUTE // card.memory_mib if card.memory_mib else room
-                found.memory_mib = max(found.memory_mib, free_mib)
-                found.compute = max(found.compute, min(room, by_memory))
+            for profile in card.mig.profiles if card.mig else ():
+                ask = Ask(mig=profile.name, compute=0)
+                if profile.memory_mib > slice_mib and _fits(card, use, ask):
+                    found.mig_profile, slice_mib = profile.name, profile.memory_mib
+            if card.mig or (use.charges and not use.memory_mib and not use.compute):
+                continue  # the room of a time-sliced card is not known
+            if _fits(card, use, Ask()):
+                whole, found.compute = whole + 1, FULL_COMPUTE
+            free_mib, room = use.free_memory_mib(card), use.compute_room(card)
+            by_memory = free_mib * FULL_COMPUTE // card.memory_mib if card.memory_mib else room
+            compute = min(room, by_memory)
+            if free_mib > found.memory_mib and _fits(
+                card, use, Ask(memory_mib=free_mib, compute=0)
+            ):
+                found.memory_mib = free_mib
+            if compute > found.compute and _fits(
+                card, use, Ask(compute=compute, memory_percent=compute)
+            ):
+                found.compute = compute
         found.whole_cards = max(found.whole_cards, whole)
     return found
+
+
+def _fits(card: Card, use: CardUse, ask: Ask) -> bool:
+    return card_fits(card, use, ask) is Code.FITS

@@ -169,7 +169,7 @@ class Table:
         if card.mig is not None and (mig := self.kinds.values[kind].mig) is not None:
             layout = self.layouts.number((mig, use.used_slices(card)))
         tenants, slots = len(use.charges), max(card.slots - use.slots, 0)
-        if closed or not card_in_service(card) or use.exclusive_pods:
+        if closed or not card_in_service(card) or use.is_taken(card):
             return (kind, 0, -1, 0, size_mib, 0, tenants, layout, 0)
         if not tenants and not card.foreign_memory_mib and card.slots > 0:
             free_mib = use.free_memory_mib(card)

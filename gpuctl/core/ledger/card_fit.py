@@ -93,7 +93,7 @@ def _room_for(card: Card, use: CardUse, ask: Ask, wanted_mib: int) -> Code:
     if ask.exclusive:
         return Code.FITS if room == FULL_COMPUTE else Code.NO_FREE_CARD
     if room < 0:
-        taken = use.exclusive_pods or (not free_mib and use.compute >= FULL_COMPUTE)
+        taken = use.is_taken(card) or (not free_mib and use.compute >= FULL_COMPUTE)
         return Code.NO_FREE_CARD if taken else Code.GPU_SLOTS
     # Where memory merely follows from a percentage, compute is what the user wrote.
     if wanted_mib > free_mib and (ask.memory_mib is not None or room >= ask.compute):

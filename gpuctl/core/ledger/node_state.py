@@ -35,12 +35,16 @@ class CardUse:
         """The most memory that one more share can book."""
         return max(card.shareable_mib - self.memory_mib, 0)
 
+    def is_taken(self, card: Card) -> bool:
+        """Whether its tenants shut out every other pod, however little that one asks for."""
+        return self.exclusive_pods > 0 or (card.closes_when_full and self.compute >= FULL_COMPUTE)
+
     def compute_room(self, card: Card) -> int:
         """The most compute that one more pod can book, or -1 if none can join at all.
 
         100 means having the card alone, so any tenant, even one with no compute, caps this at 99.
         """
-        if self.exclusive_pods or self.slots >= card.slots:
+        if self.is_taken(card) or self.slots >= card.slots:
             return -1
         if self.charges or card.foreign_memory_mib:
             return max(min(FULL_COMPUTE - self.compute, FULL_COMPUTE - 1), 0)

@@ -70,6 +70,8 @@ class Card(Struct, frozen=True, kw_only=True):
     """Memory in use by no compute process, as by a desktop. It bars no pod from the whole card."""
     whole_only: bool = False
     """It cannot be shared, as in exclusive-process compute mode."""
+    closes_when_full: bool = False
+    """Once all its compute is booked it takes no pod, not even one that asks for no compute."""
     enforcement: str = "watchdog"
     """What holds a tenant to its memory: `mig`, `cgroup` or `watchdog`."""
     memory_source: str = ""

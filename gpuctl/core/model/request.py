@@ -34,6 +34,8 @@ class Ask(Struct, frozen=True, kw_only=True, cache_hash=True):
     """A profile or `auto`. `memory_mib` and `compute` are then what the slice must cover."""
     distinct: bool = True
     """Whether the `count` shares must be on different cards. Slices never have to be."""
+    same_numa: bool = False
+    """Whether those different cards must be on one NUMA node. Only other systems' pods ask it."""
 
     @property
     def exclusive(self) -> bool:
