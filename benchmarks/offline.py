@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tabulate import tabulate
@@ -14,17 +13,17 @@ from tabulate import tabulate
 from benchmarks import protocol, synthetic
 
 
-def timed(*arguments):
-    """Seconds, and peak MiB."""
-    began = time.perf_counter()
+def timed(*arguments, checkout=None):
+    """CPU seconds, and peak MiB. `checkout` is the folder of another version of gpuctl."""
     command = [sys.executable, "-m", "gpuctl", "simulate", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, cwd=checkout, **quiet)
     _, process.returncode, usage = os.wait4(process.pid, 0)
     assert process.returncode == 0, command
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def traces(folder, scratch):
+def traces(folder, scratch, baseline):
     rows = []
     for trace in protocol.TRACES:
         nodes, shapes = protocol.read(folder, trace)
@@ -32,44 +31,47 @@ def traces(folder, scratch):
         order = protocol.arrivals(shapes, 100 * sum(len(node.cards) for node in nodes), 42)
         pods = scratch / "pods.csv"
         pods.write_text("\n".join([header, *(lines[position] for position in order)]))
-        seconds = [
-            min(timed(Path(folder, protocol.NODES), pods, "--policy", name)[0] for _ in range(3))
-            for name in ("binpack", "fgd", "lookahead")
+        runs = [(name, None) for name in ("binpack", "fgd", "lookahead")]
+        runs += [("lookahead", baseline)] if baseline else []
+        files = Path(folder, protocol.NODES).resolve(), pods
+        rounds = [
+            [timed(*files, "--policy", name, checkout=checkout)[0] for name, checkout in runs]
+            for _ in range(3)
         ]
-        rows.append([trace, len(order), *seconds, seconds[2] / seconds[0]])
-    header = ["Trace", "Pods", "binpack s", "fgd s", "lookahead s", "lookahead / binpack"]
-    print(tabulate(rows, header, tablefmt="rst", floatfmt=".1f"), end="\n\n", flush=True)
+        binpack_s, fgd_s, own_s, *baseline_s = map(min, zip(*rounds, strict=True))
+        ratios = [own_s / each for each in (binpack_s, *baseline_s)]
+        rows.append([trace, len(order), binpack_s, fgd_s, own_s, *ratios])
+    header = ["Trace", "Pods", "binpack s", "fgd s", "lookahead s", "/ binpack", "/ baseline"]
+    print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"), end="\n\n", flush=True)
 
 
-def scale(scratch):
+def _timed_afresh(dump, checkout):
+    """From a new launcher, since a child's peak memory starts from its parent's."""
+    call = f"timed({str(dump)!r}, '-o', 'json', checkout={checkout!r})"
+    script = f"from benchmarks.offline import timed; print(*{call})"
+    return [float(each) for each in subprocess.check_output([sys.executable, "-c", script]).split()]
+
+
+def scale(scratch, baseline):
     rows = []
     for nodes in (500, 5000):
         items = [*synthetic.nodes(nodes), *synthetic.bound(nodes), *synthetic.waiting(10 * nodes)]
         dump = scratch / "dump.json"
         dump.write_text(json.dumps({"kind": "List", "items": items}))
         del items
-        # A fresh launcher, since a child's peak memory starts from its parent's.
-        script = f"from benchmarks.offline import timed; print(*timed({str(dump)!r}, '-o', 'json'))"
-        seconds, peak_mib = map(
-            float, subprocess.check_output([sys.executable, "-c", script]).split()
-        )
-        rows.append(
-            [
-                nodes,
-                20 * nodes,
-                10 * nodes,
-                seconds,
-                seconds / (rows[0][3] if rows else seconds),
-                round(peak_mib),
-            ]
-        )
-    header = ["Nodes", "Bound", "Waiting", "Seconds", "Ratio", "Peak MiB"]
-    print(tabulate(rows, header, tablefmt="rst", floatfmt=".1f"))
+        seconds, peak_mib = _timed_afresh(dump, None)
+        growth = seconds / (rows[0][3] if rows else seconds)
+        rows.append([nodes, 20 * nodes, 10 * nodes, seconds, growth, round(peak_mib)])
+        rows[-1] += [seconds / _timed_afresh(dump, baseline)[0]] if baseline else []
+    header = ["Nodes", "Bound", "Waiting", "CPU s", "Growth", "Peak MiB", "/ baseline"]
+    print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", help="the folder of the traces' CSV files")
+    parser.add_argument("--baseline", help="a checkout of another version, to time side by side")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        traces(parser.parse_args().traces, Path(folder))
-        scale(Path(folder))
+        traces(options.traces, Path(folder), options.baseline)
+        scale(Path(folder), options.baseline)

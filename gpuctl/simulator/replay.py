@@ -1,18 +1,17 @@
 """A trace in time: pods arrive, wait if they must, run for as long as they did, and leave."""
 
 import heapq
-from collections import deque
 
 import numpy as np
 
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import FULL_COMPUTE
-from gpuctl.core.model.request import Shape
 from gpuctl.errors import InputError
 from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.pods import PodState
+from gpuctl.simulator.backlog import Backlog
 from gpuctl.simulator.placing import Progress
 
 _POINTS = 100
@@ -44,68 +43,44 @@ class _Run:
         self.steps: list[tuple[int, float, int]] = []
         """At each change: the time, the GPUs in use and the pods that wait."""
         self._dry_run, self._outcomes = dry_run, dry_run.snapshot.outcomes
-        self._lines: dict[Shape, deque[PodState]] = {}
+        self._backlog = Backlog()
         self._endings: list[tuple[int, int, PodState]] = []
-        self._used = self._waiting = self._started = 0
+        self._used = self._started = self._now_s = 0
 
     def arrive(self, pod: PodState) -> None:
-        assert pod.request is not None
-        now_s = self._created_s(pod)
-        self.advance(now_s)
-        if self._dry_run.offer(pod):
-            self._start(pod, now_s)
-        else:
-            self._lines.setdefault(pod.request.shape, deque()).append(pod)
-            self._waiting += 1
-        self.steps.append((now_s, self._used / FULL_COMPUTE, self._waiting))
+        self.advance(self._created_s(pod))
+        self._now_s = self._created_s(pod)
+        if not self._start(pod):
+            self._backlog.add(pod)
+        self._note()
 
     def advance(self, until_s: float) -> None:
+        state = self._dry_run.state
         while self._endings and self._endings[0][0] <= until_s:
-            now_s, _, pod = heapq.heappop(self._endings)
+            self._now_s, _, pod = heapq.heappop(self._endings)
             booking = self._outcomes[pod.uid].last_booking = pod.booking
-            self._dry_run.state.forget(pod.uid)
+            state.forget(pod.uid)
             self._used -= _compute(booking)
-            self._retry(now_s, booking.node if booking else "")
-            self.steps.append((now_s, self._used / FULL_COMPUTE, self._waiting))
+            if booking is not None and self._backlog:
+                self._backlog.retry(state.ledger.books(booking.node), self._start)
+            self._note()
 
     def _created_s(self, pod: PodState) -> int:
         return self._outcomes[pod.uid].created_s or 0
 
-    def _retry(self, now_s: int, freed_node: str) -> None:
-        """Oldest first. Pods of one shape fail together, so only each line's head is tried."""
-        books = self._dry_run.state.ledger.books(freed_node)
-        heads = [
-            (self._created_s(line[0]), n, shape)
-            for n, (shape, line) in enumerate(self._lines.items())
-        ]
-        heapq.heapify(heads)
-        while heads and books.node:
-            _, number, shape = heapq.heappop(heads)
-            line = self._lines[shape]
-            hopeless = books.cpu_milli + shape.host.cpu_milli > books.node.cpu_milli or any(
-                sum(
-                    books.use(card.uuid).compute_room(card) >= ask.compute
-                    for card in books.node.cards
-                )
-                < ask.count
-                for ask in shape.asks
-            )
-            if hopeless or not self._dry_run.offer(line[0]):
-                continue
-            self._start(line.popleft(), now_s)
-            self._waiting -= 1
-            if line:
-                heapq.heappush(heads, (self._created_s(line[0]), number, shape))
-            else:
-                del self._lines[shape]
+    def _note(self) -> None:
+        self.steps.append((self._now_s, self._used / FULL_COMPUTE, len(self._backlog)))
 
-    def _start(self, pod: PodState, now_s: int) -> None:
+    def _start(self, pod: PodState) -> bool:
+        if not self._dry_run.offer(pod):
+            return False
         outcome = self._outcomes[pod.uid]
-        outcome.waited_s = now_s - self._created_s(pod)
+        outcome.waited_s = self._now_s - self._created_s(pod)
         self._used += _compute(pod.booking)
         self._started += 1
         if outcome.lifetime_s is not None:
-            heapq.heappush(self._endings, (now_s + outcome.lifetime_s, self._started, pod))
+            heapq.heappush(self._endings, (self._now_s + outcome.lifetime_s, self._started, pod))
+        return True
 
 
 def _compute(booking: Booking | None) -> int:

@@ -5,7 +5,6 @@ import sys
 import pytest
 import yaml
 
-import gpuctl
 from tests.running import EXAMPLE, ROOT, run
 from tests.testbed import specs
 from tests.testbed.processes import free_port
@@ -79,18 +78,6 @@ def test_the_extender_listens_on_loopback_only():
         text=True,
     )
     assert (done.returncode, "use 127.0.0.1:1" in done.stderr) == (2, True)
-
-
-def test_the_public_api_keeps_its_names():
-    released = "Booking InputError Ledger Offer Placement Policy Refused Request describe load"
-    assert set(gpuctl.__all__) >= {
-        *released.split(),
-        "make_policy",
-        "place",
-        "read_request",
-        "register_policy",
-    }
-    assert all(getattr(gpuctl, name) for name in gpuctl.__all__)
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

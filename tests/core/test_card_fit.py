@@ -17,7 +17,7 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Ask, CardFilter, Shape
 from tests.core import brute_force
 
-SEEDS = range(80)
+SEEDS = range(120)
 
 
 def question(draw, ledger, mig):
@@ -36,7 +36,7 @@ def question(draw, ledger, mig):
 def test_the_arrays_and_the_rule_agree_on_every_card_and_on_the_reason():
     seen = Counter()
     for seed in SEEDS:
-        draw, mig = random.Random(seed), seed % 3 == 0
+        draw, mig = random.Random(seed), seed % 2 == 0
         ledger = brute_force.random_cluster(draw, 3, draw.randint(2, 20), mig=mig)
         policy = make_policy("binpack")
         for _ in range(6):
