@@ -168,6 +168,12 @@ def test_stated_cdi_offers_nothing_where_it_cannot_work(root, delivery_on):
     assert not delivery_on(containerd(**OLD), delivery="cdi").choice.route
 
 
+def test_a_host_that_cannot_be_read_gets_a_warning_beside_the_variable(delivery_on, monkeypatch):
+    monkeypatch.setattr(Host, "is_forbidden", lambda _: True)
+    choice = delivery_on(None, got_driver=True).choice
+    assert choice.route == "variable" and "may not read the host's files" in choice.problem
+
+
 def test_wsl_is_left_to_the_variable(root, delivery_on):
     hosts.toolkit(root)
     hosts.write(root, "/dev/dxg")

@@ -7,7 +7,7 @@ import pytest
 from gpuctl.agent.deviceplugin import podresources_pb2 as pb
 from gpuctl.agent.deviceplugin.conflicts import conflicts
 from gpuctl.agent.deviceplugin.identify import identify
-from gpuctl.agent.enforcement.cgroups import container_in
+from gpuctl.agent.enforcement.cgroups import container_in, find_cgroup
 from gpuctl.agent.status.gpunode import totals
 from gpuctl.errors import RunError
 from gpuctl.objects.meta import typed
@@ -70,6 +70,20 @@ UID, RUN = "24d2e42d-27ba-4f14-acb1-1df7d54a8e03", "5e" * 32
 def test_a_process_is_traced_to_its_container_in_either_cgroup_version(line):
     assert container_in(f"9:cpuset:/\n{line}\n") == (UID, RUN)
     assert container_in("0::/system.slice/gdm.service") is None
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        f"memory/kubepods/besteffort/pod{UID}/{RUN}",
+        f"kubepods.slice/kubepods-burstable.slice/kubepods-pod{UID}.slice/crio-{RUN}.scope",
+    ],
+)
+def test_a_containers_cgroup_is_found_in_either_cgroup_version(path, tmp_path):
+    (tmp_path / path).with_name(f"crio-conmon-{RUN}.scope").mkdir(parents=True)
+    assert find_cgroup(tmp_path, RUN) is None
+    (tmp_path / path).mkdir()
+    assert find_cgroup(tmp_path, RUN) == tmp_path / path
 
 
 def test_a_card_that_another_plugin_offers_or_holds_is_not_offered():

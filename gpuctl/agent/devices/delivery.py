@@ -92,6 +92,7 @@ class Delivery:
             toolkit=read_config(host, runtime.nvidia_handlers.values() if runtime else ()),
             agent_got_driver=self._got_driver,
             in_pod=settings.host_root != "/",
+            host_forbidden=host.is_forbidden(),
             emulated=bool(settings.emulate),
             wsl=not settings.emulate and host.exists("/dev/dxg"),
         )

@@ -44,6 +44,14 @@ class Host:
         except OSError:
             return False
 
+    def is_forbidden(self) -> bool:
+        """Whether a security policy, such as SELinux, keeps the agent out of the root itself."""
+        try:
+            (self.root / "etc").stat()
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
     def names_in(self, folder: str) -> list[str]:
         """Sorted. A folder that cannot be read has none."""
         try:

@@ -5,6 +5,7 @@ route only on evidence, and otherwise none. `docs/delivery.rst` describes the ro
 """
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpuctl.agent.devices.toolkit import ToolkitConfig
 
@@ -14,6 +15,10 @@ CDI, VARIABLE, VOLUME_MOUNTS, DRIVER_FOLDER = "cdi", "variable", "volume-mounts"
 _MAKE_SPEC = (
     "run `nvidia-ctk cdi generate --output /etc/cdi/nvidia.yaml` "
     "(with MIG, add `--mode management --vendor management.nvidia.com`)"
+)
+_FORBIDDEN = (
+    "the agent may not read the host's files, so it cannot tell whether containers get the driver; "
+    "let it read hostRoot, or set delivery (volume-mounts on Bottlerocket)"
 )
 
 
@@ -45,6 +50,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     agent_got_driver: bool = False
     """The toolkit has handled the agent's own pod, whose runtime class GPU pods get too."""
     in_pod: bool = False
+    host_forbidden: bool = False
+    """The agent may not read the host's files, so what was not found may yet be there."""
     emulated: bool = False
     wsl: bool = False
 
@@ -64,7 +71,10 @@ class Choice(Struct, frozen=True):
 def choose(setting: str, facts: Facts) -> Choice:
     """`setting` is the value of `delivery`."""
     if setting == "auto":
-        return _automatic(facts)
+        choice = _automatic(facts)
+        if facts.host_forbidden and not facts.emulated:
+            return replace(choice, problem=_FORBIDDEN)
+        return choice
     chosen = f"delivery is set to {setting}"
     if setting == CDI:
         ignored = facts.runtime is not None and facts.runtime.honours_cdi is False
