@@ -27,15 +27,16 @@ def explain(
 ) -> None:
     """Say why a pod waits, who is in its way, and what would help."""
     from gpuctl.diagnose import explain as diagnosis
-    from gpuctl.inputs.build import build
+    from gpuctl.inputs.snapshots import snapshot_of
     from gpuctl.report import explanation
 
     load_policy_plugins()
-    snapshot = build(sources.read(files, flags))
+    written = pod.removeprefix("pod/").removeprefix("pods/").rpartition("/")[0]
+    snapshot = snapshot_of(sources.read(files, flags, own_namespace=namespace or written))
     entry = diagnosis.find_pod(snapshot, pod, namespace)
     answer = diagnosis.explain(snapshot, entry, sources.chosen_policy(policy, flags["config"]))
     if form == "json":
         output.show_json(answer)
     else:
         output.show(explanation.render(answer))
-    output.warn(snapshot.warnings)
+    output.warn(explanation.own_warnings(answer))

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpuctl.cli import output
+from gpuctl.cli import output, views
 from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.errors import InputError
 from gpuctl.text import quoted
@@ -22,14 +22,7 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, type=click.Path(allow_dash=True))
-@click.option(
-    "-o",
-    "--output",
-    "form",
-    type=click.Choice(["table", "wide", "json", "html"]),
-    default="table",
-    help="wide lists every card and pod, however many.",
-)
+@views.view_options
 @click.option("--policy", metavar="NAME", help="lookahead (the default), binpack, spread or fgd.")
 @click.option("--compare", is_flag=True, help="Show every policy side by side.")
 @click.option(
@@ -76,7 +69,7 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
 @click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
 @click.option("--topology", metavar="NODE", help="Print only the links between this node's cards.")
 @click.option("--config", metavar="FILE", type=click.Path(), help="Settings file, for its policy.")
-def simulate(form: str, topology: str | None, config: str | None, **asked: Any) -> None:
+def simulate(by: str, form: str, topology: str | None, config: str | None, **asked: Any) -> None:
     """Rebuild the ledger from dumps, place what is waiting, and report.
 
     A FILE is the output of `kubectl get nodes,gpunodes,pods -A -o json`, any other JSON or YAML of
@@ -89,22 +82,14 @@ def simulate(form: str, topology: str | None, config: str | None, **asked: Any) 
         raise click.UsageError("Give a FILE, such as the output of `kubectl get pods -A -o json`.")
     load_policy_plugins()
     asked["policy"] = chosen_policy(asked["policy"], config)
-    report = main.simulate(
+    report, snapshot = main.simulate(
         main.Question(**asked), lambda policy: lambda pods: output.with_progress(pods, policy)
     )
     if topology is not None and form not in ("json", "html"):
         _show_topology(report, topology)
-    elif form == "json":
-        output.show_json(report)
-    elif form == "html":
-        from gpuctl.report import page
-
-        output.show_page(page.render(report))
+        output.warn(report["warnings"])
     else:
-        from gpuctl.report import terminal
-
-        output.show(terminal.render(report, everything=form == "wide"))
-    output.warn(report["warnings"], None if form == "wide" else 20)
+        views.show_report(report, snapshot, by, form)
 
 
 def _show_topology(report: dict[str, Any], name: str) -> None:

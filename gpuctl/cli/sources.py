@@ -87,11 +87,22 @@ def change_cluster(
     return on_cluster(flags, announced)
 
 
-def read(files: Sequence[str], flags: Mapping[str, Any], *, ledger: bool = False) -> "Dump":
+def read(
+    files: Sequence[str],
+    flags: Mapping[str, Any],
+    *,
+    ledger: bool = False,
+    own_namespace: str | None = None,
+) -> "Dump":
+    """`own_namespace` is as in `read_cluster`; a blank one stands for the context's."""
     if files:
         from gpuctl.inputs.dump import read_dump
 
         return read_dump(files)
     from gpuctl.inputs.live import read_cluster
 
-    return on_cluster(flags, lambda client: read_cluster(client, ledger=ledger))
+    def listing(client: "Client") -> Awaitable["Dump"]:
+        namespace = client.access.namespace if own_namespace == "" else own_namespace
+        return read_cluster(client, ledger=ledger, own_namespace=namespace)
+
+    return on_cluster(flags, listing)

@@ -2,15 +2,18 @@
 
 import difflib
 
-from gpuctl.core.allocator.placement import place
 from gpuctl.core.model.booking import Placement
-from gpuctl.core.model.refusal import Refusal
+from gpuctl.core.model.refusal import Refusal, Refused
+from gpuctl.core.model.request import Request
+from gpuctl.diagnose import doubts
+from gpuctl.diagnose.mistakes import mistakes, untranslated
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
 from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
-from gpuctl.report.document import VERSION, encode_move, encode_place
+from gpuctl.report.document import VERSION, encode_move, encode_place, encode_tie, encode_unknown
+from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.make_room import Rearrangement, make_room
 from gpuctl.scheduling.pods import PodState
 from gpuctl.text import quoted
@@ -37,30 +40,18 @@ def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> PodState:
 def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     """The pods that are ahead of it in the queue are placed first, as in `simulate`."""
     answer: Json = {"nearest": None, "smaller": [], "moves": None, "where": None}
-    request, ledger = entry.request, snapshot.ledger
-    if entry.waiting and request is not None:
-        queue = DryRun(snapshot, policy_name)
-        for ahead in snapshot.waiting():
-            if ahead is entry:
-                break
-            queue.offer(ahead)
-        snapshot.state.observe(entry)
-        outcome, policy = queue.judge(entry), snapshot.state.policies.for_request(request)
-        if isinstance(outcome, Placement):
-            queue.offer(entry)
-        elif outcome.nearest.node:
-            answer["nearest"] = _nearest(snapshot, outcome.nearest)
-            answer["smaller"] = list(
-                smaller_requests(
-                    ledger, request, lambda r: place(ledger, r, queue.candidates, policy)
-                )
-            )
-            plan = make_room(snapshot.state, request, assumed_run=True)
-            if isinstance(plan, Rearrangement):
-                answer["moves"] = [encode_move(ledger, move) for move in plan.moves]
-                answer["where"] = encode_place(ledger, plan.booking)
-    if booking := ledger.booking(entry.uid):
-        answer["where"] = encode_place(ledger, booking)
+    answer |= {"mistakes": [], "inTheWay": [], "obstacle": None, "scheduler": None}
+    if said := doubts.scheduler_says(entry):
+        answer["scheduler"] = {"reason": said.reason, "message": said.message}
+    if entry.waiting and snapshot.only_namespace:
+        doubts.leave_unjudged(snapshot, entry)
+        if entry.request and entry.request.shape.foreign:
+            answer["mistakes"] = [untranslated(snapshot, entry)]
+    elif entry.waiting:
+        answer |= _diagnose(snapshot, entry, policy_name)
+    if booking := entry.booking:
+        answer["where"] = encode_place(snapshot.ledger, booking)
+        answer["obstacle"] = doubts.obstacle(snapshot, entry)
     held, problem = snapshot.gpupods.get(entry.uid), snapshot.problem_of(entry)
     return {
         "version": VERSION,
@@ -70,11 +61,58 @@ def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
         "code": problem.code if problem else None,
         "reason": problem.reason if problem else (held and held.message) or None,
         **answer,
+        **encode_unknown(snapshot.outcome(entry).unknown),
         "warnings": snapshot.warnings,
     }
 
 
-def _nearest(snapshot: Snapshot, refusal: Refusal) -> Json:
+def _diagnose(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
+    """What stops it today is told of today's cluster. Remedies hold after the pods ahead."""
+    translated = snapshot.keep_untranslated().get(entry.uid)
+    queue, outcome = DryRun(snapshot, policy_name), snapshot.outcomes[entry.uid]
+    alone = queue.judge(entry)
+    today = (
+        (outcome.refusal, _nearest(snapshot, alone.nearest)) if isinstance(alone, Refused) else None
+    )
+    for ahead in snapshot.waiting():
+        if ahead is entry:
+            break
+        if ahead.waiting:
+            queue.offer(ahead)
+    if entry.booking or queue.offer(entry) or isinstance(last := queue.judge(entry), Placement):
+        return {}
+    assert outcome.refusal is not None
+    outcome.refusal, nearest = today or (
+        doubts.behind(outcome.refusal),
+        _nearest(snapshot, last.nearest),
+    )
+    return {"nearest": nearest, **_remedies(queue, entry, translated)} if nearest else {}
+
+
+def _remedies(queue: DryRun, entry: PodState, translated: Request | None) -> Json:
+    snapshot, state, request = queue.snapshot, queue.state, entry.request
+    assert request is not None
+
+    def attempt(changed: Request) -> str | None:
+        found = judge(state, changed, queue.candidates)
+        return found.node if isinstance(found, Placement) else None
+
+    answer: Json = {
+        "mistakes": list(mistakes(snapshot, request, translated, attempt)),
+        "smaller": list(smaller_requests(state.ledger, request, attempt)),
+    }
+    plan = make_room(state, request, assumed_run=True)
+    if not isinstance(plan, Rearrangement):
+        return answer | {"inTheWay": [encode_tie(*each) for each in plan.in_the_way]}
+    moved = (move.before.uid for move in plan.moves)
+    snapshot.outcomes[entry.uid].unknown += snapshot.doubts_about_evicting(moved)
+    moves = [encode_move(state.ledger, move) for move in plan.moves]
+    return answer | {"moves": moves, "where": encode_place(state.ledger, plan.booking)}
+
+
+def _nearest(snapshot: Snapshot, refusal: Refusal) -> Json | None:
+    if not refusal.node:
+        return None
     books, card = snapshot.ledger.books(refusal.node), refusal.card
     on_card = card is not None and not refusal.code.about_host
     uses = [books.use(card.uuid)] if card and on_card else list(books.uses.values())

@@ -1,19 +1,21 @@
 """Smaller requests that would fit. Each one has been tried."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from gpuctl.core.ledger.ledger import Ledger
-from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.inventory import GPUCTL
-from gpuctl.core.model.request import Ask, CardFilter, Request, Shape
+from gpuctl.core.model.request import AUTO_PROFILE, Ask, CardFilter, Request, Shape
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.quantity import MIB
 from gpuctl.text import counted
 
-Try = Callable[[Request], object]
+Try = Callable[[Request], str | None]
+"""The node that would take a request, if any would."""
 
 
 def smaller_requests(ledger: Ledger, request: Request, attempt: Try) -> Iterator[Json]:
@@ -21,8 +23,7 @@ def smaller_requests(ledger: Ledger, request: Request, attempt: Try) -> Iterator
     shape = request.shape
 
     def node_for(changed: Shape) -> str | None:
-        outcome = attempt(replace(request, shape=changed))
-        return outcome.node if isinstance(outcome, Placement) else None
+        return attempt(replace(request, shape=changed))
 
     def largest(most: int, shaped: Callable[[int], Shape]) -> tuple[int, str] | None:
         found, low = None, 1
@@ -49,7 +50,7 @@ def smaller_requests(ledger: Ledger, request: Request, attempt: Try) -> Iterator
             change = f"ask for {counted(found[0], 'GPU')}{whose}, not {ask.count}"
             yield remedy(change, found[1], _limits(replace(ask, count=found[0])))
         if ask.mig is not None:
-            for profile in _profiles_below(ledger, ask):
+            for profile in _other_profiles(ledger, ask):
                 if node := node_for(edited(mig=profile, memory_mib=0, compute=0)):
                     yield remedy(f"ask for a {profile} slice{whose}", node)
                     break
@@ -97,9 +98,17 @@ def _limits(ask: Ask) -> Json:
     return limits
 
 
-def _profiles_below(ledger: Ledger, ask: Ask) -> list[str]:
+def _other_profiles(ledger: Ledger, ask: Ask) -> list[str]:
+    """Nearest in size first. For a profile that no card has, those that cover it come first."""
     cards = (card for node in ledger.nodes() for card in node.cards)
     sizes = {p.name: p.memory_mib for card in cards if card.mig for p in card.mig.profiles}
-    limit_mib = sizes.get(ask.mig or "", float("inf"))
-    smaller = [name for name in sizes if sizes[name] < limit_mib and name.endswith("gb")]
-    return sorted(smaller, key=lambda name: -sizes[name])
+    plain = sorted((name for name in sizes if name.endswith("gb")), key=lambda name: sizes[name])
+    if ask.mig in sizes or ask.mig == AUTO_PROFILE:
+        limit_mib = sizes.get(ask.mig, ask.memory_mib or math.inf)
+        return [name for name in reversed(plain) if sizes[name] < limit_mib]
+    covering = [name for name in plain if _gigabytes(name) >= _gigabytes(ask.mig or "")]
+    return covering + [name for name in reversed(plain) if name not in covering]
+
+
+def _gigabytes(profile: str) -> int:
+    return int(found[1]) if (found := re.search(r"([0-9]+)gb", profile)) else 0

@@ -1,43 +1,81 @@
 """Reading a cluster into a dump."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from msgspec import Raw
 
-from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.files.documents import Item
+from gpuctl.inputs.snapshots import Listing
 from gpuctl.kube import paths
-from gpuctl.kube.client import ApiError, Client
+from gpuctl.kube.client import ApiError, Client, tolerate
 from gpuctl.objects import gpus, names
 from gpuctl.objects.dialects import instaslice
+from gpuctl.objects.installation import SCHEDULER_LABELS, SchedulerProblem, scheduler_problem
+from gpuctl.objects.meta import Json
+from gpuctl.scheduling.rules import KINDS
 
-_INSTASLICE = f"{instaslice.GROUP}/v1alpha1"
+_Kind = tuple[str, str, str]
+"""An API version, a kind and its plural."""
+
+_GPUPODS = (names.API_VERSION, "GpuPod", "gpupods")
+_CARDS = (("v1", "Node", "nodes"), (names.API_VERSION, "GpuNode", "gpunodes"), _GPUPODS)
+_LEDGER = (gpus.API_VERSION, "Gpu", "gpus")
+_OTHER_SYSTEMS = ((f"{instaslice.GROUP}/v1alpha1", "Instaslice", "instaslices"),)
+_RULES = (
+    ("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
+    *((f"{k.group}/{k.version}".lstrip("/"), k.kind, k.plural) for k in KINDS),
+)
+"""What is missing of these makes a pod's own answer unknown, and needs no warning."""
 
 
-async def read_cluster(client: Client, *, ledger: bool = False) -> Dump:
-    """Only pods are required. Whatever else is missing or forbidden becomes a warning."""
-    dump = Dump()
+async def read_cluster(
+    client: Client, *, ledger: bool = False, own_namespace: str | None = None
+) -> Listing:
+    """Only pods are required. Whatever else is missing or forbidden is left out.
 
-    async def optional(
-        path: str, api_version: str, kind: str, *, quiet: bool = False
-    ) -> list[Item]:
+    Given `own_namespace`, a user who may not list all pods gets that namespace's and no nodes.
+    """
+    dump = Listing(context=client.access.context)
+
+    async def optional(kind: _Kind) -> list[Item]:
+        api_version, name, plural = kind
+        prefix = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+        path = paths.path(prefix, plural, dump.only_namespace)
         try:
-            return [Item(path, api_version, kind, raw) for raw in await client.items(path, Raw)]
+            found = await client.items(path, Raw)
         except ApiError as error:
-            if error.status != 404 and not quiet:
-                dump.warnings.append(f"cannot list {kind}s, so they are left out: {error}")
+            if error.status != 404 and (kind in (*_CARDS, _LEDGER) or error.status != 403):
+                dump.warnings.append(f"cannot list {name}s, so they are left out: {error}")
             return []
+        dump.complete.update([name] if kind in _RULES else [])
+        return [Item(path, api_version, name, raw) for raw in found]
 
-    pods = await client.items(paths.pods(), Raw, paths.LIVE_PODS)
-    others = await asyncio.gather(
-        optional(paths.nodes(), "v1", "Node"),
-        optional(paths.gpunodes(), names.API_VERSION, "GpuNode"),
-        optional(paths.gpupods(), names.API_VERSION, "GpuPod"),
-        optional(f"/apis/{_INSTASLICE}/instaslices", _INSTASLICE, "Instaslice", quiet=True),
-        *([optional(f"/apis/{gpus.API_VERSION}/gpus", gpus.API_VERSION, "Gpu")] if ledger else []),
-    )
+    kinds = (*_CARDS, *_OTHER_SYSTEMS, *((_LEDGER,) if ledger else _RULES))
+    try:
+        pods = await client.items(paths.pods(), Raw, paths.LIVE_PODS)
+    except ApiError as error:
+        if error.status != 403 or own_namespace is None:
+            raise
+        dump.only_namespace, kinds = own_namespace, (_GPUPODS,)
+        pods = await client.items(paths.pods(own_namespace), Raw, paths.LIVE_PODS)
+    others = await asyncio.gather(*map(optional, kinds))
     for raw in pods:
         dump.add(Item(paths.pods(), "v1", "Pod", raw))
     for item in (item for items in others for item in items):
         dump.add(item)
+    if not dump.only_namespace:
+        dump.scheduler_problem = await _scheduler_problem(client, dump)
     return dump
+
+
+async def _scheduler_problem(client: Client, dump: Listing) -> SchedulerProblem | None:
+    own = (p for p in dump.pods.values() if SCHEDULER_LABELS.items() <= p.metadata.labels.items())
+    namespace = next((pod.namespace for pod in own), names.NAMESPACE)
+    selector = {"labelSelector": ",".join(map("=".join, SCHEDULER_LABELS.items()))}
+    with tolerate(403, 404):
+        pods = await client.items(paths.pods(namespace), Json, selector)
+        lease = await client.find(paths.leases(namespace, names.SCHEDULER_LEASE), Json)
+        version = await client.find("/version", Json) or {}
+        return scheduler_problem(lease, pods, version.get("gitVersion", ""), datetime.now(UTC))
+    return None

@@ -10,15 +10,19 @@ from msgspec import structs
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.inventory import GPUCTL
+from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Request
 from gpuctl.objects.gpupods import GpuPod
-from gpuctl.objects.installation import SchedulerProblem
+from gpuctl.objects.installation import TRANSLATE_LABEL, SchedulerProblem
 from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.pods import INVALID_REQUEST, PodState, Problem
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.text import listed
 
 BOUND, PLACED, PENDING, INVALID = "bound", "placed", "pending", "invalid"
+_NO_CARDS = {code.label for code in (Code.NO_GPU, Code.NODE_SELECTOR, Code.NO_FREE_CARD)}
 _BUDGETS = Unknown("disruption budget", "kubectl get pdb -A -o json")
 
 
@@ -48,6 +52,15 @@ _NOTHING = Outcome()
 
 
 @dataclass
+class Origin:
+    """What the input says of itself, for the head of a page."""
+
+    cluster: str = ""
+    newest_day: str = ""
+    """When its newest pod or node was created, as YYYY-MM-DD."""
+
+
+@dataclass
 class Snapshot:
     """Waiting pods are in `state.pods` in the order in which they are to be placed."""
 
@@ -67,6 +80,7 @@ class Snapshot:
     """Whether gpuctl's agent really serves some node."""
     translates: dict[str, bool] = field(default_factory=dict)
     """By namespace, where that is known: whether the webhook rewrites its new pods."""
+    origin: Origin = field(default_factory=Origin)
     only_namespace: str | None = None
     scheduler_problem: SchedulerProblem | None = None
     """The last two come from a live cluster; see `Listing`."""
@@ -121,6 +135,27 @@ class Snapshot:
                     request, shape=structs.replace(request.shape, asks=())
                 )
         return translated
+
+    def warn_of_mistakes(self, untranslated: Iterable[str]) -> None:
+        """Name the pods that wait for the wrong system. The argument is `keep_untranslated`'s."""
+        pods = self.state.pods
+        if keys := sorted(pods[uid].key for uid in untranslated if self._lacks_cards(uid)):
+            self.warnings.append(
+                f"{listed(keys, 3)}: gpuctl's nodes do not offer the resource that it asks for; "
+                f"label its namespace {TRANSLATE_LABEL}=true, and create it again"
+            )
+        if any(node.cards and node.system not in (GPUCTL, "") for node in self.ledger.nodes()):
+            own = (p for p in self.waiting() if p.request and not p.request.shape.foreign)
+            if keys := sorted(pod.key for pod in own if self._lacks_cards(pod.uid)):
+                self.warnings.append(
+                    f"{listed(keys, 3)}: it asks gpuctl for its GPUs, and other systems serve some "
+                    "of the nodes; `simulate --adopt all` shows it as if gpuctl served them"
+                )
+
+    def _lacks_cards(self, uid: str) -> bool:
+        pod = self.state.pods.get(uid)
+        refusal = self.outcome(pod).refusal if pod and pod.waiting and pod.uses_gpu else None
+        return refusal is not None and refusal.code in _NO_CARDS
 
     def fork(self) -> "Snapshot":
         outcomes = defaultdict(Outcome, {uid: copy.copy(o) for uid, o in self.outcomes.items()})

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Grant
-from gpuctl.core.model.inventory import DEFAULT_SLOTS, FULL_COMPUTE, Card, Node
+from gpuctl.core.model.inventory import DEFAULT_SLOTS, FULL_COMPUTE, GPUCTL, Card, Node
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.objects import names
@@ -95,3 +96,18 @@ def with_new_cards(grants: Sequence[Grant], node: str, taken: set[str]) -> tuple
         taken.add(uuid)
         result.append(replace(grant, uuid=uuid))
     return tuple(result)
+
+
+def adopted(ledger: Ledger, node: Node) -> Node:
+    """The node as gpuctl would serve it, with its pods still on their cards.
+
+    A card takes no newcomer while it has a time-sliced tenant, whose memory nothing states. A card
+    in MIG mode keeps the slices that it is cut into.
+    """
+
+    def served(card: Card) -> Card:
+        use = ledger.books(node.name).use(card.uuid)
+        unsized = use.charges and not use.memory_mib and not use.compute
+        return card if card.mig else replace(card, slots=use.slots if unsized else DEFAULT_SLOTS)
+
+    return replace(node, cards=tuple(map(served, node.cards)), system=GPUCTL)

@@ -6,16 +6,23 @@ from dataclasses import dataclass, field
 from gpuctl.core.model.inventory import Node
 from gpuctl.inputs.build import build
 from gpuctl.inputs.dump import Dump
-from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.model import Origin, Snapshot
 from gpuctl.objects import names
 from gpuctl.objects.installation import TRANSLATE_LABEL, SchedulerProblem
 from gpuctl.objects.ties import node_mark
+
+_CLUSTER_KEYS = (
+    "alpha.eksctl.io/cluster-name",
+    "kubernetes.azure.com/cluster",
+    "cluster.x-k8s.io/cluster-name",
+)
 
 
 @dataclass
 class Listing(Dump):
     """A dump that gpuctl took itself, and so knows what is left out of."""
 
+    context: str = ""
     complete: set[str] = field(default_factory=set)
     """The kinds of which it has every object."""
     only_namespace: str | None = None
@@ -28,6 +35,7 @@ def snapshot_of(
 ) -> Snapshot:
     """The arguments are `build`'s."""
     snapshot = build(dump, extra_nodes, scale)
+    snapshot.origin = _origin(dump)
     marks = ((name, node_mark(node.metadata.annotations)) for name, node in dump.nodes.items())
     snapshot.kept_nodes = {name: mark for name, mark in marks if mark}
     snapshot.budgets_listed = bool(dump.budgets)
@@ -44,4 +52,25 @@ def snapshot_of(
         snapshot.budgets_listed = "PodDisruptionBudget" in dump.complete
         snapshot.only_namespace = dump.only_namespace
         snapshot.scheduler_problem = dump.scheduler_problem
+        snapshot.origin.cluster = dump.context or snapshot.origin.cluster
+        if dump.scheduler_problem:
+            snapshot.warnings.insert(0, dump.scheduler_problem.message)
+        if dump.only_namespace:
+            snapshot.warnings[:] = [
+                f"your rights reach only the namespace {dump.only_namespace}, so nodes and other "
+                "pods are unknown; the ClusterRole gpuctl-viewer shows them"
+            ]
     return snapshot
+
+
+def _origin(dump: Dump) -> Origin:
+    nodes = [node.metadata for node in dump.nodes.values()]
+    marks = (
+        marks.get(key)
+        for n in nodes[:1]
+        for marks in (n.labels, n.annotations)
+        for key in _CLUSTER_KEYS
+    )
+    stamps = [each.creation_timestamp or "" for each in nodes]
+    stamps += [pod.metadata.creation_timestamp or "" for pod in dump.pods.values()]
+    return Origin(next(filter(None, marks), ""), max(stamps, default="")[:10])

@@ -8,14 +8,15 @@ from gpuctl.core.allocator import stranded
 from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.ledger.node_state import NodeState
-from gpuctl.core.model.booking import Booking, peak
-from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED, Card, Node
-from gpuctl.core.model.request import Ask, Shape
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.inventory import UNLIMITED, Card, Node
+from gpuctl.core.model.request import Ask
 from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Snapshot
 from gpuctl.objects.entries import encode_grant
 from gpuctl.objects.gpupods import HeldDevice
 from gpuctl.objects.meta import Json
 from gpuctl.objects.ties import Tie
+from gpuctl.report.holdings import ZONE, amounts_of, asks_of, held_cards, is_idle, pool_of
 from gpuctl.scheduling.moves import Move, Stay
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.rules import Unknown
@@ -25,7 +26,7 @@ VERSION = 1
 
 def document(snapshot: Snapshot) -> Json:
     ledger, entries = snapshot.ledger, _listed(snapshot)
-    causes = _causes(snapshot)
+    causes, held = _causes(snapshot), held_cards(snapshot)
     nodes = sorted(ledger.nodes(), key=lambda node: node.name)
     cards = {node.name: {card.uuid: card for card in node.cards} for node in nodes}
     measured_mib: Counter[tuple[str, str]] = Counter()
@@ -39,14 +40,14 @@ def document(snapshot: Snapshot) -> Json:
         "version": VERSION,
         "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
         "pods": pods,
-        "summary": summarise(snapshot, causes),
+        "summary": _summary(snapshot, causes, held),
         "largestFit": {
             "wholeCards": best.whole_cards,
             "memoryMiB": best.memory_mib,
             "compute": best.compute,
             "migProfile": best.mig_profile,
         },
-        "namespaces": _namespaces(entries, pods),
+        "namespaces": _namespaces(entries, pods, held),
         "warnings": snapshot.warnings,
     }
 
@@ -73,14 +74,22 @@ def _stranded_share(books: NodeState, card: Card, cause: str) -> float:
     return 1 - stranded.booked_share(card, books.use(card.uuid))
 
 
-def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None) -> Json:
-    causes = causes or _causes(snapshot)
+def summarise(snapshot: Snapshot) -> Json:
+    return _summary(snapshot, _causes(snapshot), held_cards(snapshot))
+
+
+def _summary(
+    snapshot: Snapshot, causes: Mapping[str, list[str]], held: Mapping[str, float]
+) -> Json:
     states = Counter(map(snapshot.state_of, _shown(snapshot)))
     by_cause = dict.fromkeys(filter(None, stranded.CAUSES), 0.0)
-    gpus = empty = unavailable = 0
+    gpus = empty = unavailable = idle = idle_after = 0
     booked = 0.0
     for node in snapshot.ledger.nodes():
         books = snapshot.ledger.books(node.name)
+        if is_idle(snapshot, node):
+            idle += 1
+            idle_after += all(snapshot.state.pods[uid].bound for uid in books.bookings)
         for card, cause in zip(node.cards, causes[node.name], strict=False):
             use = books.use(card.uuid)
             gpus += 1
@@ -95,6 +104,9 @@ def summarise(snapshot: Snapshot, causes: Mapping[str, list[str]] | None = None)
         "gpus": gpus,
         **{state: states[state] for state in (BOUND, PLACED, PENDING, INVALID)},
         "bookedGpus": round(booked, 2),
+        "heldGpus": round(sum(held.values()), 2),
+        "idleNodes": idle,
+        "idleNodesAfterPlacing": idle_after,
         "emptyGpus": empty,
         "unavailableGpus": unavailable,
         "strandedGpus": round(sum(by_cause.values()), 2),
@@ -152,6 +164,9 @@ def _node(
     return {
         "name": node.name,
         "devices": devices,
+        "pool": pool_of(node),
+        "zone": node.labels.get(ZONE),
+        "idle": is_idle(snapshot, node),
         "system": (node.system or None) if node.cards else None,
         "unavailable": next((why for why, holds in blocks.items() if holds), None),
         "freeCpuMilli": _free(node.cpu_milli, books.cpu_milli),
@@ -211,13 +226,17 @@ def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Ca
     return pod | encode_unknown(outcome.unknown) if outcome.unknown else pod
 
 
-def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]:
+def _namespaces(
+    entries: Iterable[PodState], pods: Iterable[Json], held: Mapping[str, float]
+) -> list[Json]:
     """What GPU pods ask for, which is known even where no node is."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     groups: Counter[tuple[str, bool, tuple[Ask, ...]]] = Counter()
     measured_mib: Counter[str] = Counter()
+    held_gpus: dict[str, float] = defaultdict(float)
     for entry, pod in zip(entries, pods, strict=True):
         if entry.uses_gpu:
+            held_gpus[entry.namespace] += held.get(entry.uid, 0)
             asks = asks_of(entry)
             groups[entry.namespace, pod["state"] == PENDING, asks] += 1
             for device in pod["devices"]:
@@ -227,18 +246,16 @@ def _namespaces(entries: Iterable[PodState], pods: Iterable[Json]) -> list[Json]
         total = totals[namespace]
         total["pods"] += count
         total["waiting"] += count * waiting
-        for name, amounts in {
-            "wholeCards": [(a.role, a.count * a.exclusive) for a in asks],
-            "slices": [(a.role, a.count * bool(a.mig)) for a in asks],
-            "shareMemoryMiB": [
-                (a.role, a.count * (a.memory_mib or 0) * (not a.exclusive)) for a in asks
-            ],
-            "shareCompute": [(a.role, a.count * (a.compute % FULL_COMPUTE)) for a in asks],
-        }.items():
-            total[name] += count * peak(amounts)
+        asked = amounts_of(asks)
+        for name, amount in asked.items():
+            total[name] += count * amount
+        total["waitingWholeCards"] += count * waiting * asked["wholeCards"]
     for namespace, amount_mib in measured_mib.items():
         totals[namespace]["measuredMemoryMiB"] = amount_mib
-    return [{"name": name, **totals[name]} for name in sorted(totals)]
+    return [
+        {"name": name, **totals[name], "heldGpus": round(held_gpus[name], 2)}
+        for name in sorted(totals)
+    ]
 
 
 def encode_unknown(unknown: Iterable[Unknown]) -> Json:
@@ -250,12 +267,6 @@ def encode_unknown(unknown: Iterable[Unknown]) -> Json:
 def encode_tie(booking: Booking, tie: Tie) -> Json:
     entry = {"pod": booking.key, "node": booking.node, "code": tie.code, "reason": tie.reason}
     return entry | encode_unknown(tie.unknown if isinstance(tie, Stay) else ())
-
-
-def asks_of(pod: PodState) -> tuple[Ask, ...]:
-    """What it asks of gpuctl, or else of the first other system that understands it."""
-    shape = pod.request.shape if pod.request else Shape()
-    return shape.asks or next((asks for _, asks in shape.foreign), ())
 
 
 def encode_place(ledger: Ledger, booking: Booking) -> Json:

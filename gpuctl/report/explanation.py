@@ -1,40 +1,74 @@
 """The answer of `gpuctl explain`, as text."""
 
+import re
+from collections.abc import Iterator
+
 from gpuctl.objects.meta import Json
 from gpuctl.report import grids, phrases
 from gpuctl.report.terminal import table, wrap
 from gpuctl.text import counted
 
+_ABOUT_PODS = re.compile(r"[\w.-]+/[\w.-]+[,: ]")
+
 
 def render(answer: Json) -> str:
+    lines, said = wrap(f"{grids.key(answer)} {_verdict(answer)}"), answer["scheduler"]
+    if said and not any(said["message"] in (answer[k] or "") for k in ("reason", "obstacle")):
+        lines += wrap(f"Its scheduler says: {said['message']}")
+    if nearest := answer["nearest"]:
+        card = f" GPU {nearest['index']}" if nearest["index"] is not None else ""
+        card += f" ({nearest['model']})" if nearest["model"] else ""
+        header = ("pod", "state", "GPU MiB", "compute", "CPU m")
+        holders = [tuple(each.values()) for each in nearest["holders"]]
+        lines += table(grids.Grid(f"Nearest: {nearest['node']}{card}, held by", header, holders))
+    if remedies := list(_remedies(answer)):
+        title = "Any one of these would help:" if nearest else "If gpuctl serves the nodes:"
+        lines += ["", title, *remedies]
+    elif nearest:
+        lines += ["", "No smaller request and no allowed move of pods would make it fit."]
+    if answer["inTheWay"]:
+        lines += ["", "It would fit without these pods, but they must stay:"]
+        for each in answer["inTheWay"]:
+            lines += wrap(f"- {each['pod']}: {each['reason']}", "  ")
+    if unknown := answer.get("unknown"):
+        lines += ["", *(line for each in unknown for line in wrap(phrases.settled_by(each)))]
+    return "\n".join(lines)
+
+
+def own_warnings(answer: Json) -> list[str]:
+    """Without those that are about other pods, unless such a pod closes a node to this one."""
+    return [
+        warning
+        for warning in answer["warnings"]
+        if not _ABOUT_PODS.match(warning)
+        or re.search(rf"{re.escape(grids.key(answer))}[,: ]|takes no GPU pods", warning)
+    ]
+
+
+def _verdict(answer: Json) -> str:
     where = phrases.place(answer["where"]) if answer["where"] else ""
     reason = f" {answer['reason']}" if answer["reason"] else ""
-    verdict = {
+    if answer["state"] == "placed":
+        rules = phrases.condition(each["rule"] for each in answer.get("unknown", ()))
+        if answer["obstacle"]:
+            return f"has room on {where}{rules}, but {answer['obstacle']}"
+        return f"fits now, on {where}{rules}."
+    return {
         "bound": f"is bound to {where}.{reason}",
-        "placed": f"fits now, on {where}. If it still waits, check its schedulerName and events.",
         "pending": f"waits:{reason}",
         "invalid": f"is invalid:{reason}",
     }[answer["state"]]
-    lines = wrap(f"{grids.key(answer)} {verdict}")
-    if (nearest := answer["nearest"]) is None:
-        return "\n".join(lines)
 
-    card = f" GPU {nearest['index']}" if nearest["index"] is not None else ""
-    card += f" ({nearest['model']})" if nearest["model"] else ""
-    header = ("pod", "state", "GPU MiB", "compute", "CPU m")
-    holders = [tuple(each.values()) for each in nearest["holders"]]
-    lines += table(grids.Grid(f"Nearest: {nearest['node']}{card}, held by", header, holders))
-    remedies = []
-    for each in answer["smaller"]:
-        limits = ", ".join(f"{name}: {value}" for name, value in (each["limits"] or {}).items())
+
+def _remedies(answer: Json) -> Iterator[str]:
+    for each in (*answer["mistakes"], *answer["smaller"]):
+        limits = ", ".join(f"{name}: {value}" for name, value in (each.get("limits") or {}).items())
         change = each["change"] + (f" ({limits})" if limits else "")
-        remedies += wrap(f"- {change}: it then fits on {each['node']}", "  ")
+        outcome = f": it then fits on {each['node']}" if each["node"] else ""
+        yield from wrap(f"- {change}{outcome}", "  ")
     if moves := answer["moves"]:
-        remedies += wrap(f"- move {counted(len(moves), 'pod')}: it then fits on {where}", "  ")
+        where = phrases.place(answer["where"])
+        yield from wrap(f"- move {counted(len(moves), 'pod')}: it then fits on {where}", "  ")
         for move in moves:
             route = f"from {phrases.place(move['from'])} to {phrases.place(move['to'])}"
-            remedies += wrap(f"{move['pod']} {route}", "      ")
-    none = ["No smaller request and no move of pods would make it fit."]
-    return "\n".join(
-        [*lines, "", *(["Any one of these would help:", *remedies] if remedies else none)]
-    )
+            yield from wrap(f"{move['pod']} {route}", "      ")

@@ -1,6 +1,7 @@
 """The report as rows and columns, for the terminal, the page and CSV alike."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuctl.objects.meta import Json
@@ -41,6 +42,7 @@ def by_pod(report: Json) -> Grid:
         known = [device[key] for device in pod["devices"] if device.get(key) is not None]
         return sum(known) if known else None
 
+    models = {(n["name"], c["index"]): c["model"] for n in report["nodes"] for c in n["devices"]}
     rows: list[tuple[Cell, ...]] = [
         (
             pod["namespace"],
@@ -51,11 +53,15 @@ def by_pod(report: Json) -> Grid:
                 total(pod, key)
                 for key in ("memoryMiB", "measuredMemoryMiB", "compute", "utilization")
             ),
+            ", ".join(
+                dict.fromkeys(models.get((pod["node"], d["index"])) or "?" for d in pod["devices"])
+            ),
+            ", ".join(each["rule"] for each in pod.get("unknown", ())),
         )
         for pod in report["pods"]
     ]
     header = ("namespace", "pod", "state", "where", "booked MiB", "used MiB", "compute", "busy %")
-    return Grid("Pods", header, rows)
+    return Grid("Pods", (*header, "model", "not known"), rows)
 
 
 def by_namespace(report: Json) -> Grid:
@@ -64,11 +70,67 @@ def by_namespace(report: Json) -> Grid:
         booked[pod["namespace"]] += sum(device["memoryMiB"] or 0 for device in pod["devices"])
     keys = ("name", "pods", "waiting", "wholeCards", "slices", "shareMemoryMiB", "shareCompute")
     rows: list[tuple[Cell, ...]] = [
-        (*(each[key] for key in keys), booked[each["name"]] or None, each.get("measuredMemoryMiB"))
+        (
+            *(each[key] for key in keys),
+            booked[each["name"]] or None,
+            each.get("measuredMemoryMiB"),
+            each["heldGpus"],
+            each["waitingWholeCards"],
+        )
         for each in report["namespaces"]
     ]
     header = ("namespace", "pods", "waiting", "cards", "slices", "share MiB", "compute")
-    return Grid("Demand by namespace", (*header, "booked MiB", "used MiB"), rows)
+    return Grid(
+        "Demand by namespace", (*header, "booked MiB", "used MiB", "held", "waited for"), rows
+    )
+
+
+_GROUP_COLUMNS = {
+    "idleNodes": "idle nodes",
+    "gpus": "cards",
+    "heldGpus": "cards held",
+    "placedGpus": "cards placed",
+    "emptyGpus": "cards empty",
+    "bound": "pods bound",
+    "waiting": "pods waiting",
+    "waitingWholeCards": "for cards",
+    "waitingSlices": "for slices",
+    "waitingShareMemoryMiB": "for MiB",
+    "waitingShareCompute": "for compute",
+}
+
+
+def by_group(groups: Json) -> Grid:
+    """What `holdings.groups` made."""
+    by, rows = groups["by"].removeprefix("label:"), groups["rows"]
+    fields = list(rows[0])[1:] if rows else []
+    header = (by, *(_GROUP_COLUMNS.get(field, field) for field in fields))
+    return Grid(f"By {by}", header, [(r["name"] or "(none)", *map(r.get, fields)) for r in rows])
+
+
+def not_known(report: Json) -> list[tuple[Json, list[str]]]:
+    """Each rule that could not be judged, and the pods whose answers depend on it."""
+    pods: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for pod in report["pods"]:
+        for each in pod.get("unknown", ()):
+            pods[each["rule"], each["command"]].append(key(pod))
+    return [({"rule": rule, "command": command}, keys) for (rule, command), keys in pods.items()]
+
+
+def moves(entries: Iterable[Json]) -> Grid:
+    rows: list[tuple[Cell, ...]] = [
+        (each["pod"], phrases.place(each["from"]), phrases.place(each["to"])) for each in entries
+    ]
+    return Grid("Moves, in order", ("pod", "from", "to"), rows)
+
+
+def by_reason(entries: Iterable[Json]) -> list[tuple[str, list[str]]]:
+    """The pods of each reason, commonest first."""
+    pods: dict[str, list[str]] = defaultdict(list)
+    for each in entries:
+        commands = "".join(f"; add `{u['command']}`" for u in each.get("unknown", ()))
+        pods[each["reason"] + commands].append(each["pod"])
+    return sorted(pods.items(), key=lambda each: -len(each[1]))
 
 
 def by_model(report: Json) -> Grid:
@@ -115,17 +177,10 @@ def changes(report: Json) -> list[Grid]:
         ),
         Grid(
             "Resized to their use",
-            ("pod", "peak MiB", "from MiB", "to MiB"),
-            [tuple(row.values())[:4] for row in repack.get("resized", ())],
+            ("pod", "peak MiB", "from MiB", "to MiB", "held back"),
+            [(*row.values(), "")[:5] for row in repack.get("resized", ())],
         ),
-        Grid(
-            "Moves",
-            ("pod", "from", "to"),
-            [
-                (move["pod"], phrases.place(move["from"]), phrases.place(move["to"]))
-                for move in repack.get("moves", ())
-            ],
-        ),
+        moves(repack.get("moves", ())),
     ]
 
 

@@ -37,6 +37,11 @@ def _body(report: Json) -> Iterator[str]:
     ]
     for grid in (
         Grid("Not placed", ("pods", "state", "why"), stuck),
+        Grid(
+            "Answers that may not hold",
+            ("pods", "why"),
+            [(" ".join(pods), phrases.settled_by(rule)) for rule, pods in grids.not_known(report)],
+        ),
         *grids.changes(report),
         grids.by_model(report),
         grids.by_namespace(report),

@@ -1,5 +1,7 @@
 """The sentences that the terminal report and the page share."""
 
+from collections.abc import Iterable
+
 from gpuctl.objects.meta import Json
 from gpuctl.text import counted
 
@@ -27,6 +29,9 @@ def headline(report: Json) -> str:
         first += f"; {summary['pending']:,} cannot"
     else:
         first = "Every waiting pod can be placed" + f" ({waiting:,})"
+    doubted = sum(pod["state"] == "placed" and "unknown" in pod for pod in report["pods"])
+    if doubted:
+        first += f"; for {doubted:,} placed, only if rules that the input does not settle allow it"
     invalid = f", and {summary['invalid']:,} invalid" if summary["invalid"] else ""
     return f"{first}. {counted(summary['bound'], 'GPU pod')} bound{invalid}."
 
@@ -50,6 +55,13 @@ def findings(report: Json) -> list[str]:
         f"{counted(summary['gpus'], 'GPU')}: {summary['bookedGpus']:,g} booked{booked}, "
         f"{summary['emptyGpus']:,} empty{out}."
     )
+    if summary["placed"] and summary["gpus"]:
+        held = f"{summary['heldGpus']:,g} ({summary['heldGpus'] / summary['gpus']:.1%})"
+        lines.append(f"Bound pods hold {held}; the rest is booked for pods that this run placed.")
+    if (idle := summary["idleNodes"]) and summary["bound"]:
+        left = summary["idleNodesAfterPlacing"]
+        after = f", {left:,} after placing" if left != idle else ""
+        lines.append(f"Idle, with no pod but DaemonSets: {counted(idle, 'GPU node')}{after}.")
     if summary["strandedGpus"]:
         parts = [f"{n:,g} {CAUSES[cause]}" for cause, n in summary["strandedBy"].items() if n]
         lines.append(f"Stranded: {summary['strandedGpus']:,g} GPUs; {', '.join(parts)}.")
@@ -62,16 +74,28 @@ def findings(report: Json) -> list[str]:
     ]
     lines.append(f"Largest request that fits now: {', or '.join(x for x in fits if x) or 'none'}.")
     if repack := report.get("repack"):
-        sizing = f" after resizing {counted(len(repack['resized']), 'pod')}" * bool(
-            repack["resized"]
-        )
+        resized = sum("heldBack" not in each for each in repack["resized"])
+        sizing = f" after resizing {counted(resized, 'pod')}" * bool(resized)
         lines.append(
             f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
             f"{counted(repack['cardsInUse'], 'card')} in use and "
             f"{counted(repack['nodesFreed'], 'node')}, "
-            f"with {counted(len(repack['moves']), 'move')}."
+            f"with {counted(len(repack['moves']), 'move')}"
+            + "; the search was cut short, so more may be possible" * repack["cutShort"]
+            + "."
         )
+        lines += map(settled_by, repack.get("unknown", ()))
     return lines
+
+
+def condition(rules: Iterable[str]) -> str:
+    """What must follow "fits" where these rules could not be judged."""
+    named = " and ".join(dict.fromkeys(rules))
+    return f", if the rules on {named} allow it" if named else ""
+
+
+def settled_by(unknown: Json) -> str:
+    return f"Not known: {unknown['rule']}. The output of `{unknown['command']}` would settle it."
 
 
 def duration(seconds: float) -> str:

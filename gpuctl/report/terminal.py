@@ -2,7 +2,8 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 
 import click
 from tabulate import tabulate
@@ -28,6 +29,8 @@ def render(report: Json, *, everything: bool = False) -> str:
     lines += [line for finding in phrases.findings(report) for line in wrap(finding)]
     for grid in grids.changes(report):
         lines += table(grid, most)
+    left = grids.by_reason(report.get("repack", {}).get("left", ()))
+    lines += reasons("Left where they are", left, most)
     if replay := report.get("replay"):
         lines += _timeline(replay)
     elif everything or report["summary"]["gpus"] <= _MOST_CARDS:
@@ -36,7 +39,9 @@ def render(report: Json, *, everything: bool = False) -> str:
         lines += [*table(grids.by_model(report), most), "Add -o wide or -o html to see every card."]
     if not any(not node.get("inferred") for node in report["nodes"]) or everything:
         lines += table(grids.by_namespace(report), most)
-    lines += _stuck(report, most)
+    stuck = [(reason, pods, f" ({state})") for state, reason, pods in grids.stuck(report)]
+    lines += reasons("Not placed", stuck, most)
+    lines += not_known(report, most)
     return "\n".join(lines)
 
 
@@ -51,31 +56,69 @@ def wrap(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
 
 
 def table(grid: Grid, most: int | None = None) -> list[str]:
-    """Nothing for a grid with no rows. Cells that are too long are folded, never cut."""
+    """Nothing for a grid with no rows. Cells are folded between words, so names can be copied.
+
+    If that is not enough, columns that hold nothing are left out, and then each row is a paragraph.
+    """
     if not grid.rows:
         return []
-    shown = [[_cell(value) for value in row] for row in grid.rows[:most]]
-    columns = range(len(grid.header))
-    numeric = [any(isinstance(row[i], int | float) for row in grid.rows[:most]) for i in columns]
-    widths = [max(len(grid.header[i]) + 2, *(len(row[i]) for row in shown)) for i in columns]
-    gap = 2 * (len(widths) - 1)
-    while sum(widths) + gap > WIDTH and max(widths) > 14:
-        widths[widths.index(max(widths))] -= 1
-    folded = [
-        ["\n".join(textwrap.wrap(cell, width)) for cell, width in zip(row, widths, strict=True)]
-        for row in shown
+    rows = [[_cell(value) for value in row] for row in grid.rows[:most]]
+    header = [name.upper() for name in grid.header]
+    numeric = [
+        any(isinstance(v, int | float) for v in c) for c in zip(*grid.rows[:most], strict=True)
     ]
+    filled = [not {"", "-", "0"}.issuperset(cells) for cells in zip(*rows, strict=True)]
+    fewer = [list(compress(each, filled)) for each in (header, *rows)]
+    body = (
+        _aligned(header, rows, numeric)
+        or _aligned(fewer[0], fewer[1:], list(compress(numeric, filled)))
+        or [line for row in rows for line in _spelled_out(grid.header, row)]
+    )
+    left_out = len(grid.rows) - len(rows)
+    more = [f"and {left_out:,} more; add -o wide to see them"] if left_out else []
+    return ["", click.style(printable(grid.title), bold=True), *body, *more]
+
+
+def _aligned(header: list[str], rows: list[list[str]], numeric: list[bool]) -> list[str] | None:
+    """None if the columns cannot be made narrow enough."""
+    header = list(map(printable, header))
+    columns = list(zip(*rows, strict=True))
+
+    def widths(measure: Callable[[str], int]) -> list[int]:
+        pairs = zip(header, columns, strict=True)  # tabulate pads a heading by two
+        return [max(measure(name) + 2, *map(measure, cells)) for name, cells in pairs]
+
+    wanted, least = widths(len), widths(lambda text: max(map(len, text.split()), default=0))
+    room = WIDTH - 2 * (len(header) - 1)
+    if sum(least) > room:
+        return None
+    unfolded = [max(least[i], *map(len, cells)) for i, cells in enumerate(columns)]
+    for floors in (unfolded, least):  # headings are folded first, which costs one line in all
+        while sum(wanted) > max(room, sum(floors)):
+            spare = [width - floor for width, floor in zip(wanted, floors, strict=True)]
+            wanted[spare.index(max(spare))] -= 1
+
+    def folded(row: list[str], padding: int = 0) -> list[str]:
+        return [
+            "\n".join(textwrap.wrap(cell, width - padding, break_on_hyphens=False))
+            for cell, width in zip(row, wanted, strict=True)
+        ]
+
     body = tabulate(
-        folded,
-        [name.upper() for name in grid.header],
+        list(map(folded, rows)),
+        folded(header, 2),
         tablefmt="plain",
         disable_numparse=True,
         colalign=["right" if is_number else "left" for is_number in numeric],
     )
-    left_out = len(grid.rows) - len(shown)
-    more = [f"and {left_out:,} more; add -o wide to see them"] if left_out else []
-    title = click.style(printable(grid.title), bold=True)
-    return ["", title, *(line.rstrip() for line in body.splitlines()), *more]
+    return [line.rstrip() for line in body.splitlines()]
+
+
+def _spelled_out(header: tuple[str, ...], row: list[str]) -> list[str]:
+    rest = (
+        f"{name} {cell}" for name, cell in zip(header[1:], row[1:], strict=True) if cell not in "-"
+    )
+    return [*wrap(row[0]), *wrap(", ".join(rest), "    ", "")]
 
 
 def _cell(value: grids.Cell) -> str:
@@ -143,13 +186,22 @@ def _timeline(replay: Json) -> Iterator[str]:
         yield f"{moment:>12} {bar} {point['gpusUsed']:>9,.1f} GPUs, {point['waiting']:,} waiting"
 
 
-def _stuck(report: Json, most: int | None) -> Iterator[str]:
-    groups = grids.stuck(report)
+def reasons(
+    title: str,
+    groups: Sequence[tuple[str, list[str]] | tuple[str, list[str], str]],
+    most: int | None,
+) -> Iterator[str]:
+    """Each group has a reason, its pods and perhaps a remark on them."""
     if groups:
-        yield from ("", click.style("Not placed", bold=True))
-    for state, reason, pods in groups[:most]:
-        names = listed(pods, most and _MOST_NAMES)
-        yield from (click.style(line, fg="yellow") for line in wrap(f"{names} ({state})"))
+        yield from ("", click.style(title, bold=True))
+    for reason, pods, *remark in groups[:most]:
+        names = listed(pods, most and _MOST_NAMES) + "".join(remark)
+        yield from (click.style(line, fg="yellow") for line in wrap(names))
         yield from wrap(reason, "    ", "")
-    if rest := [pod for _, _, pods in groups[most or len(groups) :] for pod in pods]:
-        yield f"and {counted(len(rest), 'more pod')}; add -o wide to see them"
+    if rest := sum(len(group[1]) for group in groups[most or len(groups) :]):
+        yield f"and {counted(rest, 'more pod')}; add -o wide to see them"
+
+
+def not_known(report: Json, most: int | None = None) -> Iterator[str]:
+    groups = [(phrases.settled_by(rule), pods) for rule, pods in grids.not_known(report)]
+    return reasons("Answers that may not hold", groups, most)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuctl.core.ledger.ledger import Ledger
-from gpuctl.core.model.inventory import DEFAULT_SLOTS, GPUCTL, Card, Node, Taint
+from gpuctl.core.model.inventory import GPUCTL, Card, Node, Taint
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.nodes import adopted
 from gpuctl.objects.dialects.base import numbered
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.objects.ties import NO_OWNER
@@ -124,21 +124,6 @@ def _new_card(card: Card, uuid: str, node: Node) -> Card:
     return replace(
         card, uuid=uuid, healthy=True, fault="", disabled=False, foreign_memory_mib=0, mig=mig
     )
-
-
-def adopted(ledger: Ledger, node: Node) -> Node:
-    """The node as gpuctl would serve it, with its pods still on their cards.
-
-    A card takes no newcomer while it has a time-sliced tenant, whose memory nothing states. A card
-    in MIG mode keeps the slices that it is cut into.
-    """
-
-    def served(card: Card) -> Card:
-        use = ledger.books(node.name).use(card.uuid)
-        unsized = use.charges and not use.memory_mib and not use.compute
-        return card if card.mig else replace(card, slots=use.slots if unsized else DEFAULT_SLOTS)
-
-    return replace(node, cards=tuple(map(served, node.cards)), system=GPUCTL)
 
 
 def adopt(snapshot: Snapshot, selectors: Iterable[str]) -> None:

@@ -32,7 +32,10 @@ class Question:
     headroom_percent: int = 20
 
 
-def simulate(question: Question, progress: Callable[[str], Progress] = lambda _: iter) -> Json:
+def simulate(
+    question: Question, progress: Callable[[str], Progress] = lambda _: iter
+) -> tuple[Json, Snapshot]:
+    """The report, and the cluster as the run has left it."""
     make_policy(question.policy)  # a wrong name is refused before a long read
     peaks_mib = read_peaks(question.usage) if question.usage else None
     counts, dump = changes.counts_of(question.nodes), read_dump(question.files)
@@ -40,8 +43,8 @@ def simulate(question: Question, progress: Callable[[str], Progress] = lambda _:
     snapshot = snapshot_of(dump, added, question.scale)
     changes.add_copies(snapshot, dump, counts)
     del dump
-    if not (added or question.adopt or peaks_mib):  # those ask what gpuctl would do with the pods
-        snapshot.keep_untranslated()
+    as_if_gpuctl = added or question.adopt or peaks_mib
+    untranslated = {} if as_if_gpuctl else snapshot.keep_untranslated()
     changes.adopt(snapshot, question.adopt)
     changes.drain(snapshot, question.drain)
 
@@ -58,13 +61,14 @@ def simulate(question: Question, progress: Callable[[str], Progress] = lambda _:
             extras = run(other, name)
             rows[name] = _row(name, summarise(other), extras)
     extras = run(snapshot, question.policy)
+    snapshot.warn_of_mistakes(untranslated)
     if question.repack or peaks_mib:
         extras["repack"] = repack(snapshot, peaks_mib, question.headroom_percent)
     report: Json = document(snapshot) | {"policy": question.policy} | extras
     if question.compare:
         rows[question.policy] = _row(question.policy, report["summary"], extras)
         report["comparison"] = [rows[name] for name in policy_names()]
-    return report
+    return report, snapshot
 
 
 def _row(policy: str, summary: Json, extras: Json) -> Json:

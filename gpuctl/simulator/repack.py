@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from gpuctl.core.model.inventory import FULL_COMPUTE, GPUCTL
 from gpuctl.core.model.request import Request
 from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.nodes import adopted
 from gpuctl.objects.dialects import nvidia
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import encode_move, encode_tie, encode_unknown
 from gpuctl.scheduling import repack as packing
 from gpuctl.scheduling.moves import tie_of
-from gpuctl.simulator.changes import adopted
 from gpuctl.text import counted
 
 
