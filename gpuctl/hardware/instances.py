@@ -9,6 +9,8 @@ _AWS: dict[str, tuple[str, dict[str, int], int]] = {
     "g5": ("NVIDIA A10G", _AWS_SIZES, 1),
     "g6": ("NVIDIA L4", _AWS_SIZES, 1),
     "gr6": ("NVIDIA L4", {}, 1),
+    "g6f": ("NVIDIA L4", {}, 1),
+    "gr6f": ("NVIDIA L4", {}, 1),
     "g6e": ("NVIDIA L40S", _AWS_SIZES, 1),
     "p3": ("Tesla V100-SXM2-16GB", {"8xlarge": 4, "16xlarge": 8}, 1),
     "p3dn": ("Tesla V100-SXM2-32GB", {}, 8),
@@ -31,7 +33,7 @@ _SIZED: tuple[tuple[str, str, dict[int, int]], ...] = (
     (r"standard_nc(\d+)adi?s_h100_v5", "NVIDIA H100 NVL", {40: 1, 80: 2}),
     (r"standard_nd(\d+)isr?_h100_v5", "NVIDIA H100 80GB HBM3", {96: 8}),
     (r"standard_nd(\d+)isr?_h200_v5", "NVIDIA H200", {96: 8}),
-    (r"standard_nv(\d+)adm?s_a10_v5", "NVIDIA A10", {36: 1, 72: 2}),
+    (r"standard_nv(\d+)adm?s_a10_v5", "NVIDIA A10", {6: 1, 12: 1, 18: 1, 36: 1, 72: 2}),
     (r"g2-standard-(\d+)", "NVIDIA L4", {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}),
     (r"a2-(?:high|mega)gpu-(\d+)g", "NVIDIA A100-SXM4-40GB", {n: n for n in (1, 2, 4, 8, 16)}),
     (r"a2-ultragpu-(\d+)g", "NVIDIA A100-SXM4-80GB", {n: n for n in (1, 2, 4, 8)}),
@@ -39,6 +41,19 @@ _SIZED: tuple[tuple[str, str, dict[int, int]], ...] = (
     (r"a3-ultragpu-(\d+)g", "NVIDIA H200", {8: 8}),
     (r"a4-highgpu-(\d+)g", "NVIDIA B200", {8: 8}),
 )
+_PARTS = {
+    "g6f.large": 8,
+    "g6f.xlarge": 8,
+    "g6f.2xlarge": 4,
+    "g6f.4xlarge": 2,
+    "gr6f.4xlarge": 2,
+    **{f"standard_nv{cpus}ads_a10_v5": 36 // cpus for cpus in (6, 12, 18)},
+}
+
+
+def part_of_card(instance_type: str) -> int:
+    """How many machines of this type share one physical card, each as a vGPU. Usually 1."""
+    return _PARTS.get(instance_type.casefold(), 1)
 
 
 def cards_of_instance(instance_type: str) -> tuple[str, int] | None:

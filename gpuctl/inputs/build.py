@@ -16,10 +16,10 @@ from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.inputs.inference import infer_grants
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import read_nodes, unseen_node, with_new_cards
-from gpuctl.inputs.requests import Requests
+from gpuctl.inputs.requests import Requests, may_be_foreign
 from gpuctl.inputs.workloads import expand
 from gpuctl.objects import names
-from gpuctl.objects.dialects import Context, Held, foreign_booking
+from gpuctl.objects.dialects import Context, Held, Meaning, foreign_booking, unused_claims
 from gpuctl.objects.dialects.unknown import unknown_requests
 from gpuctl.objects.gpupods import parse_gpupod
 from gpuctl.objects.pods import Pod
@@ -33,7 +33,7 @@ from gpuctl.scheduling.pods import (
     Stage,
     read_pod,
 )
-from gpuctl.scheduling.rules import KINDS
+from gpuctl.scheduling.rules import KINDS, Unknown
 from gpuctl.text import counted, listed
 
 _NAMED = 3
@@ -68,11 +68,16 @@ class _Builder:
         self._notes: dict[str, list[str]] = defaultdict(list)  # a warning, and the pods it is about
         self._unseen: dict[str, list[Held]] = defaultdict(list)
         self._unrecorded: list[tuple[Request, Booking]] = []
+        self._offered = {
+            name
+            for node in dump.nodes.values()
+            for name in (*node.status.capacity, *node.status.allocatable)
+        }
 
     def build(self, extra_nodes: Iterable[Node]) -> Snapshot:
         dump, snapshot = self._dump, self._snapshot
         self._add_objects()
-        pods = self._live_pods()
+        pods = self._context.pods = self._live_pods()
         for node in (*read_nodes(dump, self._context, self._recorded_cards(pods)), *extra_nodes):
             if self._ledger.node(node.name):
                 raise InputError(f"the input already has a node {node.name}; rename that one")
@@ -125,17 +130,42 @@ class _Builder:
 
     def _read(self, pod: Pod) -> tuple[Reading, list[str]]:
         """The pod's reading, and its requests that may be for cards but are not understood."""
-        reading = read_pod(pod, self._requests.read)
+        meaning: Meaning | None = None
+
+        def request_of(pod: Pod) -> Request:
+            nonlocal meaning
+            request, meaning = self._requests.interpret(pod)
+            return request
+
+        reading, is_foreign = read_pod(pod, request_of), may_be_foreign(pod)
         if reading.problem is not None:
             reading.uses_gpu = pod.mentions_gpu if isinstance(pod, BrokenPod) else _names_gpu(pod)
-        doubtful, others = unknown_requests(pod)
+        if not is_foreign:
+            return reading, []
+        doubtful, others = unknown_requests(pod, meaning, self._offered)
+        if reading.problem is not None:  # which says more than a warning would
+            reading.uses_gpu |= bool(doubtful)
+            return reading, []
         for what in doubtful:
             self._notes[f"gpuctl does not understand {what}"].append(pod.key)
         for what in others:
             self._notes[f"{what} is counted as a plain resource, not as cards"].append(pod.key)
-        return reading, [] if reading.uses_gpu else doubtful
+        if meaning:
+            self._add_device_rules(pod, meaning)
+        return reading, [] if reading.uses_gpu and not (meaning and meaning.unread) else doubtful
+
+    def _add_device_rules(self, pod: Pod, meaning: Meaning) -> None:
+        unknown = tuple(Unknown(*each) for each in meaning.unknown)
+        if unknown or meaning.companions:
+            self._state.rules.set_devices(pod.uid, unknown, meaning.companions)
+        if meaning.companions and pod.uid != meaning.companions[0]:
+            note = "it shares a DRA claim, whose devices are listed under the claim's first pod"
+            self._notes[note].append(pod.key)
+        if meaning.untranslated and not pod.spec.node_name:
+            self._snapshot.untranslated.setdefault(meaning.untranslated, []).append(pod.uid)
 
     def _add_bound(self, pod: Pod) -> None:
+        pod = self._state.rules.admit(pod)
         reading, doubtful = self._read(pod)
         request, booking, name = reading.request, reading.booking, pod.spec.node_name
         assert booking is not None
@@ -147,10 +177,13 @@ class _Builder:
                 held = foreign_booking(pod, self._ledger.node(name), self._context)
             except InputError as error:
                 problem = f"its booking is unreadable ({error}), so its cards are inferred"
-            if held is None and request is not None:
+            if held is None and request is not None and not doubtful:
                 self._unrecorded.append((request, booking))
         if held and held.grants:
-            reading.booking, reading.problem = replace(booking, grants=held.grants), None
+            reading.booking = replace(booking, grants=held.grants, unsettled=bool(doubtful))
+            reading.problem = None
+            if held.inferred:
+                self._snapshot.outcomes[pod.uid].inferred = True
             if self._ledger.node(name) is None:
                 self._unseen[name].append(held)
         elif doubtful or (reading.uses_gpu and request is None and held is None):
@@ -253,6 +286,7 @@ class _Builder:
                     f"overbooked: card {each.uuid} of {node.name}: {each.problem} "
                     f"({', '.join(each.pods)})"
                 )
+        warnings += unused_claims(self._context)
         for name in sorted(self._requests.unknown_classes):
             warnings.append(
                 f"PriorityClass {name} is not in the input, so it counts as 0; "

@@ -19,9 +19,9 @@ from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
 from gpuctl.inputs.gpu_mentions import MAY_MENTION, gpu_request_in
 from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind
 from gpuctl.inputs.trace import Trace, is_trace, read_trace
-from gpuctl.objects import names
+from gpuctl.objects import dialects, names
 from gpuctl.objects.budgets import Budget
-from gpuctl.objects.dialects import gpu_scheduler, instaslice
+from gpuctl.objects.dialects import gpu_scheduler, hami, instaslice
 from gpuctl.objects.installation import USAGE_GROUP
 from gpuctl.objects.meta import Json, Loose, Metadata, Object, typed
 from gpuctl.objects.nodes import NodeObject
@@ -44,9 +44,8 @@ OTHER_KINDS = {  # those that kube-scheduler's rules read, and whether each is n
     (_STORAGE, "VolumeAttachment"): False,
     ("node.k8s.io", "RuntimeClass"): False,
 }
-_USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS} | dict.fromkeys(
-    ("GpuNode", "GpuPod"), names.GROUP
-)
+_CUSTOM_KINDS = dialects.KINDS | {(names.GROUP, "GpuNode"): False, (names.GROUP, "GpuPod"): True}
+_USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS | _CUSTOM_KINDS}
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
 _BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *BY_NAME)}
 # These name GPU resources to define, allow or record them, and never to ask for them.
@@ -94,7 +93,7 @@ class Dump:
     custom: defaultdict[tuple[str, str], dict[str, Loose]] = field(
         default_factory=lambda: defaultdict(dict)
     )
-    """By API group and kind, then by name; gpuctl's GpuPods by namespace and name."""
+    """By API group and kind, then by name; by namespace and name where the kind has one."""
     others: defaultdict[tuple[str, str], dict[str, Json]] = field(
         default_factory=lambda: defaultdict(dict)
     )
@@ -112,13 +111,13 @@ class Dump:
         group = group or _USUAL_GROUPS.get(kind, "")  # the items of a List inherit its `v1`
         if (group, kind) in OTHER_KINDS:
             self._add_other(item, group)
-        elif group in _LOOSE_GROUPS:
+        elif group in _LOOSE_GROUPS or (group, kind) in _CUSTOM_KINDS:
             loose = _decode(item, Loose)
-            namespaced = (group, kind) == (names.GROUP, "GpuPod")
-            self._keep(
-                self.custom[group, kind], _key(loose) if namespaced else loose.metadata.name, loose
-            )
+            key = _key(loose) if _CUSTOM_KINDS.get((group, kind)) else loose.metadata.name
+            self._keep(self.custom[group, kind], key, loose)
             self.sources[kind, loose.metadata.name] = item.source
+        elif kind == "ConfigMap" and hami.SETTINGS[1].encode() in bytes(item.raw):
+            self._add_hami_settings(item)
         elif row := find_kind(group, kind):
             self._add_workload(item, row.name)
         elif kind in REFERRED_KINDS:
@@ -145,6 +144,16 @@ class Dump:
             raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
         else:
             self._add_unread(item)
+
+    def _add_hami_settings(self, item: Item) -> None:
+        from gpuctl.files.yaml_values import yaml_documents  # slow to load; JSON does not need it
+
+        found, file = _decode(item, Object), hami.SETTINGS[1]
+        label = f"{item.source}, ConfigMap {found.metadata.name}, {file}"
+        for _, value in yaml_documents(_text_at(_loosely(item), "data", file).encode(), label):
+            section = value.get("nvidia") if isinstance(value, dict) else None
+            if isinstance(section, dict) and hami.are_settings(section):
+                self._keep(self.custom[hami.SETTINGS], _key(found), Loose(found.metadata, section))
 
     def _add_workload(self, item: Item, kind: str) -> None:
         """A manifest replaces the cluster's copy, as `kubectl apply` would."""

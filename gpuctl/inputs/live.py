@@ -10,7 +10,9 @@ from gpuctl.inputs.snapshots import Listing
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client, tolerate
 from gpuctl.objects import gpus, names
-from gpuctl.objects.dialects import instaslice
+from gpuctl.objects.dialects import instaslice, koordinator
+from gpuctl.objects.dialects.dra import objects as dra
+from gpuctl.objects.dialects.dra.cluster import DOMAIN_GROUP
 from gpuctl.objects.installation import SCHEDULER_LABELS, SchedulerProblem, scheduler_problem
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS
@@ -21,7 +23,18 @@ _Kind = tuple[str, str, str]
 _GPUPODS = (names.API_VERSION, "GpuPod", "gpupods")
 _CARDS = (("v1", "Node", "nodes"), (names.API_VERSION, "GpuNode", "gpunodes"), _GPUPODS)
 _LEDGER = (gpus.API_VERSION, "Gpu", "gpus")
-_OTHER_SYSTEMS = ((f"{instaslice.GROUP}/v1alpha1", "Instaslice", "instaslices"),)
+_OTHER_SYSTEMS = (
+    (f"{instaslice.GROUP}/v1alpha1", "Instaslice", "instaslices"),
+    (f"{koordinator.GROUP}/v1alpha1", "Device", "devices"),
+    (f"{DOMAIN_GROUP}/v1beta1", "ComputeDomain", "computedomains"),
+)
+_DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_DRA_KINDS = {
+    "ResourceSlice": "resourceslices",
+    "DeviceClass": "deviceclasses",
+    "ResourceClaim": "resourceclaims",
+    "ResourceClaimTemplate": "resourceclaimtemplates",
+}
 _RULES = (
     ("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"),
     *((f"{k.group}/{k.version}".lstrip("/"), k.kind, k.plural) for k in KINDS),
@@ -51,6 +64,14 @@ async def read_cluster(
         dump.complete.update([name] if kind in _RULES else [])
         return [Item(path, api_version, name, raw) for raw in found]
 
+    async def of_dra() -> list[Item]:
+        """In the newest version that has any. Before 1.34 there is no v1."""
+        for version in () if dump.only_namespace else _DRA_VERSIONS:
+            kinds = ((f"{dra.GROUP}/{version}", *each) for each in _DRA_KINDS.items())
+            if any(lists := await asyncio.gather(*map(optional, kinds))):
+                return [item for items in lists for item in items]
+        return []
+
     kinds = (*_CARDS, *_OTHER_SYSTEMS, *((_LEDGER,) if ledger else _RULES))
     try:
         pods = await client.items(paths.pods(), Raw, paths.LIVE_PODS)
@@ -59,7 +80,7 @@ async def read_cluster(
             raise
         dump.only_namespace, kinds = own_namespace, (_GPUPODS,)
         pods = await client.items(paths.pods(own_namespace), Raw, paths.LIVE_PODS)
-    others = await asyncio.gather(*map(optional, kinds))
+    others = await asyncio.gather(*map(optional, kinds), of_dra())
     for raw in pods:
         dump.add(Item(paths.pods(), "v1", "Pod", raw))
     for item in (item for items in others for item in items):

@@ -72,6 +72,8 @@ class Snapshot:
     gpupods: dict[str, GpuPod] = field(default_factory=dict)
     """By pod UID."""
     warnings: list[str] = field(default_factory=list)
+    untranslated: dict[str, list[str]] = field(default_factory=dict)
+    """By the name of a system whose requests the webhook does not rewrite, waiting pods' UIDs."""
     kept_nodes: dict[str, str] = field(default_factory=dict)
     """Those that are marked not to be emptied, each with its mark."""
     budgets_listed: bool = False

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpuctl.core.model.constraints import Constraints, Toleration
+from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.request import Request, Shape
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import BrokenPod, Dump
-from gpuctl.objects.dialects import Context, foreign_meaning, instaslice, nvidia
+from gpuctl.objects import names
+from gpuctl.objects.dialects import Context, Meaning, foreign_meaning, instaslice, kai
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
 
@@ -16,8 +17,7 @@ _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
     "system-node-critical": 2_000_001_000,
 }
-# These clouds' API servers let a pod tolerate the taint that is named after a resource it asks for.
-_CLOUD_LABELS = ("cloud.google.com/gke-", "eks.amazonaws.com/", "kubernetes.azure.com/")
+_ANNOTATIONS = ("alibabacloud.com/", "run.ai/", kai.FRACTION, kai.MEMORY)
 
 
 class Requests:
@@ -28,39 +28,43 @@ class Requests:
         self._shapes: dict[Shape, Shape] = {}
         self._constraints: dict[Constraints | None, Constraints | None] = {}
         self._priorities = _priorities(dump)
-        self._tolerant = any(
-            label.startswith(_CLOUD_LABELS)
-            for n in dump.nodes.values()
-            for label in n.metadata.labels
-        )
         self.unknown_classes: set[str] = set()
 
     def read(self, pod: Pod) -> Request:
         """Raises `InputError` with the value and the fix."""
+        return self.interpret(pod)[0]
+
+    def interpret(self, pod: Pod) -> tuple[Request, Meaning | None]:
+        """As `read`, with all that another system's dialect says of the pod."""
         if isinstance(pod, BrokenPod):
             raise InputError(pod.problem)
         if not pod.spec.containers:
             raise InputError("it has no containers; add spec.containers")
         request = read_request(pod, default_count=not pod.metadata.uid)
         shape, constraints, policy = request.shape, request.constraints, request.policy
-        if _may_be_foreign(pod) and (meaning := foreign_meaning(pod, self._context)):
+        meaning = foreign_meaning(pod, self._context) if may_be_foreign(pod) else None
+        if meaning and meaning.foreign:
             if shape.asks:
                 raise InputError("it asks for GPUs through gpuctl and another system; keep one")
-            shape = replace(shape, asks=meaning.asks, foreign=meaning.foreign, cards=meaning.cards)
+            other = tuple(each for each in shape.host.other if each[0] not in meaning.read)
+            shape = Shape(
+                asks=meaning.asks,
+                foreign=meaning.foreign,
+                cards=meaning.cards,
+                host=replace(shape.host, other=other),
+            )
             policy = policy or meaning.policy
-            if constraints is not None:
+            if constraints is not None and constraints.gates:
                 gates = tuple(gate for gate in constraints.gates if gate != instaslice.GATE)
-                admitted = self._tolerant and not pod.metadata.uid
-                added = (Toleration(key=nvidia.GPU, operator="Exists"),) if admitted else ()
-                tolerations = constraints.tolerations + added
-                constraints = replace(constraints, gates=gates, tolerations=tolerations)
-        return replace(
+                constraints = replace(constraints, gates=gates)
+        request = replace(
             request,
             shape=self._shapes.setdefault(shape, shape),
             constraints=self._constraints.setdefault(constraints, constraints),
             priority=self.priority(pod),
             policy=policy,
         )
+        return request, meaning
 
     def priority(self, pod: Pod) -> int:
         if pod.spec.priority is not None:
@@ -71,13 +75,16 @@ class Requests:
         return self._priorities.get(name, 0)
 
 
-def _may_be_foreign(pod: Pod) -> bool:
+def may_be_foreign(pod: Pod) -> bool:
     """A quick way past the dialects for the many pods that name none of their resources."""
-    return any(key.startswith("alibabacloud.com/") for key in pod.metadata.annotations) or any(
-        "/" in name and not name.startswith("gpuctl.io/")
-        for _, container in pod.containers()
-        for name in (*container.resources.limits, *container.resources.requests)
-    )
+    for key in pod.metadata.annotations:
+        if key.startswith(_ANNOTATIONS):
+            return True
+    for container in pod.spec.containers + pod.spec.init_containers:
+        for name in (*container.resources.limits, *container.resources.requests):
+            if "/" in name and not name.startswith(names.PREFIX):
+                return True
+    return bool(pod.spec.resource_claims)
 
 
 def _priorities(dump: Dump) -> Mapping[str, int]:

@@ -24,12 +24,18 @@ class Named(Wire):
     name: str = ""
 
 
+class ContainerClaim(Named):
+    """One of its pod's DRA claims that a container uses, or just one request of that claim."""
+
+    request: str = ""
+
+
 class Resources(Wire):
     """The amounts that a container, or a pod as a whole, asks for."""
 
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
-    claims: tuple[Named, ...] = ()
+    claims: tuple[ContainerClaim, ...] = ()
 
 
 class Port(Wire):

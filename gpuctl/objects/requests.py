@@ -154,21 +154,6 @@ def read_constraints(pod: Pod) -> Constraints:
     )
 
 
-def unmodelled_constraints(pod: Pod) -> list[str]:
-    """Hard rules of the pod that kube-scheduler enforces and the allocator does not."""
-    spec, affinity = pod.spec, pod.spec.affinity
-    present = {
-        "pod affinity": affinity and affinity.pod_affinity.required,
-        "pod anti-affinity": affinity and affinity.pod_anti_affinity.required,
-        "topology spread": any(
-            rule.when_unsatisfiable != "ScheduleAnyway" for rule in spec.topology_spread_constraints
-        ),
-        "host ports": any(port.host_port for _, each in pod.containers() for port in each.ports),
-        "volume claims": any(volume.persistent_volume_claim for volume in spec.volumes),
-    }
-    return [name for name, found in present.items() if found]
-
-
 def has_soft_preferences(pod: Pod) -> bool:
     """Whether the pod asks kube-scheduler to weigh nodes, which it can do only if shown several."""
     affinity = pod.spec.affinity

@@ -167,7 +167,7 @@ def _node(
         "pool": pool_of(node),
         "zone": node.labels.get(ZONE),
         "idle": is_idle(snapshot, node),
-        "system": (node.system or None) if node.cards else None,
+        "system": (node.system.partition(" ")[0] or None) if node.cards else None,
         "unavailable": next((why for why, holds in blocks.items() if holds), None),
         "freeCpuMilli": _free(node.cpu_milli, books.cpu_milli),
         "freeMemoryBytes": _free(node.memory_bytes, books.memory_bytes),

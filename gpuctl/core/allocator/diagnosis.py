@@ -120,6 +120,8 @@ class Diagnosis:
             return Refusal(code=code, node=node.name, subject=pod)
         if code is Code.NODE_NOT_READY:
             return Refusal(code=code, node=node.name, subject="GPU agent")
+        if code is Code.CONTAINERS and any(ask.same_numa for ask in shape.asks_on(node.system)):
+            return Refusal(code=code, node=node.name, subject="on one NUMA node")
         if code in (Code.NO_GPU, Code.CONTAINERS, Code.SEARCH_LIMIT):
             return Refusal(code=code, node=node.name)
         number, position = self._culprits[row].tolist()

@@ -99,7 +99,10 @@ class Node(Struct, frozen=True, kw_only=True):
     links: tuple[tuple[str, ...], ...] = ()
     """By position in `cards`, in the words of ``nvidia-smi topo -m``; empty if unknown."""
     system: str = GPUCTL
-    """Who hands out the cards, which decides what a request means here (see `Shape.foreign`)."""
+    """Who hands out the cards, which decides what a request means here (see `Shape.foreign`).
+
+    Its first word names the system. Further words tell apart nodes with other settings.
+    """
     cpu_milli: int = UNLIMITED
     memory_bytes: int = UNLIMITED
     max_pods: int = UNLIMITED

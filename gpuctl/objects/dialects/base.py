@@ -1,13 +1,15 @@
 """What every dialect answers, and the readings that they share."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuctl.core.model.booking import Grant
+from gpuctl.core.model.booking import Grant, peak
 from gpuctl.core.model.inventory import Card, Node
 from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
@@ -16,8 +18,12 @@ from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Container, Pod
-from gpuctl.objects.quantity import Quantity
+from gpuctl.objects.quantity import MIB, Quantity
 from gpuctl.text import quoted
+
+T = TypeVar("T")
+Adjust = Callable[[Ask], Ask | None]
+"""What an ask becomes on some nodes; None if they cannot serve it."""
 
 MAX_CARDS = 256
 MAX_MIB = 2**30
@@ -32,6 +38,16 @@ class Meaning(Struct, frozen=True):
     """On other systems' nodes, by `Node.system`."""
     cards: CardFilter = CardFilter()
     policy: str | None = None
+    read: frozenset[str] = frozenset()
+    """Resources and annotations that it accounts for, beside those of `GPU_RESOURCE_PREFIXES`."""
+    untranslated: str = ""
+    """The system's name, if the webhook does not rewrite its requests."""
+    unread: tuple[str, ...] = ()
+    """Parts that may ask for cards, and are not understood."""
+    unknown: tuple[tuple[str, str], ...] = ()
+    """Rules that it leaves unjudged, each with the command that would settle it."""
+    companions: tuple[str, ...] = ()
+    """The UIDs of pods that use the same devices. The first is the one that books them."""
 
 
 class Held(Struct, frozen=True):
@@ -41,6 +57,8 @@ class Held(Struct, frozen=True):
     grants: tuple[Grant, ...]
     card_mib: int = 0
     """The size of the cards, where the record tells it."""
+    inferred: bool = False
+    """The record says who shares a card, but not which card it is."""
 
 
 @dataclass
@@ -48,12 +66,28 @@ class Context:
     """The rest of the input, for systems that keep their state in objects of their own."""
 
     objects: Mapping[tuple[str, str], Mapping[str, Loose]] = field(default_factory=dict)
-    """By API group and kind, then by name."""
+    """By API group and kind, then by name; by namespace and name where the kind has one."""
     warnings: list[str] = field(default_factory=list)
-    memo: dict[str, object] = field(default_factory=dict)
+    pods: Sequence[Pod] = ()
+    """Those that are not terminal."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    variants: dict[str, dict[str, Adjust]] = field(default_factory=lambda: defaultdict(dict))
+    """For a system that requests name, the other `Node.system`s that take them too, and how."""
 
     def named(self, group: str, kind: str) -> Mapping[str, Loose]:
         return self.objects.get((group, kind), {})
+
+    def once(self, key: str, make: Callable[["Context"], T]) -> T:
+        """Something that is worked out from the whole input when it is first needed."""
+        if key not in self.memo:
+            self.memo[key] = make(self)
+        value: T = self.memo[key]
+        return value
+
+    def vary(self, system: str, base: str, adjust: Adjust = lambda ask: ask) -> None:
+        """Nodes of `system` serve what is asked of `base`, such as with other settings."""
+        if system != base:
+            self.variants[base][system] = adjust
 
 
 class Dialect:
@@ -81,6 +115,17 @@ def count(amounts: Mapping[str, Quantity], name: str, most: int = MAX_MIB) -> in
     return value
 
 
+def mebibytes(amounts: Mapping[str, Quantity], name: str) -> int:
+    """A Quantity of bytes, rounded up to whole MiB; 0 if absent."""
+    try:
+        memory_mib = -(-quantity.rounded_up(amounts.get(name, 0)) // MIB)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if memory_mib > MAX_MIB:
+        raise InputError(f"{name} is {amounts[name]}; write an amount that cards can have")
+    return memory_mib
+
+
 def limits(container: Container) -> Mapping[str, Quantity]:
     return container.resources.requests | container.resources.limits
 
@@ -91,6 +136,13 @@ def limited(pod: Pod, *prefixes: str) -> Iterator[tuple[Ask, Mapping[str, Quanti
         amounts = limits(container)
         if any(name.startswith(prefixes) for name in amounts):
             yield Ask(container=container.name, role=role), amounts
+
+
+def pod_total(
+    pod: Pod, name: str, read: Callable[[Mapping[str, Quantity], str], int] = count
+) -> int:
+    """For systems that give a whole pod one set of cards."""
+    return peak([(role, read(limits(each), name)) for role, each in pod.containers()])
 
 
 def first_container(pod: Pod) -> str:

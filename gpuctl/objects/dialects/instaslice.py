@@ -1,7 +1,7 @@
 """InstaSlice, in its three layouts. Its cards and bookings are in objects of its own."""
 
 from collections.abc import Iterator
-from typing import Annotated, cast
+from typing import Annotated
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -79,20 +79,19 @@ class _State(Struct):
     """By pod UID."""
 
 
-def _state(context: Context) -> _State:
-    if SYSTEM not in context.memo:
-        state = context.memo[SYSTEM] = _State({}, {})
-        for kind in ("Instaslice", "NodeAccelerator"):
-            for name, raw in context.named(GROUP, kind).items():
-                body = state.nodes[name] = typed(raw.spec | raw.status, _Body, f"{kind} {name}")
-                for uid, each in (body.allocations | body.pod_allocation_results).items():
-                    asked = body.pod_allocation_requests.get(uid, each)
-                    state.allocations[uid] = [replace(each, profile=asked.profile, nodename=name)]
-        for name, raw in context.named(GROUP, "AllocationClaim").items():
-            claim = typed(raw.spec, _Allocation, f"AllocationClaim {name}")
-            if claim.pod_ref:
-                state.allocations.setdefault(claim.pod_ref.uid, []).append(claim)
-    return cast(_State, context.memo[SYSTEM])
+def _read_state(context: Context) -> _State:
+    state = _State({}, {})
+    for kind in ("Instaslice", "NodeAccelerator"):
+        for name, raw in context.named(GROUP, kind).items():
+            body = state.nodes[name] = typed(raw.spec | raw.status, _Body, f"{kind} {name}")
+            for uid, each in (body.allocations | body.pod_allocation_results).items():
+                asked = body.pod_allocation_requests.get(uid, each)
+                state.allocations[uid] = [replace(each, profile=asked.profile, nodename=name)]
+    for name, raw in context.named(GROUP, "AllocationClaim").items():
+        claim = typed(raw.spec, _Allocation, f"AllocationClaim {name}")
+        if claim.pod_ref:
+            state.allocations.setdefault(claim.pod_ref.uid, []).append(claim)
+    return state
 
 
 def _profiles(body: _Body, described: Described) -> Iterator[MigProfile]:
@@ -117,7 +116,7 @@ class InstaSlice(Dialect):
         return Meaning(tuple(asks), ((SYSTEM, tuple(asks)),)) if asks else None
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
-        body = _state(context).nodes.get(host.name, _Body())
+        body = context.once(SYSTEM, _read_state).nodes.get(host.name, _Body())
         gpus = body.gpus | {each.gpu_uuid: each.gpu_name for each in body.node_resources.node_gpus}
         offered = [n for n in raw.status.capacity if n.startswith(_PREFIXES) and capacity(raw, n)]
         if not gpus and not offered:
@@ -140,7 +139,7 @@ class InstaSlice(Dialect):
         return replace(host, cards=tuple(cards), system=SYSTEM)
 
     def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
-        allocations = _state(context).allocations.get(pod.metadata.uid, [])
+        allocations = context.once(SYSTEM, _read_state).allocations.get(pod.metadata.uid, [])
         migs = {card.uuid: card.mig for card in node.cards if card.mig} if node else {}
         grants = []
         for each in allocations:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpuctl.core.model.inventory import DEFAULT_SLOTS, Card, Node
 from gpuctl.errors import InputError
-from gpuctl.hardware.instances import cards_of_instance
+from gpuctl.hardware.instances import cards_of_instance, part_of_card
 from gpuctl.hardware.models import CardModel, find_model
 from gpuctl.objects.dialects.base import MAX_CARDS, count, numbered
 
@@ -19,6 +19,7 @@ _MODEL_LABELS = (
     "alibabacloud.com/gpu-card-model",
     "aliyun.accelerator/nvidia_name",
     "gaia.tencent.com/gpu-model",
+    "node.koordinator.sh/gpu-model",
     "accelerator",
 )
 _COUNT_LABELS = (
@@ -26,6 +27,7 @@ _COUNT_LABELS = (
     "eks.amazonaws.com/instance-gpu-count",
     "karpenter.azure.com/sku-gpu-count",
 )
+_MEMORY_LABELS = ("karpenter.k8s.aws/instance-gpu-memory", "eks.amazonaws.com/instance-gpu-memory")
 _TYPE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 _VENDORS = ("nvidia", "gpu", "true", "amd")
 # GKE's name for the 40 GB card has no size in it.
@@ -90,6 +92,14 @@ def describe(node: Node, model: str = "") -> Described:
         reserved_mib = known.reserved_mib if known else 0
         source = "label nvidia.com/gpu.memory" + ", less the usual reserve" * bool(known)
         return Described(name, known, total_mib - reserved_mib, reserved_mib, source, cards)
+    for key in _MEMORY_LABELS:
+        # The cloud's figure is too coarse for a whole card, but it shows a part of one.
+        part_mib = count(labels, key)
+        if known and 0 < part_mib <= known.total_mib * 2 // 3:
+            return Described(name, None, part_mib, 0, f"label {key}", cards)
+    if known and (parts := part_of_card(instance_type)) > 1:
+        source = f"gpuctl's table of models, by instance type {instance_type}"
+        return Described(name, None, known.usable_mib // parts, 0, source, cards)
     if known:
         source = f"gpuctl's table of models, by {source}"
         return Described(name, known, known.usable_mib, known.reserved_mib, source, cards)

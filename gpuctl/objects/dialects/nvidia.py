@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpuctl.core.model.inventory import Card, Node
+from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Node
 from gpuctl.core.model.request import AUTO_PROFILE, Ask
 from gpuctl.errors import InputError
 from gpuctl.objects.asks import MAX_COUNT
@@ -29,9 +29,12 @@ TIME_SLICED = "nvidia-time-sliced"
 RENAMED = "nvidia-shared"
 WHOLE_AND_RENAMED = "nvidia-whole-and-shared"
 MIG_SINGLE = "nvidia-mig-single"
+MPS = "nvidia-mps"
 
 _MOST_REPLICAS = 1024
+_MIXED_FAULT = "the MIG slices there differ, which the strategy `single` does not allow"
 _GKE = "cloud.google.com/gke-"
+_STRATEGY = "nvidia.com/gpu.sharing-strategy"
 
 
 def _replica(ask: Ask) -> Ask:
@@ -105,8 +108,17 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
         if units[resource]:
             sliced = _precut_cards(host, raw, described, advertised, 0, 0)
             system = MIG_SINGLE + "-shared" * (resource == SHARED_GPU)
-            return replace(host, cards=sliced, system=system)
+            node = replace(host, cards=sliced, system=system)
+            return _with_sharing_rules(node, replicas, context)
         labelled = 0
+    elif single and not any(units.values()):
+        context.warnings.append(
+            f"Node {host.name} is labelled MIG-INVALID, so it offers no card: {_MIXED_FAULT}; "
+            "cut all its cards alike, or use the strategy `mixed`"
+        )
+        cards = described.cards(host.name, described.count)
+        dead = tuple(replace(card, healthy=False, fault=_MIXED_FAULT) for card in cards)
+        return replace(host, cards=dead, system=WHOLE)
 
     advertised = {}
     for name in sorted(raw.status.capacity | raw.status.allocatable):
@@ -122,7 +134,18 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
         return None
 
     resource = SHARED_GPU if units[SHARED_GPU] else GPU
-    if (
+    # Feature discovery labels one model, and counts only the cards of that model.
+    mixed = (
+        0 < labelled < units[GPU]
+        and not (described.count or advertised or units[SHARED_GPU])
+        and (replicas, labels.get(_STRATEGY)) == (1, "none")
+    )
+    if mixed:
+        context.warnings.append(
+            f"Node {host.name} offers {units[GPU]} of {GPU}, and its labels describe {labelled}; "
+            "the others are taken for whole cards of another model, not for replicas"
+        )
+    elif (
         physical
         and not advertised
         and units[resource] > physical
@@ -136,6 +159,8 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
     if not advertised:
         uncut = max(uncut, physical)
     cards = described.cards(host.name, uncut, slots=replicas)
+    if mixed:
+        cards[labelled:] = Described().cards(host.name, uncut, slots=1)[labelled:]
     working = beside + -(-allocatable(raw, resource) // replicas)
     if not (raw.status.capacity or raw.status.allocatable):  # written by hand
         working = uncut
@@ -152,7 +177,38 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
     system = WHOLE if replicas == 1 else TIME_SLICED
     system = (WHOLE_AND_RENAMED if beside else RENAMED) if resource == SHARED_GPU else system
     sliced = _precut_cards(host, raw, described, advertised, uncut, physical - uncut)
-    return replace(host, cards=(*with_dead(cards, working, resource), *sliced), system=system)
+    node = replace(host, cards=(*with_dead(cards, working, resource), *sliced), system=system)
+    return _with_sharing_rules(node, replicas, context)
+
+
+def _with_sharing_rules(node: Node, replicas: int, context: Context) -> Node:
+    """An MPS replica is a hard part of its card, and some plugins refuse a second replica.
+
+    https://github.com/NVIDIA/k8s-device-plugin/blob/main/internal/rm/rm.go
+    https://github.com/GoogleCloudPlatform/container-engine-accelerators/blob/master/pkg/gpu/nvidia/gpusharing/gpusharing.go
+    """
+    by_gke = node.labels.get(f"{_GKE}gpu-sharing-strategy", "")
+    is_mps = "mps" in (by_gke, node.labels.get(_STRATEGY))
+    if replicas == 1 or not node.cards or not (is_mps or by_gke):
+        return node
+    only_one = len(node.cards) > 1 or bool(node.cards[0].mig) if by_gke else True
+    memory_mib = node.cards[0].memory_mib // replicas if is_mps else 0
+    compute = FULL_COMPUTE // replicas if is_mps else 0
+
+    def adjust(ask: Ask) -> Ask | None:
+        if ask.distinct and ask.mig != AUTO_PROFILE:  # a whole card or a named slice beside them
+            return ask
+        if only_one and ask.count > 1:
+            context.warnings.append(
+                f"the device plugin of shared cards fails a container that asks for {ask.count} "
+                "replicas, so such pods are kept off those nodes; ask for 1"
+            )
+            return None
+        return ask if ask.mig else replace(ask, memory_mib=memory_mib, compute=compute)
+
+    system = f"{MPS if is_mps else node.system} {node.system}/{memory_mib}/{compute}/{only_one}"
+    context.vary(system, node.system, adjust)
+    return replace(node, system=system)
 
 
 def _precut_cards(
@@ -175,6 +231,6 @@ def _precut_cards(
     layouts = precut.layouts(slices, max(least_cards, 0))
     cards = described.cards(host.name, first_index + len(layouts))[first_index:]
     return tuple(
-        precut.cut(card, layout, profiles, replicas, missing)
+        precut.cut(card, layout, profiles, replicas, missing, described)
         for card, layout in zip(cards, layouts, strict=True)
     )

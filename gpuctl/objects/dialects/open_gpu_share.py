@@ -6,11 +6,9 @@ from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import Node
 from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
-from gpuctl.objects import quantity
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import (
     MAX_CARDS,
-    MAX_MIB,
     Context,
     Dialect,
     Held,
@@ -22,6 +20,7 @@ from gpuctl.objects.dialects.base import (
     indexes,
     limited,
     listed,
+    mebibytes,
     numbered,
 )
 from gpuctl.objects.dialects.labels import describe
@@ -35,16 +34,6 @@ _MEMORY, _MILLI, _COUNT = f"{_PREFIX}mem", f"{_PREFIX}milli", f"{_PREFIX}count"
 _INDEX, _MODEL = f"{_PREFIX}index", f"{_PREFIX}card-model"
 
 
-def _mib(amounts: dict[str, Quantity]) -> int:
-    try:
-        memory_mib = -(-quantity.rounded_up(amounts.get(_MEMORY, 0)) // quantity.MIB)
-    except InputError as error:
-        raise InputError(f"{_MEMORY}: {error}") from error
-    if memory_mib > MAX_MIB:
-        raise InputError(f"{_MEMORY} is {amounts[_MEMORY]}; write an amount that cards can have")
-    return memory_mib
-
-
 def _ask(pod: Pod) -> Ask | None:
     amounts: dict[str, Quantity] = {}
     for _, each in limited(pod, _PREFIX):
@@ -52,7 +41,7 @@ def _ask(pod: Pod) -> Ask | None:
     amounts |= {k: v for k, v in pod.metadata.annotations.items() if k.startswith(_PREFIX)}
     if not amounts:
         return None
-    milli, memory_mib = count(amounts, _MILLI, 1000), _mib(amounts)
+    milli, memory_mib = count(amounts, _MILLI, 1000), mebibytes(amounts, _MEMORY)
     shares = count(amounts, _COUNT, MAX_COUNT)
     if not shares and (milli or memory_mib):
         raise InputError(f"{_COUNT} is missing or 0; set it to the number of shares, such as 1")
@@ -82,7 +71,7 @@ class OpenGpuShare(Dialect):
             return None
         described = describe(host)
         described = replace(described, model=host.labels.get(_MODEL, described.model))
-        if total_mib := _mib(raw.status.allocatable | raw.status.capacity):
+        if total_mib := mebibytes(raw.status.allocatable | raw.status.capacity, _MEMORY):
             source = f"{_MEMORY} over {_COUNT}"
             described = replace(
                 described, memory_mib=total_mib // number, reserved_mib=0, memory_source=source

@@ -36,6 +36,12 @@ def profile_of(name: str, described: Described, memory_mib: int = 0) -> MigProfi
     return MigProfile(name, memory_mib, compute, compute, tuple(range(8 - compute + 1)), most)
 
 
+def compute_slices(described: Described) -> int:
+    """How many a whole card of that model has."""
+    known = described.known.mig_profiles if described.known else ()
+    return max((each.compute_slices for each in known), default=_COMPUTE_SLICES)
+
+
 def layouts(slices: Mapping[MigProfile, int], least_cards: int) -> list[list[MigSlice]]:
     """The slices of each card: equal cards if that is possible, else largest first."""
     profiles = sorted(slices, key=lambda each: (-each.size, -each.compute_slices, each.name))
@@ -79,6 +85,7 @@ def cut(
     profiles: Mapping[str, MigProfile],
     replicas: Mapping[str, int],
     missing: dict[str, int],
+    described: Described,
 ) -> Card:
     """`missing` counts the units that are not allocatable, and is used up card by card.
 
@@ -103,7 +110,7 @@ def cut(
                 max_count=len(places),
             )
         )
-    total = max(sum(p.compute_slices * p.max_count for p in offered), _COMPUTE_SLICES)
+    total = max(sum(p.compute_slices * p.max_count for p in offered), compute_slices(described))
     memory_mib = sum(p.memory_mib * p.max_count for p in offered)
     return replace(
         card,

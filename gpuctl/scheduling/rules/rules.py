@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable
 from functools import partial
+from typing import NamedTuple
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.constraints import NODE_NAME_FIELD
+from gpuctl.core.model.refusal import Code
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.rules.admission import Admission
@@ -20,7 +22,12 @@ from gpuctl.scheduling.rules.peers import Peers, Query
 from gpuctl.scheduling.rules.spread import judge_spread
 from gpuctl.scheduling.rules.storage import Storage
 from gpuctl.scheduling.rules.tallies import Holders, Tally
-from gpuctl.scheduling.rules.verdict import UNTOUCHED, Findings, Verdict
+from gpuctl.scheduling.rules.verdict import UNTOUCHED, Findings, Unknown, Verdict
+
+
+class _Devices(NamedTuple):
+    unknown: tuple[Unknown, ...]
+    companions: tuple[str, ...]
 
 
 class Rules:
@@ -42,6 +49,7 @@ class Rules:
         self._claims = Claims(storage)
         self._attach_limits = AttachLimits(storage, self._pods)
         self._peers: Peers | None = None
+        self._devices: dict[str, _Devices] = {}
         ledger.observers.append(self)
 
     def fork(self, ledger: Ledger) -> "Rules":
@@ -50,6 +58,7 @@ class Rules:
         copy._catalog.copy_from(self._catalog)
         copy._creations.copy_from(self._creations)
         copy._pods.update(self._pods)
+        copy._devices.update(self._devices)
         for booking in ledger.bookings():
             copy.booked(booking)
         return copy
@@ -102,12 +111,20 @@ class Rules:
         if booking:
             self._change(uid, facts, booking.node, 1)
 
+    def set_devices(
+        self, uid: str, unknown: tuple[Unknown, ...], companions: tuple[str, ...]
+    ) -> None:
+        """What another GPU system adds: its rules that are not judged, and the UIDs of all pods
+        that use the same devices. The first of those books them, and the others join it."""
+        self._devices[uid] = _Devices(unknown, companions)
+
     def remove_pod(self, uid: str) -> None:
         """Forget a pod. If it existed, it no longer counts towards any quota."""
         if facts := self._pods.get(uid):
             if booking := self._ledger.booking(uid):
                 self._change(uid, facts, booking.node, -1)
             self._creations.remove_pod(uid, facts.namespace)
+            self._devices.pop(uid, None)
             del self._pods[uid]
 
     # The ledger's observer.
@@ -146,7 +163,8 @@ class Rules:
         if pod is None:
             return UNTOUCHED
         repelling, creation = self._repellers.of(pod), self._creations.of(uid, pod.namespace)
-        if not (repelling or creation or pod.peers or pod.mounts):
+        devices = self._devices.get(uid)
+        if not (repelling or creation or pod.peers or pod.mounts or devices):
             return UNTOUCHED
         if creation and creation.refusal:
             return Verdict(refusal=creation.refusal)
@@ -159,7 +177,20 @@ class Rules:
         self._repellers.judge(found, repelling)
         if pod.mounts:
             self._judge_mounts(found, uid, pod, pod.mounts)
+        if devices:
+            self._judge_devices(found, uid, devices)
         return found.verdict()
+
+    def _judge_devices(self, found: Findings, uid: str, devices: _Devices) -> None:
+        for unknown in devices.unknown:
+            found.doubt(unknown)
+        others = (self._ledger.booking(each) for each in devices.companions if each != uid)
+        if placed := next(filter(None, others), None):
+            why = f"it shares a DRA claim with {placed.key}, which is on {placed.node}"
+            found.bar(Code.POD_AFFINITY, ~self._nodes.named([placed.node]), why)
+        elif devices.companions and uid != devices.companions[0]:
+            why = "it shares a DRA claim with a pod that waits for the claim's devices"
+            found.bar(Code.POD_AFFINITY, self._nodes.filled(True), why)
 
     def _judge_peers(self, found: Findings, pod: Facts, own: PeerRules) -> None:
         nodes, catalog = self._nodes, self._catalog
@@ -190,6 +221,8 @@ class Rules:
             parts.append(frozenset(repelling.items()))
         if creation := self._creations.of(uid, pod.namespace):
             parts.append(creation)
+        if devices := self._devices.get(uid):
+            parts += devices, devices.companions[:1] == (uid,)
         if own:
             terms = (*own.affinity, *(rule.term for rule in own.spread))
             parts += own, pod.namespace, *(term.selector.matches(pod.labels) for term in terms)

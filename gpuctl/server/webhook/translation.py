@@ -10,7 +10,7 @@ from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
-from gpuctl.objects.dialects import Context, foreign_meaning, gpushare, nvidia
+from gpuctl.objects.dialects import Context, gpushare, nvidia, translatable_meaning
 from gpuctl.objects.meta import Metadata
 from gpuctl.objects.pods import Pod
 from gpuctl.text import quoted
@@ -50,7 +50,7 @@ def translate(
     `models` are those in the cluster, and `default_mib` is the size of a request that has none.
     """
     context = Context()
-    meaning = foreign_meaning(pod, context)
+    meaning = translatable_meaning(pod, context)
     if meaning is None:
         return None
     if pod.names_gpuctl:

@@ -1,0 +1,1 @@
+"""NVIDIA's DRA driver. ResourceSlices list its cards, and ResourceClaims are its bookings."""
