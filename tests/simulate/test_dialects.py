@@ -266,9 +266,9 @@ def test_other_systems_pods_can_go_on_gpuctls_nodes():
     "written",
     [
         {"resourceClaims": [{"name": "gpu"}]},
-        {"limits": {"volcano.sh/vgpu-number": 1}},
+        {"limits": {"example.com/vgpu": 1}},
         {"limits": {"nvidia.com/GA102GL_A10": 1}},
-        {"annotations": {"gpu-fraction": "0.5"}},
+        {"annotations": {"run.ai/mig-device": "1g.5gb"}},
     ],
 )
 def test_a_request_that_is_not_understood_is_never_an_idle_card(written):

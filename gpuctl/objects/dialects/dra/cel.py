@@ -123,7 +123,8 @@ def _logic(operands: list[ast.expr], names: dict[str, Any], *, decisive: bool) -
     missing = None
     for operand in operands:
         try:
-            if _value(operand, names) is decisive:
+            value: object = _value(operand, names)
+            if value is decisive:
                 return decisive
         except KeyError as error:
             missing = error
