@@ -28,6 +28,7 @@ class Storage:
         self.draw, self.namespaces, self.nodes = draw, namespaces, nodes
         self._bound = {name: [] for name in namespaces}
         self._all = {name: [] for name in namespaces}
+        self._not_for_settlers = set()
         # Between free volumes of one size, kube-scheduler chooses at random.
         self._sizes_mib = itertools.count(1)
 
@@ -118,6 +119,10 @@ class Storage:
         classes = ("immediate", "absent", "") if state == "stuck" else _WAITING_CLASSES
         class_name = draw.of(*classes)
         claim = thing("PersistentVolumeClaim", name, namespace, spec=self._claim_spec(class_name))
+        if class_name == "zonal" or (state == "reserved" and class_name != "local"):
+            # Once a pod has been matched with a volume, the controller binds the claim to it. The
+            # referee runs no controller, so kube-scheduler would offer later pods a new volume.
+            self._not_for_settlers.add(name)
         if state == "selected":
             selected = {"volume.kubernetes.io/selected-node": draw.of(*self.nodes)}
             claim["metadata"]["annotations"] = selected
@@ -188,10 +193,14 @@ class Storage:
 
     def add_wanted(self, pod):
         """Volumes for a pod that waits."""
-        draw, sources = self.draw, []
+        draw, sources, namespace = self.draw, [], pod["metadata"]["namespace"]
+        settles = pod["spec"].get("priorityClassName", "").startswith("turn-")
         match draw.of(*["claims"] * 12, "inline", "inline", "inline", "ephemeral", "ephemeral", ""):
             case "claims":
-                claims = self._claims(self._all[pod["metadata"]["namespace"]])
+                closed = self._not_for_settlers if settles else ()
+                claims = self._claims([each for each in self._all[namespace] if each not in closed])
+                if settles:  # two binds of one unbound claim race, and one of them may be undone
+                    self._not_for_settlers.update(set(claims) - set(self._bound[namespace]))
             case "inline":
                 claims, sources = [], [self._inline()]
             case "ephemeral":

@@ -162,10 +162,11 @@ class _Maker:
             self.add_node_rules(pod)
         if draw.chance(0.45):
             pod["spec"]["tolerations"] = draw.sample(_TOLERATIONS, 1, 2, 3)
+        if settles:
+            pod["spec"]["priorityClassName"] = _TURNS[number]
         for add in chosen:
             add(pod)
         if settles:
-            pod["spec"]["priorityClassName"] = _TURNS[number]
             if "volumes" not in pod["spec"] and draw.chance(0.5):
                 self.storage.add_wanted(pod)
         elif draw.chance(0.015):
