@@ -13,9 +13,9 @@ from tabulate import tabulate
 from benchmarks import protocol, synthetic
 
 
-def timed(*arguments, checkout=None):
+def timed(*arguments, checkout=None, verb="simulate"):
     """CPU seconds, and peak MiB. `checkout` is the folder of another version of gpuctl."""
-    command = [sys.executable, "-m", "gpuctl", "simulate", *map(str, arguments)]
+    command = [sys.executable, "-m", "gpuctl", verb, *map(str, arguments)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(command, cwd=checkout, **quiet)
     _, process.returncode, usage = os.wait4(process.pid, 0)
@@ -45,9 +45,9 @@ def traces(folder, scratch, baseline):
     print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"), end="\n\n", flush=True)
 
 
-def _timed_afresh(dump, checkout):
+def timed_afresh(dump, checkout=None, *flags, verb="simulate"):
     """From a new launcher, since a child's peak memory starts from its parent's."""
-    call = f"timed({str(dump)!r}, '-o', 'json', checkout={checkout!r})"
+    call = f"timed({str(dump)!r}, '-o', 'json', *{flags!r}, checkout={checkout!r}, verb={verb!r})"
     script = f"from benchmarks.offline import timed; print(*{call})"
     return [float(each) for each in subprocess.check_output([sys.executable, "-c", script]).split()]
 
@@ -59,10 +59,10 @@ def scale(scratch, baseline):
         dump = scratch / "dump.json"
         dump.write_text(json.dumps({"kind": "List", "items": items}))
         del items
-        seconds, peak_mib = _timed_afresh(dump, None)
+        seconds, peak_mib = timed_afresh(dump, None)
         growth = seconds / (rows[0][3] if rows else seconds)
         rows.append([nodes, 20 * nodes, 10 * nodes, seconds, growth, round(peak_mib)])
-        rows[-1] += [seconds / _timed_afresh(dump, baseline)[0]] if baseline else []
+        rows[-1] += [seconds / timed_afresh(dump, baseline)[0]] if baseline else []
     header = ["Nodes", "Bound", "Waiting", "CPU s", "Growth", "Peak MiB", "/ baseline"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"))
 

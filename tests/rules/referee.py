@@ -224,7 +224,8 @@ class _Filter(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):  # kube-scheduler is killed between worlds
+        # kube-scheduler is killed between worlds, perhaps in the middle of a request.
+        with contextlib.suppress(ConnectionError, json.JSONDecodeError):
             super().handle()
 
     def do_POST(self):
