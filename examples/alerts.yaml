@@ -44,3 +44,16 @@ groups:
     for: 1h
     labels: {severity: warning}
     annotations: {summary: The webhook's certificate expires within a week.}
+  - alert: GpuctlPodsPending
+    expr: sum by (namespace, reason) (gpuctl_pending_pods{reason!="gated"}) > 0
+    for: 1h
+    labels: {severity: info}
+    annotations:
+      summary: GPU pods wait in {{ $labels.namespace }} ({{ $labels.reason }}). Run gpuctl explain.
+  - alert: GpuctlUseOutsideQueues
+    expr: >-
+      sum by (namespace) (increase(gpuctl_card_seconds_total{queue=""}[1d])) > 24 * 3600
+      and on () count(gpuctl_card_seconds_total{queue!=""})
+    labels: {severity: info}
+    annotations:
+      summary: "{{ $labels.namespace }} is in no GpuQueue, and held more than a card for a day."

@@ -34,7 +34,7 @@ class FakeApi(Client):
         """The names of evicted pods; and calls that timed out, and may yet `land`."""
         self.lagging, self.backlog = False, []
         """While `lagging`, changes wait in `backlog` until `deliver`."""
-        self._followers, self._faults, self._events = {}, [], []
+        self._followers, self.faults, self.all_events = {}, [], []
 
     # What a test does.
 
@@ -69,20 +69,26 @@ class FakeApi(Client):
             self._tell(path.rpartition("/")[0], raw, gone=True)
 
     def create_pod(self, pod):
-        self.remove(f"{PODS}/{pod['metadata']['name']}")
-        return self.store(PODS, pod)
+        collection = f"/api/v1/namespaces/{pod['metadata'].get('namespace', 'default')}/pods"
+        self.remove(f"{collection}/{pod['metadata']['name']}")
+        return self.store(collection, pod)
 
     @property
     def pods(self):
-        paths = (path for path in self.objects if path.startswith(f"{PODS}/"))
-        return {path.rpartition("/")[2]: self.objects[path] for path in paths}
+        """By name, over all namespaces."""
+        found = ((path.rsplit("/", 2), raw) for path, raw in self.objects.items())
+        return {name: raw for (_, plural, name), raw in found if plural == "pods"}
+
+    def path_of(self, name):
+        namespace = self.pods.get(name, {}).get("metadata", {}).get("namespace", "default")
+        return f"/api/v1/namespaces/{namespace}/pods/{name}"
 
     def fail(self, method, part, kind, times=10**9):
         """`kind` is a status; or `hang`, `late` (times out, lands on demand) or `landed`."""
-        self._faults.append(_Fault(method, part, kind, times))
+        self.faults.append(_Fault(method, part, kind, times))
 
     def heal(self):
-        self._faults.clear()
+        self.faults.clear()
 
     def land(self, number=0):
         return self._answer(*self.late.pop(number))
@@ -91,7 +97,7 @@ class FakeApi(Client):
         return sum(each == method and part in path for each, path in self.calls)
 
     def events(self, name):
-        return [e["reason"] for e in self._events if e["involvedObject"]["name"] == name]
+        return [e["reason"] for e in self.all_events if e["involvedObject"]["name"] == name]
 
     def _tell(self, collection, raw, *, gone):
         self.backlog.append((collection.rpartition("/")[2], gone, copy.deepcopy(raw)))
@@ -100,11 +106,11 @@ class FakeApi(Client):
 
     # What the client calls.
 
-    async def request(self, method, path, body=None, **_):
+    async def request(self, method, path, body=None, params=None, **_):
         self.calls.append((method, path))
         body = msgspec.json.decode(msgspec.json.encode(body))
         await asyncio.sleep(0.001)
-        for fault in self._faults:
+        for fault in self.faults:
             if fault.times and fault.method == method and fault.part in path:
                 fault.times -= 1
                 if fault.kind == "hang":
@@ -114,12 +120,12 @@ class FakeApi(Client):
                 elif fault.kind == "landed":
                     self._answer(method, path, body)
                 raise ApiError(fault.kind if isinstance(fault.kind, int) else 504, str(fault.kind))
-        return json.dumps(self._answer(method, path, body)).encode()
+        return json.dumps(_selected(self._answer(method, path, body), params or {})).encode()
 
     def _answer(self, method, path, body):
         parent, _, last = path.rpartition("/")
         if last == "events":
-            return self._events.append(body) or body
+            return self.all_events.append(body) or body
         if last in ("binding", "eviction", "status"):
             path = parent
         elif method == "POST":
@@ -150,6 +156,13 @@ class FakeApi(Client):
             self.evicted.append(present["metadata"]["name"])
             body = {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}
         return self.change(path, body)
+
+
+def _selected(answer, params):
+    if params.get("fieldSelector") != "status.phase=Succeeded":
+        return answer
+    ended = [o for o in answer["items"] if o.get("status", {}).get("phase") == "Succeeded"]
+    return answer | {"items": ended}
 
 
 def _merged(old, patch):

@@ -25,18 +25,29 @@ def explain(
     files: tuple[str, ...],
     **flags: Any,
 ) -> None:
-    """Say why a pod waits, who is in its way, and what would help."""
+    """Say why a pod waits, who is in its way, and what would help.
+
+    POD may also name a group or a workload, as [NAMESPACE/][KIND/]NAME.
+    """
     from gpuctl.diagnose import explain as diagnosis
+    from gpuctl.diagnose import jobs
     from gpuctl.inputs.snapshots import snapshot_of
     from gpuctl.report import explanation
 
     load_policy_plugins()
     written = pod.removeprefix("pod/").removeprefix("pods/").rpartition("/")[0]
-    snapshot = snapshot_of(sources.read(files, flags, own_namespace=namespace or written))
-    entry = diagnosis.find_pod(snapshot, pod, namespace)
-    answer = diagnosis.explain(snapshot, entry, sources.chosen_policy(policy, flags["config"]))
+    dump = sources.read(files, flags, own_namespace=namespace or written)
+    snapshot, policy = snapshot_of(dump), sources.chosen_policy(policy, flags["config"])
+    try:
+        entry = diagnosis.find_pod(snapshot, pod, namespace)
+    except diagnosis.NoSuchPodError:
+        if (job := jobs.find_job(dump, snapshot, pod, namespace)) is None:
+            raise
+        answer, render = jobs.explain_job(snapshot, job, policy), explanation.render_job
+    else:
+        answer, render = diagnosis.explain(snapshot, entry, policy), explanation.render
     if form == "json":
         output.show_json(answer)
     else:
-        output.show(explanation.render(answer))
+        output.show(render(answer))
     output.warn(explanation.own_warnings(answer))

@@ -19,6 +19,10 @@ from gpuctl.scheduling.pods import PodState
 from gpuctl.text import quoted
 
 
+class NoSuchPodError(InputError):
+    """The name may still be a group's or a workload's."""
+
+
 def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> PodState:
     """`name` may be ``NAMESPACE/NAME``. Without a namespace, it must be unique."""
     entries = snapshot.state.pods.values()
@@ -33,7 +37,7 @@ def find_pod(snapshot: Snapshot, name: str, namespace: str | None) -> PodState:
     if not found:
         near = difflib.get_close_matches(wanted, [e.key for e in entries if not e.bound], 3, 0.5)
         fix = f"did you mean {' or '.join(near)}?" if near else "check its name and namespace"
-        raise InputError(f"there is no pod {quoted(wanted)} that waits or runs; {fix}")
+        raise NoSuchPodError(f"there is no pod {quoted(wanted)} that waits or runs; {fix}")
     return next(iter(found.values()))
 
 
@@ -74,7 +78,8 @@ def _diagnose(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     today = (
         (outcome.refusal, _nearest(snapshot, alone.nearest)) if isinstance(alone, Refused) else None
     )
-    for ahead in snapshot.waiting():
+    queue.offer_guaranteed()
+    for ahead in snapshot.waiting() if entry.waiting else ():
         if ahead is entry:
             break
         if ahead.waiting:

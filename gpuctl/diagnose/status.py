@@ -27,6 +27,7 @@ def status(snapshot: Snapshot, policy_name: str) -> Json:
 def _queue(snapshot: Snapshot, pods: list[PodState], policy_name: str) -> None:
     fork = snapshot.fork()
     run = DryRun(fork, policy_name)
+    run.offer_guaranteed()
     for pod in pods:
         outcome, twin = snapshot.outcomes[pod.uid], fork.state.pods[pod.uid]
         if twin.booking or run.offer(twin):

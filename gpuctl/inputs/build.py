@@ -3,7 +3,6 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -17,11 +16,13 @@ from gpuctl.inputs.inference import infer_grants
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import read_nodes, unseen_node, with_new_cards
 from gpuctl.inputs.requests import Requests, may_be_foreign
+from gpuctl.inputs.sharing import add_sharing
 from gpuctl.inputs.workloads import expand
 from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Held, Meaning, foreign_booking, unused_claims
 from gpuctl.objects.dialects.unknown import unknown_requests
 from gpuctl.objects.gpupods import parse_gpupod
+from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_record
 from gpuctl.scheduling.pods import (
@@ -50,10 +51,8 @@ def build(
 
 def _created(pod: Pod) -> float:
     """A pod that has not been created yet comes after all that have."""
-    with contextlib.suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(pod.metadata.creation_timestamp or "")
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return float("inf")
+    created_s = epoch_s(pod.metadata.creation_timestamp)
+    return float("inf") if created_s is None else created_s
 
 
 class _Builder:
@@ -95,6 +94,7 @@ class _Builder:
         self._add_trace()
         self._add_unseen_nodes()
         self._add_gpupods()
+        add_sharing(dump, snapshot)
         self._warn()
         return snapshot
 
@@ -238,15 +238,18 @@ class _Builder:
     def _add_trace(self) -> None:
         for number, row in enumerate(self._dump.trace.rows):
             uid = f"row {number}"  # a trace that was resampled repeats its names
-            pod = PodState(uid, "default", row.name)
+            pod = PodState(uid, row.namespace, row.name, group=row.group)
             if row.shape is None:
                 pod.problem = Problem(INVALID_REQUEST, row.problem)
             else:
-                pod.request = Request(uid=uid, name=row.name, shape=row.shape)
+                pod.request = Request(
+                    uid=uid, namespace=row.namespace, name=row.name, shape=row.shape
+                )
                 pod.uses_gpu = row.shape.needs_gpu
             if row.created_s is not None:
                 outcome = self._snapshot.outcomes[uid]
                 outcome.created_s, outcome.lifetime_s = row.created_s, row.lifetime_s
+                outcome.max_wait_s = row.max_wait_s
             self._state.add(pod)
 
     def _add_unseen_nodes(self) -> None:

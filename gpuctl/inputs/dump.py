@@ -44,7 +44,9 @@ OTHER_KINDS = {  # those that kube-scheduler's rules read, and whether each is n
     (_STORAGE, "VolumeAttachment"): False,
     ("node.k8s.io", "RuntimeClass"): False,
 }
-_CUSTOM_KINDS = dialects.KINDS | {(names.GROUP, "GpuNode"): False, (names.GROUP, "GpuPod"): True}
+_CUSTOM_KINDS = dialects.KINDS | {
+    (names.GROUP, kind): kind == "GpuPod" for kind in ("GpuNode", "GpuPod", "GpuQueue")
+}
 _USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS | _CUSTOM_KINDS}
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
 _BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *BY_NAME)}

@@ -13,6 +13,7 @@ from gpuctl.objects import gpus, names
 from gpuctl.objects.dialects import instaslice, koordinator
 from gpuctl.objects.dialects.dra import objects as dra
 from gpuctl.objects.dialects.dra.cluster import DOMAIN_GROUP
+from gpuctl.objects.groups import POD_GROUP_VERSIONS, may_be_member
 from gpuctl.objects.installation import SCHEDULER_LABELS, SchedulerProblem, scheduler_problem
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS
@@ -22,6 +23,7 @@ _Kind = tuple[str, str, str]
 
 _GPUPODS = (names.API_VERSION, "GpuPod", "gpupods")
 _CARDS = (("v1", "Node", "nodes"), (names.API_VERSION, "GpuNode", "gpunodes"), _GPUPODS)
+_QUEUES = (names.API_VERSION, "GpuQueue", "gpuqueues")
 _LEDGER = (gpus.API_VERSION, "Gpu", "gpus")
 _OTHER_SYSTEMS = (
     (f"{instaslice.GROUP}/v1alpha1", "Instaslice", "instaslices"),
@@ -58,7 +60,7 @@ async def read_cluster(
         try:
             found = await client.items(path, Raw)
         except ApiError as error:
-            if error.status != 404 and (kind in (*_CARDS, _LEDGER) or error.status != 403):
+            if error.status != 404 and (kind in (*_CARDS, _LEDGER, _QUEUES) or error.status != 403):
                 dump.warnings.append(f"cannot list {name}s, so they are left out: {error}")
             return []
         dump.complete.update([name] if kind in _RULES else [])
@@ -72,7 +74,7 @@ async def read_cluster(
                 return [item for items in lists for item in items]
         return []
 
-    kinds = (*_CARDS, *_OTHER_SYSTEMS, *((_LEDGER,) if ledger else _RULES))
+    kinds = (*_CARDS, *_OTHER_SYSTEMS, *((_LEDGER,) if ledger else (*_RULES, _QUEUES)))
     try:
         pods = await client.items(paths.pods(), Raw, paths.LIVE_PODS)
     except ApiError as error:
@@ -83,6 +85,12 @@ async def read_cluster(
     others = await asyncio.gather(*map(optional, kinds), of_dra())
     for raw in pods:
         dump.add(Item(paths.pods(), "v1", "Pod", raw))
+    if not ledger and any(map(may_be_member, dump.pods.values())):
+        versions = ((group, v) for group, known in POD_GROUP_VERSIONS.items() for v in known)
+        pod_groups = (
+            (f"{group}/{version}", "PodGroup", "podgroups") for group, version in versions
+        )
+        others += await asyncio.gather(*map(optional, pod_groups))
     for item in (item for items in others for item in items):
         dump.add(item)
     if not dump.only_namespace:

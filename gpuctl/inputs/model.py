@@ -42,7 +42,8 @@ class Outcome:
     """The pods that would be evicted to make room for it."""
     created_s: int | None = None
     lifetime_s: int | None = None
-    """The last two come from a trace."""
+    max_wait_s: int | None = None
+    """The last three come from a trace."""
     waited_s: int | None = None
     last_booking: Booking | None = None
     """In a replay, what it held before it ended."""

@@ -13,12 +13,14 @@ from gpuctl.hardware.models import find_model
 from gpuctl.inputs.files.csv_table import read_table, whole
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import MAX_CARDS, numbered
+from gpuctl.objects.groups import MAX_MEMBERS, TRACE_COLUMN, Membership
 from gpuctl.objects.quantity import MIB
 from gpuctl.text import counted, quoted
 
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
-_OPTIONAL = ("gpu_spec", "creation_time", "deletion_time", "scheduled_time")
+_OPTIONAL = ("gpu_spec", "creation_time", "deletion_time", "scheduled_time", "max_wait")
+_SHARING = ("namespace", "group", "group_min")
 _MOST_MIB = 2**36
 
 
@@ -31,6 +33,10 @@ class Row(Struct, gc=False):
     created_s: int | None = None
     lifetime_s: int | None = None
     """How long it ran in the trace. None if it never ended."""
+    max_wait_s: int | None = None
+    """After waiting so long, it leaves."""
+    namespace: str = "default"
+    group: Membership | None = None
 
 
 @dataclass
@@ -65,7 +71,8 @@ def read_trace(content: bytes, label: str, trace: Trace, warnings: list[str]) ->
             f"{'nodes' if is_nodes else 'pods'} need {', '.join(required)}"
         )
     # An absent optional column reads the blank cell that is added to each row.
-    pick = itemgetter(*(header.index(n) if n in header else -1 for n in (*required, *_OPTIONAL)))
+    columns = (*required, *_OPTIONAL, *_SHARING)
+    pick = itemgetter(*(header.index(n) if n in header else -1 for n in columns))
     count, rounded, rows_before = 0, 0, len(trace.rows)
     for count, (line, cells) in enumerate(table.rows, 1):
         values = pick([*cells, ""])
@@ -116,10 +123,16 @@ def _node(name: str, cpu_milli: str, memory_mib: str, gpus: str, model: str) -> 
 
 
 def _row(name: str, *cells: str) -> Row:
-    created, deleted, scheduled = map(_time_s, cells[5:], _OPTIONAL[1:])
+    created, deleted, scheduled, max_wait_s = map(_time_s, cells[5:9], _OPTIONAL[1:])
     began = created if scheduled is None else scheduled
     lifetime_s = None if deleted is None or began is None else max(deleted - began, 0)
-    return Row(name, _shape(*cells[:5]), "", created, lifetime_s)
+    namespace, group, minimum = cells[9:]
+    if minimum and not group:
+        raise InputError(f"group_min is {quoted(minimum)} but group is blank; name the group")
+    least = whole(minimum, "group_min", MAX_MEMBERS) if minimum else None
+    member = Membership(group, TRACE_COLUMN, minimum=least) if group else None
+    shape = _shape(*cells[:5])
+    return Row(name, shape, "", created, lifetime_s, max_wait_s, namespace or "default", member)
 
 
 def _time_s(cell: str, column: str) -> int | None:

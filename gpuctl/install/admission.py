@@ -14,6 +14,7 @@ _SYSTEM_NAMESPACES = ("kube-system", "gpu-operator", "nvidia-gpu-operator")
 def admission(options: Options) -> Iterator[Json]:
     yield from _record_policy(options)
     yield from _agent_policy(options)
+    yield from _queue_policy()
     yield _webhooks(options)
     if "usage" in options.ports:
         yield _api_service(options)
@@ -91,10 +92,11 @@ def _webhooks(options: Options) -> Json:
 
     foreign = tuple(prefix for prefix in names.GPU_RESOURCE_PREFIXES if prefix != names.PREFIX)
     annotated = "'alibabacloud.com/gpu-count' in object.metadata.?annotations.orValue({})"
+    member = f"'{names.GROUP_LABEL}' in object.metadata.?labels.orValue({{}})"
     opted_in = {"key": installation.TRANSLATE_LABEL, "operator": "In", "values": ["true"]}
     hooks = [
         hook(installation.TRANSLATE_PATH, "Fail", f"{_asks_for(foreign)} || {annotated}", opted_in),
-        hook(installation.ADMIT_PATH, "Fail", _asks_for((names.PREFIX,))),
+        hook(installation.ADMIT_PATH, "Fail", f"{_asks_for((names.PREFIX,))} || {member}"),
     ]
     if options.hide_gpus:
         guarded = {"key": installation.SEE_GPUS_LABEL, "operator": "NotIn", "values": ["true"]}
@@ -180,3 +182,28 @@ def _agent_policy(options: Options) -> Iterator[Json]:
             }
         ],
     )
+
+
+def _queue_policy() -> Iterator[Json]:
+    """Keeps a namespace out of a second queue. Every GpuQueue is a parameter of the policy."""
+    rules = [_rule(each, "gpuqueues", group=names.GROUP) for each in ("CREATE", "UPDATE")]
+    kept = "oldObject != null && n in oldObject.spec.namespaces"
+    shared = f"object.spec.namespaces.filter(n, n in params.spec.namespaces && !({kept}))"
+    policy, binding = _policy(
+        "gpuctl-queues",
+        rules,
+        "params.metadata.name != object.metadata.name",
+        # Only this check is lost while the API server has yet to learn of the kind.
+        failurePolicy="Ignore",
+        paramKind={"apiVersion": names.API_VERSION, "kind": "GpuQueue"},
+        variables=[{"name": "shared", "expression": shared}],
+        validations=[
+            {
+                "expression": "size(variables.shared) == 0",
+                "messageExpression": "'the namespace ' + variables.shared[0] + ' is in the "
+                "GpuQueue ' + params.metadata.name + ' already; remove it from one of the two'",
+            }
+        ],
+    )
+    binding["spec"]["paramRef"] = {"selector": {}, "parameterNotFoundAction": "Allow"}
+    yield from (policy, binding)

@@ -1,11 +1,11 @@
-"""The CustomResourceDefinitions of GpuNode and GpuPod."""
+"""The CustomResourceDefinitions of GpuNode, GpuPod and GpuQueue."""
 
-from gpuctl.objects import names
+from gpuctl.objects import gpuqueues, names
 from gpuctl.objects.meta import Json
 
 
 def crds() -> list[Json]:
-    return [_gpunodes(), _gpupods()]
+    return [_gpunodes(), _gpupods(), _gpuqueues()]
 
 
 def _object(description: str, *required: str, **properties: Json) -> Json:
@@ -100,8 +100,8 @@ def _card() -> Json:
     )
 
 
-def _gpunodes() -> Json:
-    condition = _object(
+def _condition() -> Json:
+    return _object(
         "One condition.",
         *("type", "status"),
         type=_field("string", "Such as Ready."),
@@ -109,6 +109,9 @@ def _gpunodes() -> Json:
         reason=_field("string", "The cause, in one word."),
         message=_field("string", "The cause, in prose."),
     )
+
+
+def _gpunodes() -> Json:
     schema = _object(
         "The cards of the Node that has the same name.",
         spec=_object(
@@ -117,7 +120,7 @@ def _gpunodes() -> Json:
         ),
         status=_object(
             "What the agent and the controller observe.",
-            conditions=_list("The controller alone writes Ready.", condition),
+            conditions=_list("The controller alone writes Ready.", _condition()),
             devices=_list("The cards.", _card()),
             delivery=_field(
                 "string",
@@ -192,3 +195,65 @@ def _gpupods() -> Json:
     # Each agent watches only its own node's.
     definition["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".spec.nodeName"}]
     return definition
+
+
+def _gpuqueues() -> Json:
+    def cards(description: str) -> Json:
+        return _field("number", description) | {"minimum": 0, "maximum": gpuqueues.MAX_CARDS}
+
+    def strict(schema: Json, *rules: tuple[str, str]) -> Json:
+        """People write these fields, and kubectl refuses a misspelt one only if it is pruned."""
+        del schema["x-kubernetes-preserve-unknown-fields"]
+        checks = [{"rule": rule, "message": message} for rule, message in rules]
+        return schema | {"x-kubernetes-validations": checks}
+
+    model = _field("string", "Such as H100. Without it: all cards that no other entry covers.")
+    quota = strict(
+        _object(
+            "A guarantee and a limit, in cards.",
+            model=model | {"maxLength": 100, "pattern": "^[^,]*[A-Za-z0-9][^,]*$"},
+            guaranteed=cards("What it can take back from borrowers. The default is 0."),
+            limit=cards("The most that it may use. The default is whatever is idle."),
+        ),
+        (
+            "!has(self.limit) || !has(self.guaranteed) || self.limit >= self.guaranteed",
+            "the limit is below the guarantee; raise the limit or lower `guaranteed`",
+        ),
+    )
+    name = {"type": "string", "maxLength": 63, "pattern": gpuqueues.NAMESPACE_PATTERN}
+    same = "(has(a.model) ? a.model : '') == (has(b.model) ? b.model : '')"
+    spec = strict(
+        _object(
+            "What the team may use.",
+            "namespaces",
+            namespaces=_list("The team's. Each may be in one queue only.", name)
+            | {"minItems": 1, "maxItems": gpuqueues.MAX_NAMESPACES},
+            minRuntimeSeconds=_amount("How long its pods run before they can be reclaimed.")
+            | {"maximum": gpuqueues.MAX_RUNTIME_S},
+            quotas=_list("One entry for each model.", quota) | {"maxItems": gpuqueues.MAX_QUOTAS},
+        ),
+        (
+            f"!has(self.quotas) || self.quotas.all(a, self.quotas.exists_one(b, {same}))",
+            "two entries of quotas have the same model, or both have none; keep one",
+        ),
+    )
+    figures = {
+        "guaranteed": _field("number", "Cards that it is guaranteed."),
+        "used": _field("number", "Cards that its bound pods hold."),
+        "borrowed": _field("number", "Of those, the cards beyond its guarantee."),
+        "waiting": _field("number", "Cards that its waiting pods ask for."),
+    }
+    line = _object("One entry of spec.quotas.", model=model, limit=cards("Its limit."), **figures)
+    status = _object(
+        "What `gpuctl serve` observes.",
+        **figures,
+        waitingPods=_amount("Its GPU pods that have no node."),
+        quotas=_list("The same figures by model.", line),
+        warning=_field("string", "The message of a condition that is False."),
+        conditions=_list("Accepted: it is in force. Covered: its cards exist.", _condition()),
+    )
+    schema = _object("A team's guarantee and limit.", "spec", spec=spec, status=status)
+    columns = [_column(key.capitalize(), f".status.{key}", "number") for key in figures]
+    return _definition(
+        "GpuQueue", "Cluster", schema, [*columns, _column("Warning", ".status.warning")]
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from gpuctl.install.options import Options, resource
 from gpuctl.objects import installation, names
+from gpuctl.objects.groups import POD_GROUP_VERSIONS
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS, Kind
 
@@ -31,7 +32,8 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule("", "resourcequotas", "list"),
             _rule("", "pods", f"{_READ} patch"),
             _rule("", "pods/binding pods/eviction", "create"),
-            _rule(names.GROUP, "gpunodes", "list watch"),
+            _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
+            _rule(names.GROUP, "gpuqueues/status", "patch"),
             _rule(names.GROUP, "gpupods", "get"),
             _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
             _rule(
@@ -102,7 +104,7 @@ def _people() -> Iterator[Json]:
         _rule("", "nodes pods events", "get list"),
         *_placement_rules("get list", KINDS),
         _rule(_LEASES, "leases", "get", names.SCHEDULER_LEASE),
-        _rule(names.GROUP, "gpunodes gpupods", _READ),
+        _rule(names.GROUP, "gpunodes gpupods gpuqueues", _READ),
         _rule(installation.USAGE_GROUP, "gpus", _READ),
     ]
     yield resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-viewer", "viewer", rules=viewer)
@@ -116,6 +118,7 @@ def _people() -> Iterator[Json]:
 def _placement_rules(verbs: str, kinds: Iterable[Kind]) -> list[Json]:
     """Reading what decides, beside nodes and pods, where a pod may run and whether it may go."""
     by_group = {"policy": ["poddisruptionbudgets"]}
+    by_group |= {group: ["podgroups"] for group in POD_GROUP_VERSIONS}
     for kind in kinds:
         by_group.setdefault(kind.group, []).append(kind.plural)
     return [_rule(group, " ".join(plurals), verbs) for group, plurals in by_group.items()]

@@ -28,6 +28,10 @@ def gpunodes(name: str | None = None) -> str:
     return path(f"/apis/{names.API_VERSION}", "gpunodes", None, name)
 
 
+def gpuqueues(name: str | None = None) -> str:
+    return path(f"/apis/{names.API_VERSION}", "gpuqueues", None, name)
+
+
 def gpupods(namespace: str | None = None, name: str | None = None) -> str:
     return path(f"/apis/{names.API_VERSION}", "gpupods", namespace, name)
 

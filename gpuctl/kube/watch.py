@@ -53,6 +53,9 @@ class Watch(Generic[T]):
 
     An object that cannot be read, or for which `changed` raises, is logged and goes to `skipped`
     instead. It still exists: `changed` follows if it is mended, and `deleted` when it leaves.
+
+    An `optional` collection that the cluster does not serve, or does not let us read, counts as
+    listed, and is asked for again now and then.
     """
 
     def __init__(
@@ -66,7 +69,9 @@ class Watch(Generic[T]):
         skipped: Skipped = lambda item: None,
         key: Callable[[T], str] = by_uid,
         params: Params | None = None,
+        optional: bool = False,
     ) -> None:
+        self._optional = optional
         self.synced = asyncio.Event()
         """Set once a list has been delivered, and clear again during a `resync`."""
         self.connected = False
@@ -124,6 +129,10 @@ class Watch(Generic[T]):
                 retry_s = _FIRST_RETRY_S
                 await asyncio.sleep(0.05)  # a proxy that ends every stream must not make us spin
             except ApiError as error:
+                if self._optional and error.status in (403, 404):
+                    await self._do_without(error, tell=error.status != told)
+                    told = error.status
+                    continue
                 # The second is how a restored API server rejects a version from its own future.
                 if error.status == 410 or "Too large resource version" in str(error):
                     self._version = ""
@@ -139,6 +148,16 @@ class Watch(Generic[T]):
                 self.connected = False
                 await asyncio.sleep(max(retry_s * random.uniform(0.5, 1), error.retry_after_s))
                 retry_s = min(retry_s * 2, _LAST_RETRY_S)
+
+    async def _do_without(self, error: ApiError, *, tell: bool) -> None:
+        if tell:
+            log.warning("doing without a watch path=%s error=%s", self.path, error)
+        for key in list(self._keys) if error.status == 404 else ():
+            self._delete(key)
+        self._version = ""
+        self._in_step()
+        self.synced.set()
+        await asyncio.sleep(_LAST_RETRY_S)
 
     def _in_step(self) -> None:
         self.connected, self._heard_at, self._broken_at = True, _now(), None

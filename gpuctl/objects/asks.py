@@ -17,7 +17,10 @@ from gpuctl.text import quoted
 
 MAX_COUNT = 1024
 _PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z.,]+)?")
-_AUTHORED = (names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT)
+_AUTHORED = (
+    *(names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT, names.REPLICAS_APART),
+    *(names.GROUP_LABEL, names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR),
+)
 
 
 def read_asks(pod: Pod, *, default_count: bool = False) -> tuple[Ask, ...]:
@@ -61,9 +64,21 @@ def read_policy(pod: Pod) -> str | None:
     return name
 
 
+def keeps_apart(pod: Pod) -> bool:
+    """Whether the pod prefers cards that no other replica has. Its own policy overrides that."""
+    annotations = pod.metadata.annotations
+    value = annotations.get(names.REPLICAS_APART)
+    if value not in (None, "true", "false"):
+        fix = 'write "false" or remove it'
+        raise InputError(f"annotation {names.REPLICAS_APART} is {quoted(value)}; {fix}")
+    return value == "true" or (value is None and names.POLICY not in annotations)
+
+
 @functools.lru_cache(maxsize=256)
 def _near_miss(key: str) -> str | None:
     """A key that is merely unknown may be a later release's, but a misspelt one is a mistake."""
+    if key == names.GROUP_STATE:
+        return None
     known = [each.removeprefix(names.PREFIX) for each in _AUTHORED]
     close = difflib.get_close_matches(key.removeprefix(names.PREFIX).lower(), known, 1, 0.7)
     return names.PREFIX + close[0] if close else None

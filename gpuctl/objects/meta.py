@@ -92,3 +92,12 @@ def micro_time(moment: datetime | None = None) -> str:
 def second_time() -> str:
     """Now, in RFC 3339 without a fraction, as events and conditions have it."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def epoch_s(timestamp: str | None) -> float | None:
+    """An RFC 3339 time in seconds since 1970. None if there is none, or it is not one."""
+    try:
+        moment = datetime.fromisoformat(timestamp or "")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None

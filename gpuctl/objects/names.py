@@ -18,9 +18,17 @@ MIG = f"{PREFIX}mig"
 POLICY = f"{PREFIX}policy"
 NVLINK = f"{PREFIX}nvlink"
 HARD_LIMIT = f"{PREFIX}hard-limit"
+REPLICAS_APART = f"{PREFIX}replicas-apart"
+GROUP_MIN = f"{PREFIX}group-min"
+GROUP_WITHIN = f"{PREFIX}group-within"
+GROUP_NEAR = f"{PREFIX}group-near"
+
+GROUP_LABEL = f"{PREFIX}group"
 
 # Annotations that gpuctl writes on a pod.
 ALLOCATION = f"{PREFIX}allocation"
+GROUP_STATE = f"{PREFIX}group-state"
+"""On a bound member: ``started`` or ``evicting``, a colon and the pod's UID."""
 RETRY = f"{PREFIX}retry"
 """Changed only to make kube-scheduler look at a waiting pod again."""
 

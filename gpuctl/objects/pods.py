@@ -116,6 +116,12 @@ class Spread(Wire):
     node_taints_policy: str = "Ignore"
 
 
+class SchedulingGroup(Wire):
+    """A pod's reference to a PodGroup of Kubernetes' own, since 1.36."""
+
+    pod_group_name: str = ""
+
+
 class PodSpec(Wire):
     """`spec`."""
 
@@ -131,6 +137,7 @@ class PodSpec(Wire):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
+    scheduling_group: SchedulingGroup | None = None
     priority: int | None = None
     priority_class_name: str = ""
     preemption_policy: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gpuctl.objects import names
+from gpuctl.objects.groups import MARKERS
 from gpuctl.objects.meta import Owner
 from gpuctl.objects.pods import Pod
 
@@ -32,17 +32,7 @@ _REPLACES_ONE = frozenset(
 """Controllers that make an evicted pod again, at no cost to the others."""
 _JOBS = ("Job", "JobSet", "LeaderWorkerSet", "RayCluster", "RayService", "Workflow", "TaskRun")
 """Endings of the kinds whose pods lose work, or restart together, when one is evicted."""
-_GROUP_MARKS = frozenset(
-    {
-        f"{names.PREFIX}group",
-        "leaderworkerset.sigs.k8s.io/name",
-        "scheduling.x-k8s.io/pod-group",
-        "scheduling.k8s.io/group-name",
-        "scheduling.volcano.sh/group-name",
-        "kueue.x-k8s.io/pod-group-name",
-        "pod-group-name",
-    }
-)
+_GROUP_MARKS = frozenset({*MARKERS, "leaderworkerset.sigs.k8s.io/name"})
 
 
 class Tie(Struct, frozen=True):
@@ -68,11 +58,24 @@ def read_tie(pod: Pod, owner: Owner | None) -> Tie | None:
         if kind.endswith(_JOBS):
             return _tie("job", f"it is a member of {kind} {owner.name}, which would lose work")
         return _tie("unknown-owner", f"gpuctl does not know whether a {kind} would make it again")
+    if native := pod.spec.scheduling_group:
+        return _tie(
+            "job", f"it is a member of the group {native.pod_group_name}, which runs as one"
+        )
     for marks in (metadata.labels, metadata.annotations):
         if not _GROUP_MARKS.isdisjoint(marks):
             group = marks[min(_GROUP_MARKS.intersection(marks))]
             return _tie("job", f"it is a member of the group {group}, which runs as one")
     return None
+
+
+def replica_of(pod: Pod, owner: Owner | None) -> tuple[str, str] | None:
+    """The namespace and name of the service that the pod is one of several equal parts of."""
+    if owner is None or owner.kind in ("DaemonSet", "Node") or owner.kind.endswith(_JOBS):
+        return None
+    # The ReplicaSets of one Deployment are one service, also during a rollout.
+    suffix = "-" + pod.metadata.labels.get("pod-template-hash", "")
+    return pod.namespace, owner.name.removesuffix(suffix)
 
 
 def node_mark(annotations: Mapping[str, str]) -> str | None:

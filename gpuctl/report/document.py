@@ -19,6 +19,7 @@ from gpuctl.objects.ties import Tie
 from gpuctl.report.holdings import ZONE, amounts_of, asks_of, held_cards, is_idle, pool_of
 from gpuctl.scheduling.moves import Move, Stay
 from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.queue_status import statuses
 from gpuctl.scheduling.rules import Unknown
 
 VERSION = 1
@@ -36,6 +37,7 @@ def document(snapshot: Snapshot) -> Json:
                 measured_mib[gpupod.node, device.uuid] += device.used_memory_mib
     best = stranded.largest(ledger)
     pods = [_pod(snapshot, entry, cards) for entry in entries]
+    queues = [{"name": name} | status for name, status in sorted(statuses(snapshot.state).items())]
     return {
         "version": VERSION,
         "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
@@ -48,6 +50,7 @@ def document(snapshot: Snapshot) -> Json:
             "migProfile": best.mig_profile,
         },
         "namespaces": _namespaces(entries, pods, held),
+        **({"queues": queues} if queues else {}),
         "warnings": snapshot.warnings,
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpuctl.objects.meta import Json
 from gpuctl.report import grids, phrases
 from gpuctl.report.terminal import table, wrap
-from gpuctl.text import counted
+from gpuctl.text import counted, listed
 
 _ABOUT_PODS = re.compile(r"[\w.-]+/[\w.-]+[,: ]")
 
@@ -35,6 +35,24 @@ def render(answer: Json) -> str:
     return "\n".join(lines)
 
 
+def render_job(answer: Json) -> str:
+    """For a group or a workload."""
+    members, name = answer["members"], f"{answer['kind']} {grids.key(answer)}"
+    pods, nodes = counted(sum(members.values()), "pod"), listed(answer["nodes"], 6)
+    reason = (answer["reason"] or "").removeprefix(f"waits for its group {grids.key(answer)}: ")
+    rules = phrases.condition(each["rule"] for each in answer.get("unknown", ()))
+    verdict = {
+        "bound": f"is bound: {pods} on {nodes}.",
+        "placed": f"fits now{rules}: {pods} on {nodes}.",
+        "pending": f"waits: {reason}",
+        "invalid": f"has invalid pods: {reason}",
+    }[answer["state"]]
+    unknown = (
+        line for each in answer.get("unknown", ()) for line in wrap(phrases.settled_by(each))
+    )
+    return "\n".join([*wrap(f"{name} {verdict}"), *unknown])
+
+
 def own_warnings(answer: Json) -> list[str]:
     """Without those that are about other pods, unless such a pod closes a node to this one."""
     return [
@@ -55,7 +73,7 @@ def _verdict(answer: Json) -> str:
         return f"fits now, on {where}{rules}."
     return {
         "bound": f"is bound to {where}.{reason}",
-        "pending": f"waits:{reason}",
+        "pending": f"waits:{reason}".replace("waits: waits for", "waits for"),
         "invalid": f"is invalid:{reason}",
     }[answer["state"]]
 

@@ -64,6 +64,20 @@ def by_pod(report: Json) -> Grid:
     return Grid("Pods", (*header, "model", "not known"), rows)
 
 
+def by_queue(report: Json) -> Grid:
+    """What each line of each GpuQueue holds in the end, or how its pods fared in a replay."""
+    if rows := report.get("replay", {}).get("queues"):
+        header = ("queue", "pods", "started", "mean wait s", "within guarantee", "of them on time")
+        return Grid("By queue", header, [tuple(row.values()) for row in rows])
+    columns = ("model", "guaranteed", "limit", "used", "borrowed", "waiting")
+    lines = (
+        (queue["name"], line) for queue in report.get("queues", ()) for line in queue["quotas"]
+    )
+    return Grid(
+        "By queue, in cards", ("queue", *columns), [(n, *map(q.get, columns)) for n, q in lines]
+    )
+
+
 def by_namespace(report: Json) -> Grid:
     booked: Counter[str] = Counter()
     for pod in report["pods"]:

@@ -39,6 +39,7 @@ def render(report: Json, *, everything: bool = False) -> str:
         lines += [*table(grids.by_model(report), most), "Add -o wide or -o html to see every card."]
     if not any(not node.get("inferred") for node in report["nodes"]) or everything:
         lines += table(grids.by_namespace(report), most)
+    lines += table(grids.by_queue(report), most)
     stuck = [(reason, pods, f" ({state})") for state, reason, pods in grids.stuck(report)]
     lines += reasons("Not placed", stuck, most)
     lines += not_known(report, most)

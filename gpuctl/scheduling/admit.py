@@ -4,45 +4,38 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuctl.core.allocator.placement import Candidates, find, place
+from gpuctl.core.allocator.placement import Candidates, place
 from gpuctl.core.model.booking import Booking, Placement
-from gpuctl.core.model.budget import WorkBudget
-from gpuctl.core.model.refusal import Refused
+from gpuctl.core.model.exclusions import Exclusions
+from gpuctl.core.model.refusal import Code, Refusal, Refused
 from gpuctl.core.model.request import HostNeeds, Request
+from gpuctl.objects.gpuqueues import cards
+from gpuctl.scheduling.choose import choose
+from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.plan import Plan, Workload
+from gpuctl.scheduling.queues import Bound, Line
 from gpuctl.scheduling.state import ClusterState
 
 _NO_HOST = HostNeeds(pods=0)
 
 
-def admit(state: ClusterState, workload: Workload, nodes: Candidates | None = None) -> Plan | None:
-    """A place for every pod among these nodes (default: all), by all of the scheduler's rules.
+def admit(
+    state: ClusterState,
+    workload: Workload,
+    nodes: Candidates | None = None,
+    bound: Bound = Bound.LIMIT,
+) -> Plan | None:
+    """A place for enough of its pods among these nodes (default: all), by all of the rules.
 
     None says only that no place was found: `judge` says why, which costs more.
     """
-    first, *others = workload.requests
-    if not others:
-        return _admit_one(state, first, nodes, WorkBudget())
-    plans, budget = [], WorkBudget()
-    with state.ledger.trial():
-        for request in workload.requests:
-            if (plan := _admit_one(state, request, nodes, budget)) is None:
-                return None
-            state.ledger.book(plan.bookings[0])
-            plans.append(plan)
-    unknown = {uid: rules for plan in plans for uid, rules in plan.unknown.items()}
-    return Plan(tuple(plan.bookings[0] for plan in plans), unknown=unknown)
-
-
-def _admit_one(
-    state: ClusterState, request: Request, nodes: Candidates | None, budget: WorkBudget
-) -> Plan | None:
+    if not workload.is_single:
+        return Packer(state, workload, bound).pack(nodes)
+    (request,) = workload.requests
     verdict = state.rules.judge(request.uid)
     if verdict.refusal is not None:
         return None
-    policy = state.policies.for_request(request)
-    found = find(state.ledger, request, nodes, policy, excluded=verdict.excluded, budget=budget)
-    if found is None:
+    if (found := choose(state, request, nodes, verdict.excluded, bound=bound)) is None:
         return None
     unknown = {request.uid: verdict.unknown} if verdict.unknown else {}
     return Plan((Booking.of(request, found),), (), unknown)
@@ -55,8 +48,7 @@ def judge(
     verdict = state.rules.judge(request.uid)
     if verdict.refusal is not None:
         return Refused(verdict.refusal, {})
-    policy = state.policies.for_request(request)
-    return place(state.ledger, request, nodes, policy, excluded=verdict.excluded)
+    return _place(state, request, nodes, verdict.excluded)
 
 
 def judge_offered(
@@ -67,14 +59,45 @@ def judge_offered(
     kube-scheduler is the authority on all but the cards. CPU and memory still steer the choice, but
     a state that lags behind kube-scheduler's own never refuses a pod for them.
     """
-    request, policy = replace(request, constraints=None), state.policies.for_request(request)
-    outcome = place(state.ledger, request, offered, policy)
+    request = replace(request, constraints=None)
+    outcome = _place(state, request, offered, None)
     if isinstance(outcome, Refused) and outcome.nearest.code.about_host:
         request = cards_only(request)
-        outcome = place(state.ledger, request, offered, policy)
+        outcome = _place(state, request, offered, None)
     return outcome, request
 
 
 def cards_only(request: Request) -> Request:
     """The request without all that kube-scheduler checks."""
     return replace(request, shape=replace(request.shape, host=_NO_HOST), constraints=None)
+
+
+def over_limit(state: ClusterState, line: Line, cost: int) -> str:
+    """Why a queue cannot take so much more."""
+    queues = state.queues
+    limit, used = queues.quota(line).limit or 0, cards(queues.used[line])
+    return (
+        f"{line[0]} uses {used:,} of its {queues.words(line, limit)} and this needs "
+        f"{cards(cost):,} more; wait for its pods to end, or raise the limit of that GpuQueue"
+    )
+
+
+def _place(
+    state: ClusterState, request: Request, nodes: Sequence[str] | None, excluded: Exclusions | None
+) -> Placement | Refused:
+    nodes = nodes if isinstance(nodes, Candidates | None) else Candidates(nodes)
+    if found := choose(state, request, nodes, excluded):
+        return found
+    queues, policy = state.queues, state.policies.for_request(request)
+    # Choosing has searched already, and what it has shown is remembered.
+    outcome = place(state.ledger, request, nodes, policy, excluded=excluded)
+    if isinstance(outcome, Placement):
+        costs = queues.costs(booking := Booking.of(request, outcome))
+        full = [(line, costs[line]) for line in queues.passed(booking, Bound.LIMIT)]
+    elif outcome.nearest.code.eviction_could_help and not queues.within(request, Bound.LIMIT):
+        full = [(line, cost) for _, line, cost in queues.offers(request)]
+    else:
+        full = []
+    if full:
+        return Refused(Refusal(code=Code.QUEUE, subject=over_limit(state, *full[0])), {})
+    return outcome

@@ -10,10 +10,13 @@ from msgspec import Struct
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.errors import InputError
+from gpuctl.objects.asks import keeps_apart
+from gpuctl.objects.groups import Membership, marked_as, read_membership
+from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
-from gpuctl.objects.ties import Tie, read_tie
+from gpuctl.objects.ties import Tie, read_tie, replica_of
 
 INVALID_REQUEST = "invalid-request"
 
@@ -27,6 +30,10 @@ class Stage(enum.Enum):
     """Filter has answered with the node, and bind is expected."""
     NOMINATED = "nominated"
     """Its victims are leaving. Unlike kube-scheduler's nomination, this is not on the pod."""
+    GATHERED = "gathered"
+    """Enough of its group have cards too. It keeps them until all are bound, or none will be."""
+    KEPT = "kept"
+    """Its group has waited long, and gets these cards as the pods on them end."""
     RESERVED = "reserved"
     """Its record has been sent, and may land whatever the answer was."""
 
@@ -43,7 +50,9 @@ class Assumed(Struct, frozen=True):
     sent_version: str = ""
     """For a reservation, the resourceVersion that the write names as its precondition."""
     basis: object = None
-    """For a hold, the node and the pod's annotations by which its cards were chosen."""
+    """For a hold, the node and the pod's shape by which its cards were chosen."""
+    firm: bool = False
+    """It is within its queue's guarantee. As a nomination it then gives way to nobody."""
 
 
 class Problem(Struct, frozen=True):
@@ -64,13 +73,23 @@ class Reading(Struct, kw_only=True):
     """What it holds, if it is bound."""
     record_problem: str | None = None
     """What is wrong with the record of a bound pod that needs one."""
+    group: Membership | None = None
+    apart: bool = False
 
 
 def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> Reading:
     """Read a pod that is not terminal. A bad request is a result, not an error."""
-    reading = Reading()
+    reading, mistake = Reading(), None
+    try:
+        reading.group = read_membership(pod)
+        reading.apart = keeps_apart(pod)
+    except InputError as error:
+        mistake = error
     try:
         reading.request = request_of(pod)
+        if mistake and reading.request.shape.needs_gpu and not pod.spec.node_name:
+            reading.request = None
+            raise mistake
         reading.uses_gpu = reading.request.shape.needs_gpu
     except InputError as error:
         reading.problem, reading.uses_gpu = Problem(INVALID_REQUEST, str(error)), pod.names_gpuctl
@@ -100,6 +119,16 @@ class PodState:
     terminating: bool = False
     preempts: bool = True
     """False under ``preemptionPolicy: Never``."""
+    group: Membership | None = None
+    group_mark: str = ""
+    service: tuple[str, str] | None = None
+    """The owner whose other replicas it would rather not share a card with."""
+    apart: bool = False
+    created: str | None = None
+    started: str | None = None
+    """Both as the manifest has them."""
+    bound_at_s: float | None = None
+    """When it was seen to get its node, in seconds since 1970."""
 
     bound: Booking | None = None
     """What it holds by the API server's account. None until it has a node."""
@@ -135,6 +164,11 @@ class PodState:
     def nominated(self) -> bool:
         return self.stage is Stage.NOMINATED
 
+    def age_s(self, now_s: float) -> float:
+        """For how long it has run. One of which nothing says so is taken to be old."""
+        began_s = epoch_s(self.started) or self.bound_at_s
+        return max(now_s - ((epoch_s(self.created) or 0) if began_s is None else began_s), 0)
+
     def describe(self, pod: Pod, reading: Reading) -> None:
         """Take over what a new version of its manifest says."""
         owners = pod.metadata.owner_references
@@ -146,6 +180,10 @@ class PodState:
         self.tie = read_tie(pod, owner)
         self.terminating |= bool(pod.metadata.deletion_timestamp)
         self.preempts = pod.spec.preemption_policy != "Never"
+        self.group, self.group_mark = reading.group, marked_as(pod) if reading.group else ""
+        shares = self.uses_gpu and reading.group is None
+        self.service, self.apart = replica_of(pod, owner) if shares else None, reading.apart
+        self.created, self.started = pod.metadata.creation_timestamp, pod.status.start_time
         self.manifest = pod if reading.booking is None or reading.record_problem else None
 
 

@@ -2,20 +2,19 @@
 
 Each pod moves through these states, and only `_transition` moves it::
 
-                 +--> PLANNED ----+
-                 |                v
-    waiting -----+-------------> HELD <--refused outright--> RESERVED --its record is seen--> bound
-       ^         |                ^                                                             |
-       |         +--> NOMINATED --+                                                             |
-       +---- forget, from any of the four                      gone <-- remove, from any state -+
+    waiting --> PLANNED | NOMINATED | KEPT --> HELD | GATHERED <--refused outright--> RESERVED
+       ^ |                                        ^                                       |
+       | +----------------------------------------+                          its record is seen
+       +-- forget, from any in capitals                                                   v
+                                                      gone <-- remove, from any state -- bound
 
-The four in capitals are *assumed*: their cards are in the ledger, but no record says so. Every
+Those in capitals are *assumed*: their cards are in the ledger, but no record says so. Every
 update can be repeated, and nodes and pods may arrive in any order.
 """
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpuctl.core.ledger.ledger import Ledger
@@ -23,10 +22,15 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import Node
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import DEFAULT_POLICY, Policies
+from gpuctl.objects.gpuqueues import GpuQueue
+from gpuctl.objects.groups import PodGroup
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.disruptions import Disruptions
+from gpuctl.scheduling.groups import Groups
 from gpuctl.scheduling.hopeless import Hopeless
+from gpuctl.scheduling.plan import Workload
 from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stage, read_pod
+from gpuctl.scheduling.queues import Bound, Queues
 from gpuctl.scheduling.rules import Rules
 
 Clock = Callable[[], float]
@@ -39,11 +43,15 @@ class ClusterState:
 
     def __init__(self, policy_name: str = DEFAULT_POLICY, clock: Clock = lambda: 0.0) -> None:
         self.now_s = clock
+        self.epoch_s = 0.0
+        """The time since 1970 at which the clock read 0."""
         self.ledger = Ledger()
         self.rules = Rules(self.ledger)
         self.policies = Policies(policy_name)
         self.disruptions = Disruptions(self.reconsider)
         self.hopeless = Hopeless()
+        self.groups = Groups()
+        self.queues = Queues(self.ledger)
         self.synced = False
         """Whether all that existed at the start has been seen."""
         self.pods: dict[str, PodState] = {}
@@ -54,6 +62,9 @@ class ClusterState:
         """Those with a `manifest`: unbound, or bound with no readable record."""
         self.assumed: dict[str, Assumed] = {}
         self.nominations: dict[str, Assumed] = {}
+        """Those that are NOMINATED or KEPT, whose cards others may still have."""
+        self.replicas: dict[tuple[str, str], set[str]] = {}
+        """By service, the UIDs of those in the ledger."""
         self.terminating: set[str] = set()
         """Bound, and being deleted."""
         self.priorities: Counter[int] = Counter()
@@ -65,6 +76,10 @@ class ClusterState:
         """Called with the name of a node that has changed, or whose pods have."""
         self.gain_listeners: list[Callable[[str], object]] = []
         """Called with the name of a node where a waiting pod may now fare better."""
+        self.rule_listeners: list[Callable[[], object]] = []
+        """Called when a queue or a PodGroup has changed."""
+        self._vacated: tuple[int, ClusterState] | None = None
+        self._service_of: dict[str, tuple[str, str]] = {}
         self._discouraging: dict[str, Node] = {}  # those with a PreferNoSchedule taint
         self._gone: OrderedDict[str, None] = OrderedDict()
 
@@ -94,6 +109,22 @@ class ClusterState:
     def add(self, pod: PodState) -> None:
         """Take a pod that has no manifest, such as a row of a trace."""
         self.pods[pod.uid] = pod
+        self._index(pod)
+
+    def set_queues(self, queues: Iterable[GpuQueue]) -> None:
+        """Take all GpuQueues that there are."""
+        self.queues.replace_all(queues)
+        self.rules_changed()
+
+    def set_pod_group(self, namespace: str, name: str, stated: PodGroup | None) -> None:
+        key, known = (namespace, name), self.groups.pod_groups
+        if known.get(key) != stated:
+            known.pop(key, None)
+            known.update({key: stated} if stated else {})
+            if group := self.groups.by_key.get(key):
+                for pod in list(group.members.values()):
+                    self._index(pod)
+                self.rules_changed()
 
     def remove_pod(self, uid: str) -> None:
         self._gone[uid] = None
@@ -160,6 +191,12 @@ class ClusterState:
         """Note that waiting pods may fare better on a node, although its ledger is as it was."""
         self._tell(node, gain=True)
 
+    def rules_changed(self) -> None:
+        """Note that a queue or a group has other terms, so that any pod may fare differently."""
+        self.hopeless = Hopeless()
+        for listener in self.rule_listeners:
+            listener()
+
     def observe(self, pod: PodState) -> None:
         """Let the policies learn from a pod, once."""
         if not pod.observed and pod.request is not None:
@@ -183,32 +220,71 @@ class ClusterState:
         node = self.ledger.node(pod.bound.node) if pod.bound else None
         return pod.bound is not None and bool(pod.uses_gpu or (node and node.cards))
 
-    @contextmanager
-    def as_seen_by(self, request: Request) -> Iterator[None]:
-        """A trial without the pod's own entry, or the nominations of lower priorities.
+    def wall_s(self) -> float:
+        """Now, in seconds since 1970."""
+        return self.epoch_s + self.now_s()
 
-        As in kube-scheduler, a nomination keeps its room only from equal and lower priorities. The
-        block must not await, nor change the state.
+    def workload_of(self, pod: PodState) -> Workload | None:
+        """What a waiting pod is placed with. None if that is a group that has too few members."""
+        group = self.groups.gathering(pod.uid)
+        return group.workload() if group else Workload((pod.request,)) if pod.request else None
+
+    def _lifted_for(self, requests: Sequence[Request]) -> list[str]:
+        """The nominations that keep nothing from these pods. Those of their own group stand."""
+        group, priority = self.groups.of(requests[0].uid), min(each.priority for each in requests)
+        entitled = len(requests) == 1 and self.queues.within(requests[0], Bound.GUARANTEE)
+        return [
+            uid
+            for uid, each in self.nominations.items()
+            if (each.booking.priority < priority or (entitled and not each.firm))
+            and not (each.firm and each.stage is Stage.NOMINATED)
+            and (group is None or uid not in group.members)
+        ]
+
+    @contextmanager
+    def as_seen_by(self, *requests: Request) -> Iterator[None]:
+        """A trial without the pods' own entries, or the nominations of lower priorities.
+
+        As in kube-scheduler, a nomination keeps its room only from equal and lower priorities, and
+        a borrower's gives way to a guarantee. The block must not await, nor change the state.
         """
-        lifted = [u for u, n in self.nominations.items() if n.booking.priority < request.priority]
-        if not lifted and self.ledger.booking(request.uid) is None:
+        if not self.nominations and not any(self.ledger.booking(each.uid) for each in requests):
             yield
             return
         with self.ledger.trial():
-            for uid in (request.uid, *lifted):
+            for request in requests:
+                self.ledger.release(request.uid)
+            for uid in self._lifted_for(requests) if requests else ():
                 self.ledger.release(uid)
             yield
+
+    def vacated(self, stays: Callable[[PodState], bool]) -> "ClusterState":
+        """The same nodes with only the pods that stay. It is made again when a node changes."""
+        version = self.ledger.table().last_node_change
+        if self._vacated is None or self._vacated[0] != version:
+            empty = ClusterState()
+            for node in self.ledger.nodes():
+                empty.set_node(node)
+            for pod in self.pods.values():
+                if pod.bound and stays(pod):
+                    empty.ledger.book(pod.bound)
+            self._vacated = version, empty
+        return self._vacated[1]
 
     def fork(self) -> "ClusterState":
         """An independent copy that has no listeners, with policies that have learnt nothing."""
         fork = ClusterState(clock=self.now_s)
         fork.ledger = self.ledger.fork()
         fork.rules = self.rules.fork(fork.ledger)
+        fork.epoch_s, fork.queues = self.epoch_s, Queues(fork.ledger)
+        fork.queues.replace_all(self.queues.by_name.values())
+        fork.groups.pod_groups = self.groups.pod_groups
         fork.disruptions = self.disruptions.fork(fork.reconsider)
         for uid, pod in self.pods.items():
             own = fork.pods[uid] = copy.copy(pod)
             own.observed = False
             fork._index(own)
+        fork.groups.copy_facts(self.groups)
         fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
         return fork
 
@@ -234,6 +310,8 @@ class ClusterState:
     def _transition(self, pod: PodState, bound: Booking | None, assumed: Assumed | None) -> None:
         before, was_bound = pod.booking, pod.bound
         pod.bound, pod.assumed = bound, assumed
+        if bound and not was_bound and before:
+            pod.bound_at_s = self.wall_s()
         after = pod.booking
         if after is None:
             self.ledger.release(pod.uid)
@@ -257,7 +335,7 @@ class ClusterState:
             index.pop(uid, None)
         if assumed is not None:
             self.assumed[uid] = assumed
-            if assumed.stage is Stage.NOMINATED:
+            if assumed.stage in (Stage.NOMINATED, Stage.KEPT):
                 self.nominations[uid] = assumed
         if pod.manifest is None:
             self.unrecorded.pop(uid, None)
@@ -267,6 +345,21 @@ class ClusterState:
             self.terminating.add(uid)
         else:
             self.terminating.discard(uid)
+        if pod.group is not None or self.groups.of(uid):
+            self.groups.follow(pod, pod.group if uid in self.pods else None)
+            group = self.groups.of(uid) if pod.uses_gpu and not pod.terminating else None
+            self.rules.set_member(uid, (group.key, group.terms.within) if group else None)
+        if (service := pod.service if pod.booking else None) != self._service_of.get(uid):
+            self._move_replica(uid, service)
+
+    def _move_replica(self, uid: str, service: tuple[str, str] | None) -> None:
+        if old := self._service_of.pop(uid, None):
+            self.replicas[old].remove(uid)
+            if not self.replicas[old]:
+                del self.replicas[old]
+        if service:
+            self._service_of[uid] = service
+            self.replicas.setdefault(service, set()).add(uid)
 
     def _tell(self, node: str, *, gain: bool) -> None:
         self.hopeless.node_changed(node)

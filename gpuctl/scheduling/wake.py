@@ -5,9 +5,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from gpuctl.core.allocator.placement import Candidates, find
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
+from gpuctl.scheduling.admit import admit
 from gpuctl.scheduling.plan import Plan, Workload
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.preempt import may_preempt, preempt
+from gpuctl.scheduling.queues import Bound
 from gpuctl.scheduling.state import ClusterState
 
 
@@ -27,10 +29,12 @@ def worth_retrying(
         workload = Workload((request,))
         if state.pods.get(pod.uid) is not pod or not pod.waiting:
             continue
-        if (kind := workload.kind(state.rules)) in exhausted:
+        if (kind := (state.queues.of(pod.namespace), workload.kind(state.rules))) in exhausted:
+            continue
+        if (allowed := state.queues.within(request, Bound.LIMIT)) is None:
             continue
         nodes, policy = _open_to(state, request, gained), state.policies.for_request(request)
-        if placement := find(room, request, nodes, policy):
+        if placement := find(room, allowed, nodes, policy):
             room.book(Booking.of(request, placement))
             yield pod.uid
             continue
@@ -39,6 +43,26 @@ def worth_retrying(
             plan = preempt(state, workload, gained)
         exhausted.add(kind)
         yield pod.uid if isinstance(plan, Plan) and plan.evictions else None
+
+
+def within_limits(state: ClusterState, refused: Iterable[PodState], most: int) -> list[str]:
+    """`worth_retrying` for the pods of a queue with a limit, which a gain anywhere may lift."""
+    found: list[str] = []
+    exhausted: set[Hashable] = set()
+    requests = [pod.request for pod in refused if pod.request is not None and pod.waiting]
+    with state.ledger.trial():
+        for request in sorted(requests, key=lambda each: -each.priority):
+            workload = Workload((request,))
+            if (kind := (request.namespace, workload.kind(state.rules))) in exhausted:
+                continue
+            if plan := admit(state, workload):
+                state.ledger.book(plan.bookings[0])
+                found.append(request.uid)
+                if len(found) == most:
+                    break
+            else:
+                exhausted.add(kind)
+    return found
 
 
 def _open_to(state: ClusterState, request: Request, nodes: Sequence[str]) -> Candidates | None:

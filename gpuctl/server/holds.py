@@ -1,14 +1,19 @@
 """Holding a pod's cards from filter until bind."""
 
+import math
+
 from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.request import Shape
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.pods import Assumed, PodState, Stage
+from gpuctl.scheduling.queues import Bound
 from gpuctl.scheduling.state import ClusterState
 
 # Between filter and bind, kube-scheduler waits this long for a pod's volumes to be made:
 # https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/apis/config/v1/defaults.go
 VOLUME_BINDING_S = 600.0
+_HOLDS = (Stage.PLANNED, Stage.HELD, Stage.GATHERED)
 
 
 def claim_names(pod: Pod) -> list[str]:
@@ -30,15 +35,23 @@ class Holds:
         state = self._state
         waits_for_volumes = stage is Stage.HELD and any(claim_names(manifest))
         deadline_s = state.now_s() + self.hold_s + VOLUME_BINDING_S * waits_for_volumes
-        basis = state.ledger.node(booking.node), manifest.metadata.annotations
+        deadline_s = math.inf if stage is Stage.GATHERED else deadline_s  # its group has one
+        basis = state.ledger.node(booking.node), _shape(state.pods[booking.uid])
         state.assume(Assumed(stage, booking, deadline_s, basis=basis))
 
     def valid(self, pod: PodState) -> Booking | None:
         """The cards held for the pod, if nothing that they were chosen by has changed since."""
         held = pod.assumed
-        if held is None or pod.manifest is None or held.stage not in (Stage.PLANNED, Stage.HELD):
+        if held is None or pod.manifest is None or held.stage not in _HOLDS:
             return None
         node = self._state.ledger.books(held.booking.node)
-        if held.basis != (node.node, pod.manifest.metadata.annotations):
+        if held.basis != (node.node, _shape(pod)) or node.unsettled:
             return None
-        return None if node.unsettled or overbookings(node) else held.booking
+        own = {grant.uuid for grant in held.booking.grants}
+        if any(each.uuid in own for each in overbookings(node)):
+            return None
+        return None if self._state.queues.passed(held.booking, Bound.LIMIT) else held.booking
+
+
+def _shape(pod: PodState) -> Shape | None:
+    return pod.request.shape if pod.request else None

@@ -16,12 +16,14 @@ from gpuctl.kube.decoding import Unreadable
 from gpuctl.kube.watch import Watch, by_name
 from gpuctl.objects import names
 from gpuctl.objects.budgets import Budget
+from gpuctl.objects.groups import may_be_member
 from gpuctl.objects.meta import Loose, Object
 from gpuctl.objects.nodes import NodeObject, read_node
 from gpuctl.objects.pods import Pod, PodSpec
 from gpuctl.scheduling.rules import KINDS, Kind
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.reconcilers.dead_agents import DeadAgents
+from gpuctl.server.sharing_watches import SharingWatches
 
 # Failed pods stay in, because only they tell why a kubelet turned them away. A pod that leaves a
 # selector is reported as deleted, in its last state that matched.
@@ -38,7 +40,8 @@ class Informers:
         self._nodes: dict[str, NodeObject] = {}
         self._gpunodes: dict[str, Loose] = {}
         self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
-        self.queues = (self._dead_agents.queue,)
+        self.sharing = SharingWatches(client, state)
+        self.queues = (self._dead_agents.queue, self.sharing.queue)
         self.pods = Watch(
             client,
             paths.pods(),
@@ -74,7 +77,7 @@ class Informers:
                 key=_by_key,
             ),
         )
-        self.vital: Sequence[Watch[Any]] = (*self._inventory, self.pods)
+        self.vital: Sequence[Watch[Any]] = (*self._inventory, self.sharing.gpuqueues, self.pods)
         """Without these nothing is bound."""
         # These only sharpen plans, so `serve` works without the right to read them.
         self._for_rules = {k: self._watch_of(client, k) for k in KINDS if not k.admission}
@@ -84,6 +87,7 @@ class Informers:
         async with asyncio.TaskGroup() as group:
             for watch in self.watches:
                 group.create_task(watch.run())
+            group.create_task(self.sharing.run())
             for kind, watch in self._for_rules.items():
                 group.create_task(self._mark_complete(kind, watch))
             for watch in self.vital:
@@ -102,7 +106,12 @@ class Informers:
     def set_pod(self, pod: Pod) -> None:
         if pod.terminal:
             self._dead_agents.pod_ended(pod)
-        if pod.spec.node_name or pod.names_gpuctl:
+        if (
+            pod.spec.node_name
+            or pod.names_gpuctl
+            or may_be_member(pod)
+            or pod.uid in self._state.pods
+        ):
             self._state.set_pod(pod)
 
     def set_node(self, node: NodeObject) -> None:

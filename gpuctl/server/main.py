@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 
 import msgspec
 from aiohttp import web
@@ -28,6 +29,7 @@ async def main(settings: ServeSettings) -> None:
     """Watch the cluster, answer kube-scheduler, and work off the queues."""
     require_loopback(settings.listen)
     state = ClusterState(settings.policy or DEFAULT_POLICY, asyncio.get_running_loop().time)
+    state.epoch_s = time.time() - state.now_s()
     async with Client(find_access(settings.kubeconfig, settings.context)) as client:
         informers, health = Informers(client, state, settings.namespace), Health()
         replica = settings.replica_name.replace(OWN_HOST_NAME, socket.gethostname())
@@ -37,7 +39,7 @@ async def main(settings: ServeSettings) -> None:
             return leadership.problem() or informers.problem()
 
         metrics = Metrics(state, why_not)
-        scheduler = Scheduler(settings, client, state, metrics, why_not)
+        scheduler = Scheduler(settings, client, state, informers.sharing, metrics, why_not)
         health.queues = metrics.queues = (*scheduler.queues, *informers.queues)
         health.watches, metrics.watches = informers.vital, informers.watches
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()

@@ -11,12 +11,14 @@ from prometheus_client.registry import Collector
 
 from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.model.refusal import Code
 from gpuctl.kube.watch import Watch
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.quantity import MIB
 from gpuctl.runtime.http import Probe
-from gpuctl.scheduling.pods import Stage
+from gpuctl.scheduling.pods import PodState, Stage
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.card_seconds import CardSeconds
 
 _NODES_PER_TURN = 100
 _CARD_LABELS = ("node", "gpu", "uuid", "model")
@@ -57,6 +59,10 @@ class Metrics(Collector):
         self.watches: Sequence[Watch[Any]] = ()
         self.queues: Sequence[WorkQueue[Any]] = ()
         self._state, self._why_not = state, why_not
+        self.reasons: dict[str, str] = {}
+        """By UID, the outcome of a waiting pod's latest refusal."""
+        state.pod_listeners.append(lambda pod: pod.manifest or self.reasons.pop(pod.uid, None))
+        self._card_seconds = CardSeconds(state, why_not)
         self._loops: list[Metric] = []
         self._cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
         self._totals: dict[tuple[str, str], int] = {}
@@ -82,14 +88,15 @@ class Metrics(Collector):
                 values = (*sizes, use.compute / 100, len(use.charges), serving)
                 cards.append(((node.name, str(card.index), card.uuid, card.model), values))
         unrecorded = state.unrecorded.values()
-        waiting = sum(pod.watched and not pod.bound for pod in unrecorded)
+        unbound = (pod for pod in unrecorded if pod.watched and not pod.bound)
+        waiting = [pod for pod in unbound if pod.manifest and pod.manifest.names_gpuctl]
         unsettled = sum(pod.bound.unsettled for pod in unrecorded if pod.bound)
-        self._loops = list(self._loop_families())
+        self._loops = [*self._loop_families(), *self._tenant_families(waiting)]
         self._cards = cards
         self._assumed = Tally(each.stage for each in state.assumed.values())
         self._totals = {
             ("gpuctl_active", "1 on the replica that binds."): int(self._why_not() is None),
-            ("gpuctl_waiting_pods", "GPU pods with no node."): waiting,
+            ("gpuctl_waiting_pods", "GPU pods with no node."): len(waiting),
             ("gpuctl_unsettled_pods", "Running GPU pods with no record."): unsettled,
             ("gpuctl_overbooked_cards", "Cards promised more than they have."): overbooked,
         }
@@ -111,6 +118,35 @@ class Metrics(Collector):
         for queue in self.queues:
             failures.add_metric([queue.name], queue.failures)
         yield from (silence, unreadable, failures)
+
+    def _tenant_families(self, waiting: Sequence[PodState]) -> Iterator[Metric]:
+        used = CounterMetricFamily(
+            "gpuctl_card_seconds_total",
+            "Cards booked, over time. A share counts by the larger of its two fractions.",
+            labels=["namespace", "queue", "model"],
+        )
+        for labels, seconds in self._card_seconds.totals().items():
+            used.add_metric(labels, seconds)
+        pending = GaugeMetricFamily(
+            "gpuctl_pending_pods", "GPU pods with no node, and why.", labels=["namespace", "reason"]
+        )
+        active = waiting if self._why_not() is None else ()
+        for key, count in Tally((pod.namespace, self._reason(pod)) for pod in active).items():
+            pending.add_metric(key, count)
+        yield from (used, pending)
+
+    def _reason(self, pod: PodState) -> str:
+        if pod.problem is not None:
+            return pod.problem.code
+        if pod.stage is not None and pod.stage is not Stage.KEPT:
+            return "nominated" if pod.nominated else "binding"
+        if reason := self.reasons.get(pod.uid):
+            return reason
+        if self._state.groups.gathering(pod.uid):
+            return Code.GROUP.label
+        if pod.manifest and pod.manifest.spec.scheduling_gates:
+            return Code.GATED.label
+        return "kube-scheduler" if pod.manifest and pod.manifest.status.conditions else "untried"
 
     def collect(self) -> Iterator[Metric]:
         yield from self._loops

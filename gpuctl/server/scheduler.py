@@ -1,6 +1,7 @@
 """The parts of `serve` that decide and write, wired to one state. It has no socket and no watch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.kube.client import Client
@@ -9,16 +10,23 @@ from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.evictor import Evictor
 from gpuctl.server.executor import Executor
 from gpuctl.server.extender.bind import Binder
 from gpuctl.server.extender.filter import Filter, Verdict
 from gpuctl.server.extender.preempt import Preempt
+from gpuctl.server.gatherer import Gatherer
 from gpuctl.server.holds import Holds
 from gpuctl.server.metrics import Metrics
 from gpuctl.server.reconcilers.direct_binds import DirectBinds
 from gpuctl.server.reconcilers.early_nomination import EarlyNomination
 from gpuctl.server.reconcilers.expiry import Expiry
+from gpuctl.server.reconcilers.group_repair import GroupRepair
+from gpuctl.server.reconcilers.queue_status import QueueStatus
+from gpuctl.server.reconcilers.reclaim import Reclaimer
 from gpuctl.server.reconcilers.requeue import Requeue
+from gpuctl.server.reconcilers.waiting_groups import WaitingGroups
+from gpuctl.server.sharing_watches import SharingWatches
 
 
 class Scheduler:
@@ -29,6 +37,7 @@ class Scheduler:
         settings: ServeSettings,
         client: Client,
         state: ClusterState,
+        sharing: SharingWatches,
         metrics: Metrics,
         why_not: Probe,
     ) -> None:
@@ -38,22 +47,35 @@ class Scheduler:
         self.requeue = requeue = Requeue(
             client, state, why_not, metrics.wakes.inc, evicts=settings.preemption
         )
-        self._executor = Executor(client, state, requeue, events, why_not, metrics.evictions.inc)
+        self._state, self._metrics = state, metrics
+        evictor = Evictor(client, state, events, why_not, metrics.evictions.inc)
+        self._executor = executor = Executor(state, requeue, evictor, events, why_not)
+        gatherer = Gatherer(state, holds, requeue)
+        groups = WaitingGroups(state, gatherer, executor, requeue, why_not, evicts=self._evicts)
+        self._groups, self._reclaimer = groups, Reclaimer(state, gatherer, executor, why_not)
         early = EarlyNomination(client, state, holds, requeue, why_not, metrics.planned.inc)
         if settings.plan_ahead:
             state.pod_listeners.append(early.follow)
-        self.filter = Filter(state, holds, early, self._refused)
-        self.binder = Binder(client, state, holds, why_not)
-        self.preempt = Preempt(state, self._executor)
-        self.queues: Sequence[WorkQueue[str]] = (
+        self.filter = Filter(state, holds, early, gatherer, self._refused)
+        self.binder = Binder(client, state, holds, gatherer, why_not)
+        self.preempt = Preempt(state, executor, groups.refused)
+        self.queues: Sequence[WorkQueue[Any]] = (
             *Expiry(client, state).queues,
             *requeue.queues,
             *self._executor.queues,
             *early.queues,
+            *(gatherer.queue, groups.queue, self._reclaimer.queue),
+            GroupRepair(client, state, evictor, why_not).queue,
+            *QueueStatus(client, state, why_not, sharing.stored, sharing.problems).queues,
             DirectBinds(client, state, self.binder, events, why_not).queue,
         )
 
     def _refused(self, pod: PodState, verdict: Verdict) -> None:
+        self._metrics.reasons[pod.uid] = verdict.outcome
+        self._reclaimer.refused(pod)
+        if group := self._state.groups.gathering(pod.uid):
+            self._groups.refused(group)
+            return
         self.requeue.refused(pod)
         if self._evicts:
             self._executor.refused(pod, verdict.failed.keys())

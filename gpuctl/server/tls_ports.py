@@ -25,7 +25,7 @@ async def serve_tls(
 ) -> None:
     """Serve the webhook and the usage API until cancelled. Sets `opened` once they listen."""
     identity, proxy = Identity(), FrontProxy(client)
-    webhook = Webhook(settings, client, state.ledger)
+    webhook = Webhook(settings, client, state)
     async with asyncio.TaskGroup() as group:
         keeper = group.create_task(keep_certificate(settings, client, identity))
         group.create_task(webhook.quotas.run())

@@ -14,6 +14,7 @@ def place_waiting(
 ) -> None:
     """Offer each pod once. With `preempt`, its victims are offered again after all others."""
     run = DryRun(snapshot, policy_name)
+    run.offer_guaranteed(evicts=preempt)
     for pod in progress(snapshot.waiting()):
         if not run.offer(pod) and preempt:
             run.preempt(pod)

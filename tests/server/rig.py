@@ -20,11 +20,12 @@ from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.informers import Informers
 from gpuctl.server.metrics import Metrics
 from gpuctl.server.scheduler import Scheduler
-from tests.fake_api import PODS, FakeApi
+from tests.fake_api import FakeApi
 from tests.testbed import auditor, specs
 from tests.virtual_time import now_s
 
 NODES, GPUNODES = "/api/v1/nodes", "/apis/gpuctl.io/v1alpha1/gpunodes"
+GPUQUEUES = "/apis/gpuctl.io/v1alpha1/gpuqueues"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 SOFT = {
     "topologySpreadConstraints": [
@@ -47,7 +48,9 @@ class Rig:
         self.state = state = ClusterState(clock=now_s)
         self.informers = informers = Informers(api, state, "gpuctl-system")
         self.metrics = Metrics(state, lambda: self.why_not)
-        self.serve = Scheduler(self.settings, api, state, self.metrics, lambda: self.why_not)
+        self.serve = Scheduler(
+            self.settings, api, state, informers.sharing, self.metrics, lambda: self.why_not
+        )
         api.backlog.clear()
         api.follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
         api.follow("gpunodes", Loose, informers.set_gpunode, _by_name(informers.remove_gpunode))
@@ -58,6 +61,8 @@ class Rig:
             budgets.set_budget,
             lambda budget: budgets.remove_budget(budget.key),
         )
+        sharing = informers.sharing
+        api.follow("gpuqueues", Loose, sharing.set_gpuqueue, _by_name(sharing.remove_gpuqueue))
         api.follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
         state.mark_synced()
         self.queues = (*self.serve.queues, *informers.queues)
@@ -79,24 +84,27 @@ class Rig:
         spec, status = {"selector": {"matchLabels": labels}}, {"disruptionsAllowed": allowed}
         self.api.store(BUDGETS, {"metadata": metadata, "spec": spec, "status": status})
 
+    def add_queue(self, name, *quotas, **spec):
+        self.api.store(GPUQUEUES, specs.gpuqueue(name, *quotas, **spec))
+
     def create(self, name, *containers, **written):
         return typed(self.api.create_pod(specs.pod(name, *containers, **written)), Pod, "")
 
     def change(self, name, **patch):
-        self.api.change(f"{PODS}/{name}", patch)
+        self.api.change(self.api.path_of(name), patch)
 
     def delete(self, *names):
         for name in names:
-            self.api.remove(f"{PODS}/{name}")
+            self.api.remove(self.api.path_of(name))
 
     # What kube-scheduler does. A pod is given by its name, or as the version that it sends.
 
     def filter(self, pod, nodes=None):
-        return self.serve.filter.filter(self._manifest(pod), nodes or self.nodes())
+        return self.serve.filter.filter(self.manifest(pod), nodes or self.nodes())
 
     async def bind(self, pod, node):
         """The reason for a refusal, or None."""
-        pod = self._manifest(pod)
+        pod = self.manifest(pod)
         try:
             await self.serve.binder.bind(pod.namespace, pod.metadata.name, pod.uid, node)
         except (InputError, RunError) as error:
@@ -119,7 +127,7 @@ class Rig:
         uids = {name: raw["metadata"]["uid"] for name, raw in self.api.pods.items()}
         names = {uid: name for name, uid in uids.items()}
         proposals = {node: [uids[name] for name in each] for node, each in victims_by_node.items()}
-        kept = self.serve.preempt.revise(self._manifest(pod), proposals)
+        kept = self.serve.preempt.revise(self.manifest(pod), proposals)
         return {node: sorted(names[uid] for uid in each) for node, each in kept.items()}
 
     # What a test looks at.
@@ -131,7 +139,7 @@ class Rig:
         return [raw["metadata"]["name"] for raw in self.all(NODES)]
 
     def touches(self, name):
-        return self.api.calls.count(("PATCH", f"{PODS}/{name}"))
+        return self.api.calls.count(("PATCH", self.api.path_of(name)))
 
     def writes(self):
         return sum(method != "GET" for method, _ in self.api.calls)
@@ -144,9 +152,9 @@ class Rig:
         return {booking.uid: booking for booking in self.state.ledger.bookings()}
 
     def overbooked(self):
-        return auditor.overbooked(self.all(PODS), self.all(GPUNODES))
+        return auditor.overbooked(list(self.api.pods.values()), self.all(GPUNODES))
 
-    def _manifest(self, pod):
+    def manifest(self, pod):
         return typed(self.api.pods[pod], Pod, "") if isinstance(pod, str) else pod
 
 

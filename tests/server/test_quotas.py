@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuctl import Ledger
 from gpuctl.config.tls import TlsSettings
 from gpuctl.kube import paths
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import quotas
 from gpuctl.server.webhook.review import Admission, review
 from gpuctl.server.webhook.steps import Webhook
@@ -60,7 +60,7 @@ class Api(FakeApi):
 
 @contextlib.asynccontextmanager
 async def replicas(api, count=1):
-    webhooks = [Webhook(TlsSettings(), api, Ledger()) for _ in range(count)]
+    webhooks = [Webhook(TlsSettings(), api, ClusterState()) for _ in range(count)]
     async with running(*(each.quotas.run() for each in webhooks)):
         yield webhooks
 

@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
-from gpuctl import Ledger
 from gpuctl.config.tls import TlsSettings
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import review
 from gpuctl.server.webhook.steps import Webhook
 from tests.fake_api import FakeApi
@@ -23,7 +23,7 @@ def answers(bodies, path):
     """The status and the text of the reply to each."""
 
     async def ask():
-        app, steps = web.Application(), Webhook(TlsSettings(), FakeApi(), Ledger()).steps()
+        app, steps = web.Application(), Webhook(TlsSettings(), FakeApi(), ClusterState()).steps()
         app.add_routes(review.routes(steps, CollectorRegistry()))
         async with TestClient(TestServer(app)) as client:
             replies = [await client.post(path, data=body) for body in bodies]

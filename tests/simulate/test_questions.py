@@ -165,7 +165,7 @@ def test_explain_finds_the_fewest_moves_and_only_real_ones():
     stuck = [bound("a1", "a", 0, 9000), bound("b1", "a", 1, 9000)]
     assert explain("big", [*cluster(a=(2,)), *stuck, pod("big", memory="14000Mi")])["moves"] is None
     assert (
-        "did you mean search/rerank-0" in run("explain", "search/rerank", "--from", EXAMPLE).stderr
+        "did you mean search/rerank-0" in run("explain", "search/rerank-", "--from", EXAMPLE).stderr
     )
 
 

@@ -81,6 +81,23 @@ def gpunode(name, cards):
     }
 
 
+def gpuqueue(name, *quotas, **spec):
+    """For the namespace of its name, unless `namespaces` is given."""
+    return {
+        "apiVersion": "gpuctl.io/v1alpha1",
+        "kind": "GpuQueue",
+        "metadata": {"name": name},
+        "spec": {"namespaces": [name], "quotas": list(quotas), **spec},
+    }
+
+
+def member(group, minimum, **terms):
+    """What makes a pod a member, as arguments of `pod`. The terms are `within` and `near`."""
+    annotations = {f"gpuctl.io/group-{key}": value for key, value in terms.items()}
+    annotations["gpuctl.io/group-min"] = str(minimum)
+    return {"labels": {"gpuctl.io/group": group}, "annotations": annotations}
+
+
 def kubeconfig(server):
     """With no credentials."""
     return {

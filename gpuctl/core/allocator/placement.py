@@ -1,9 +1,10 @@
 """The one allocator. `serve`, `simulate` and `explain` all call `place`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import repeat
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuctl.core import feasibility
 from gpuctl.core.allocator import bounds
@@ -100,6 +101,39 @@ def find(
     if row is None:
         return None
     return best_on_row(table, row, shape, policy, ranking.card_costs[row].tolist())
+
+
+def find_apart(
+    ledger: Ledger,
+    request: Request,
+    candidates: Candidates | None,
+    policy: Policy,
+    shunned: Mapping[str, Collection[str]],
+    *,
+    excluded: Exclusions | None = None,
+) -> Placement | None:
+    """`find`, without some cards, whose UUIDs are given by node."""
+    table, shape = ledger.table(), request.shape
+    if is_searched(shape) or shape.foreign or shape.cards.nvlink:
+        uuids = (*shape.cards.excluded_uuids, *(u for each in shunned.values() for u in each))
+        narrowed = replace(shape, cards=replace(shape.cards, excluded_uuids=uuids))
+        return find(ledger, replace(request, shape=narrowed), candidates, policy, excluded=excluded)
+    # A filter by UUID would make a new shape for each pod, and price all nodes again for it.
+    ranking, (ask,) = Ranking.of(table, request, policy), shape.asks
+    costs, by_card = ranking.costs.copy(), {}
+    count = ask.count if ask.distinct and ask.mig is None else 1
+    for name, on_node in shunned.items():
+        row = table.rows.get(name)
+        if row is not None and costs[row] < np.inf and (node := table.books[row].node):
+            own = by_card[row] = ranking.card_costs[row].tolist()
+            before = sum(sorted(own)[:count])
+            for position, card in enumerate(node.cards):
+                own[position] = np.inf if card.uuid in on_node else own[position]
+            costs[row] += sum(sorted(own)[:count]) - before
+    if (row := ranking.cheapest(_open_rows(table, candidates, excluded), costs)) is None:
+        return None
+    own = by_card.get(row) or ranking.card_costs[row].tolist()
+    return best_on_row(table, row, shape, policy, own)
 
 
 def _search_nodes(

@@ -40,9 +40,10 @@ class Ranking:
         ranking._refresh()
         return ranking
 
-    def cheapest(self, allowed: Bools | None) -> int | None:
-        """The best row that passes the screen; ties go to the first."""
-        costs = self.costs if allowed is None else np.where(allowed, self.costs, np.inf)
+    def cheapest(self, allowed: Bools | None, costs: Floats | None = None) -> int | None:
+        """The best row that passes the screen, by its own costs or these. Ties go to the first."""
+        costs = self.costs if costs is None else costs
+        costs = costs if allowed is None else np.where(allowed, costs, np.inf)
         if not len(costs):
             return None
         row = int(costs.argmin())

@@ -51,8 +51,10 @@ _RULES = {
     Code.QUOTA: "over its resource quota",
     Code.LIMIT_RANGE: "outside its limit range",
     Code.RUNTIME_CLASS: "runtime class not usable",
+    Code.GROUP: "waits for its group",
+    Code.QUEUE: "its queue is at its limit",
 }
-"""Kubernetes' own rules, whose details come ready worded in `Refusal.subject`."""
+"""The rules outside the ledger, whose details come ready worded in `Refusal.subject`."""
 _BRIEF |= _RULES
 
 

@@ -53,6 +53,8 @@ class Code(enum.IntEnum):
     RUNTIME_CLASS = 40
     SEARCH_LIMIT = 41
     WHOLE_ONLY = 42
+    GROUP = 43
+    QUEUE = 44
 
     @property
     def label(self) -> str:
@@ -81,12 +83,14 @@ _CAUSED_BY_NO_POD = (
     Code.RUNTIME_CLASS,
     Code.LIMIT_RANGE,
     Code.QUOTA,
+    Code.QUEUE,
     Code.VOLUME_CLAIM,
     Code.NO_GPU,
     Code.NODE_SELECTOR,
     Code.TAINT,
     Code.VOLUME_NODE,
     Code.POD_AFFINITY,
+    Code.GROUP,
     Code.TOO_FEW_CARDS,
     Code.MODEL,
     Code.CARD_EXCLUDED,

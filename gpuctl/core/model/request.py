@@ -69,8 +69,12 @@ class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
     excluded_uuids: tuple[str, ...] = ()
     hard_limit: bool = False
     nvlink: bool = False
+    closed_models: tuple[str, ...] = ()
+    """Internal. Cards' full names, on which the pod's queue has no headroom."""
 
     def accepts_model(self, model: str) -> bool:
+        if model in self.closed_models:
+            return False
         if any(self._names(name, model) for name in self.excluded_models):
             return False
         return not self.models or any(self._names(name, model) for name in self.models)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged, revision, sha1
 from gpuctl.inputs.kinds.builtin import REQUIRED, completion_index, job_pods, stateful
+from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 
 VOLCANO, VOLCANO_NAME = "batch.volcano.sh", "volcano.sh/job-name"
@@ -120,8 +121,10 @@ def volcano(workload: Workload) -> Iterator[Replicas]:
         "volcano.sh/queue-name": spec["queue"].text("default"),
     }
     defaults: Json = {"spec": {"priorityClassName": spec["priorityClassName"].value}}
-    if spec["minAvailable"].number(sum(sizes)) > 1:
-        defaults["metadata"] = {"annotations": {"scheduling.k8s.io/group-name": workload.name}}
+    if (minimum := spec["minAvailable"].number(sum(sizes))) > 1:
+        # The second stands in for the PodGroup that Volcano's controller would make.
+        marks = {"scheduling.k8s.io/group-name": workload.name, names.GROUP_MIN: str(minimum)}
+        defaults["metadata"] = {"annotations": marks}
     for (name, task), size in zip(tasks.items(), sizes, strict=True):
         yield Replicas(
             f"{workload.name}-{name}",

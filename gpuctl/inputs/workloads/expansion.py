@@ -12,7 +12,6 @@ from gpuctl.inputs.gpu_mentions import gpu_request_in
 from gpuctl.inputs.kinds import BY_NAME
 from gpuctl.inputs.kinds.base import Field, Replicas, Workload
 from gpuctl.inputs.workloads import updates
-from gpuctl.inputs.workloads.gangs import gang_warnings
 from gpuctl.inputs.workloads.making import add_pods, template_like, template_of
 from gpuctl.inputs.workloads.owners import Key, owner_key, workload_of
 from gpuctl.objects.nodes import read_host
@@ -29,7 +28,6 @@ def expand(dump: Dump, scale: Mapping[str, int], extra_nodes: Sequence[Node] = (
     """Change the dump's pods as the controllers would, and warn of demand that is not shown."""
     if dump.workloads or dump.unread or scale:
         _Expansion(dump, extra_nodes).run(scale)
-    dump.warnings += gang_warnings(dump)
 
 
 class _Expansion:

@@ -17,7 +17,8 @@ from gpuctl.scheduling.rules.catalog import Catalog
 from gpuctl.scheduling.rules.claims import Claims
 from gpuctl.scheduling.rules.creations import Creations
 from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, Term, read_facts
-from gpuctl.scheduling.rules.nodes import Nodes
+from gpuctl.scheduling.rules.locality import Locality
+from gpuctl.scheduling.rules.nodes import Column, Nodes
 from gpuctl.scheduling.rules.peers import Peers, Query
 from gpuctl.scheduling.rules.spread import judge_spread
 from gpuctl.scheduling.rules.storage import Storage
@@ -50,6 +51,7 @@ class Rules:
         self._attach_limits = AttachLimits(storage, self._pods)
         self._peers: Peers | None = None
         self._devices: dict[str, _Devices] = {}
+        self._locality = Locality(self._nodes)
         ledger.observers.append(self)
 
     def fork(self, ledger: Ledger) -> "Rules":
@@ -59,6 +61,7 @@ class Rules:
         copy._creations.copy_from(self._creations)
         copy._pods.update(self._pods)
         copy._devices.update(self._devices)
+        copy._locality.members.update(self._locality.members)
         for booking in ledger.bookings():
             copy.booked(booking)
         return copy
@@ -127,14 +130,32 @@ class Rules:
             self._devices.pop(uid, None)
             del self._pods[uid]
 
+    def set_member(self, uid: str, member: tuple[Hashable, str] | None) -> None:
+        """Give a GPU pod's group, and the label that its members must share, which may be blank."""
+        locality, booking = self._locality, self._ledger.booking(uid)
+        if locality.members.get(uid) != member:
+            if booking:
+                locality.change(booking, -1)
+            locality.members.pop(uid, None)
+            locality.members.update({uid: member} if member else {})
+            if booking:
+                locality.change(booking, 1)
+
+    def label(self, key: str) -> Column[str]:
+        """A node label's value for each row of the ledger's table."""
+        self._nodes.catch_up()
+        return self._nodes.label(key)
+
     # The ledger's observer.
 
     def booked(self, booking: Booking, /) -> None:
+        self._locality.change(booking, 1)
         facts = self._pods.get(booking.uid)
         if facts and (facts.peers or facts.mounts or self._peers):
             self._change(booking.uid, facts, booking.node, 1)
 
     def released(self, booking: Booking, /) -> None:
+        self._locality.change(booking, -1)
         facts = self._pods.get(booking.uid)
         if facts and (facts.peers or facts.mounts or self._peers):
             self._change(booking.uid, facts, booking.node, -1)
@@ -164,7 +185,8 @@ class Rules:
             return UNTOUCHED
         repelling, creation = self._repellers.of(pod), self._creations.of(uid, pod.namespace)
         devices = self._devices.get(uid)
-        if not (repelling or creation or pod.peers or pod.mounts or devices):
+        within = self._locality.binds(uid)
+        if not (within or repelling or creation or pod.peers or pod.mounts or devices):
             return UNTOUCHED
         if creation and creation.refusal:
             return Verdict(refusal=creation.refusal)
@@ -175,6 +197,8 @@ class Rules:
         if pod.peers:
             self._judge_peers(found, pod, pod.peers)
         self._repellers.judge(found, repelling)
+        if within:
+            self._locality.judge(found, *within)
         if pod.mounts:
             self._judge_mounts(found, uid, pod, pod.mounts)
         if devices:
@@ -211,7 +235,7 @@ class Rules:
             self._claims.judge(found, uid, pod, mounts)
             self._attach_limits.judge(found, pod)
 
-    def signature(self, uid: str) -> Hashable:
+    def signature(self, uid: str, *, locality: bool = True) -> Hashable:
         """Equal for pods that get the same verdict in every state. None if no rule applies now."""
         pod = self._pods.get(uid)
         if pod is None:
@@ -223,6 +247,8 @@ class Rules:
             parts.append(creation)
         if devices := self._devices.get(uid):
             parts += devices, devices.companions[:1] == (uid,)
+        if locality and (within := self._locality.binds(uid)):
+            parts.append(within)
         if own:
             terms = (*own.affinity, *(rule.term for rule in own.spread))
             parts += own, pod.namespace, *(term.selector.matches(pod.labels) for term in terms)

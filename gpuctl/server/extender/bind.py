@@ -24,6 +24,7 @@ from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.admit import judge_offered
 from gpuctl.scheduling.pods import Assumed, PodState, Stage
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.gatherer import Gatherer
 from gpuctl.server.holds import Holds
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,18 @@ _ATTEMPTS = 3
 class Binder:
     """The bind verb, and the only writer of new records. `why_not` names what forbids a write."""
 
-    def __init__(self, client: Client, state: ClusterState, holds: Holds, why_not: Probe) -> None:
+    def __init__(
+        self, client: Client, state: ClusterState, holds: Holds, gatherer: Gatherer, why_not: Probe
+    ) -> None:
+        self._gatherer = gatherer
         self._client, self._state, self._holds, self._why_not = client, state, holds, why_not
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> None:
         """Bind a pod to the node, or raise `RunError` or `InputError` with the reason why not."""
         state = self._state
         known = state.pods.get(uid)
+        if known is not None and known.group is not None:
+            await self._gatherer.permit(known, node)
         manifest = known.manifest if known else None
         try:
             for attempts_left in reversed(range(_ATTEMPTS)):
@@ -64,6 +70,7 @@ class Binder:
                     manifest = None
         except (InputError, RunError):
             state.lose_bind(uid)
+            self._gatherer.bind_failed(uid)
             raise
 
     async def write(self, manifest: Pod, node: str) -> None:
@@ -82,6 +89,8 @@ class Binder:
             await self._send(manifest, node, metadata)
             return
 
+        if pod.assumed is None and (group := state.groups.gathering(pod.uid)):
+            raise RunError(f"{pod.key} waits for its group {group.name}")
         state.observe(pod)
         booking = self._choose(pod, pod.request, node)
         metadata["annotations"] = {

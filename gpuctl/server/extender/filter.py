@@ -18,7 +18,9 @@ from gpuctl.objects.requests import has_soft_preferences
 from gpuctl.scheduling.admit import cards_only, judge_offered
 from gpuctl.scheduling.pods import PodState, Stage
 from gpuctl.scheduling.preempt import may_preempt
+from gpuctl.scheduling.queues import Bound
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.gatherer import Gatherer
 from gpuctl.server.holds import Holds
 from gpuctl.server.reconcilers.early_nomination import EarlyNomination
 
@@ -44,9 +46,11 @@ class Filter:
         state: ClusterState,
         holds: Holds,
         early: EarlyNomination,
+        gatherer: Gatherer,
         refused: Callable[[PodState, Verdict], object],
     ) -> None:
         self._state, self._holds, self._early, self._refused = state, holds, early, refused
+        self._gatherer = gatherer
 
     def filter(self, manifest: Pod, nodes: Sequence[str]) -> Verdict:
         """The one best node, every node that fits a pod with preferences, or each node's refusal.
@@ -72,6 +76,13 @@ class Filter:
         if pod.stage is Stage.RESERVED:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
 
+        self._gatherer.finish_first()
+        if group := self._gatherer.group_of(pod):
+            if isinstance(answer := self._gatherer.filter(pod, group, nodes), str):
+                return Verdict("placed", [answer])
+            verdict = Verdict(answer.code, unresolvable=dict.fromkeys(nodes, answer.reason))
+            self._refused(pod, verdict)
+            return verdict
         if pod.stage is Stage.PLANNED and (held := self._holds.valid(pod)) and held.node in nodes:
             self._holds.hold(manifest, held)
             return Verdict("placed", [held.node])
@@ -103,7 +114,8 @@ class Filter:
                 has_soft_preferences(manifest) or state.discourages(request, nodes)
             ):
                 policy = state.policies.for_request(request)
-                ranked = rank(state.ledger, cards_only(request), nodes, policy)
+                allowed = state.queues.within(request, Bound.LIMIT) or request
+                ranked = rank(state.ledger, cards_only(allowed), nodes, policy)
                 if len(ranked) > 1:
                     return Verdict("placed", [name for name, _ in ranked]), None
         return Verdict("placed", [outcome.node]), outcome
@@ -127,14 +139,20 @@ def _refuse(
     """Every node's reason. kube-scheduler counts equal wordings, so only one gets the figures."""
     nearest = refused.nearest
     verdict = Verdict(nearest.code.label)
-    numbers = refusal_codes(state.ledger, request, nodes)
+    allowed, reason = state.queues.within(request, Bound.LIMIT), messages.describe_node(nearest)
+    if allowed is None or (nearest.code is Code.QUEUE and allowed is request):
+        return Verdict(verdict.outcome, unresolvable=dict.fromkeys(nodes, reason))
+    numbers = refusal_codes(state.ledger, allowed, nodes)
+    if allowed is not request:  # it is the queue that rules some models out
+        unbounded = refusal_codes(state.ledger, request, nodes)
+        numbers[(numbers == Code.MODEL) & (unbounded != Code.MODEL)] = Code.QUEUE
     for code in map(Code, np.bincount(numbers).nonzero()[0].tolist()):
         reasons = verdict.failed if code.eviction_could_help else verdict.unresolvable
         named = compress(nodes, (numbers == code.value).tobytes())
         reasons.update(zip(named, repeat(messages.brief(code))))
     for reasons in (verdict.failed, verdict.unresolvable):
         if nearest.node in reasons:
-            reasons[nearest.node] = messages.describe_node(nearest)
+            reasons[nearest.node] = reason
     return verdict
 
 

@@ -4,14 +4,18 @@ kube-scheduler then deletes them itself. A pod has one nomination, and whichever
 the executor makes it first is the only one that evicts.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec.structs import replace
 
 from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.plan import Plan, Workload
 from gpuctl.scheduling.pods import PodState, Stage
-from gpuctl.scheduling.preempt import harm, leaving_from, preempt
+from gpuctl.scheduling.preempt import harm, preempt
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.victims import Evictions, leaving, leaving_from, units
 from gpuctl.server.executor import Executor
 
 Proposals = Mapping[str, list[str]]
@@ -21,8 +25,10 @@ Proposals = Mapping[str, list[str]]
 class Preempt:
     """Answers kube-scheduler's proposals with at most one node, and victims that free its cards."""
 
-    def __init__(self, state: ClusterState, executor: Executor) -> None:
-        self._state, self._executor = state, executor
+    def __init__(
+        self, state: ClusterState, executor: Executor, member_refused: Callable[[Group], object]
+    ) -> None:
+        self._state, self._executor, self._member_refused = state, executor, member_refused
 
     def revise(self, manifest: Pod, proposals: Proposals) -> dict[str, list[str]]:
         """The node and victims to go ahead with. Empty if kube-scheduler should evict nobody."""
@@ -32,6 +38,9 @@ class Preempt:
         if not manifest.names_gpuctl:
             return as_proposed
         pod = state.meet(manifest)
+        if group := state.groups.gathering(manifest.uid):
+            self._member_refused(group)  # it preempts whole or not at all, so `serve` does it
+            return {}
         if pod is None or (request := pod.request) is None or not self._is_free_to_evict(pod):
             return {}
         if not request.shape.needs_gpu:
@@ -43,8 +52,7 @@ class Preempt:
         plan = self._plan(request, proposals, required)
         if plan is None or self._executor_does_better(pod, plan):
             return {}
-        booking = plan.bookings[0]
-        node = booking.node
+        node = plan.bookings[0].node
         uids = list(dict.fromkeys([*required.get(node, ()), *(v.uid for v in plan.evictions)]))
         if not uids and not leaving_from(state, node):
             # It fits by our account, so kube-scheduler knows of a shortage that we do not. Unless
@@ -52,7 +60,17 @@ class Preempt:
             uids = proposals[node]
             if not uids or not state.pods.keys() >= set(uids):
                 return {}
-        self._executor.nominate(booking, uids)
+        evictions = Evictions(state, pod.namespace, leaving(state))
+        known = (state.pods[uid].bound for uid in uids if uid in state.pods)
+        victims = evictions.whole(each for each in known if each and each.uid not in evictions.gone)
+        if not evictions.spare_guarantees(victims):
+            return {}
+        if any(len(unit) > 1 for unit in units(state, victims)):
+            # kube-scheduler deletes pods of one node only, and would not finish after a crash.
+            if all(each.priority < request.priority for each in victims):
+                self._executor.start(replace(plan, evictions=tuple(victims)))
+            return {}
+        self._executor.nominate(plan, uids)
         return {node: uids} if uids else {}
 
     def violations(self, uids: Iterable[str]) -> int:

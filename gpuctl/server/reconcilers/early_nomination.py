@@ -130,7 +130,9 @@ class EarlyNomination:
         state, manifest, request = self._state, pod.manifest, pod.request
         if manifest is None or request is None or not pod.uses_gpu or state.nominations:
             return False
-        if pod.uid in self._told or manifest.status.nominated_node_name:
+        if pod.group or state.queues or pod.uid in self._told:
+            return False
+        if manifest.status.nominated_node_name:
             return False
         if state.rules.signature(pod.uid) is not None or manifest.spec.resource_claims:
             return False

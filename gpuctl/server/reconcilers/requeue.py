@@ -13,7 +13,7 @@ from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.pods import PodState, Stage
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.scheduling.wake import worth_retrying
+from gpuctl.scheduling.wake import within_limits, worth_retrying
 from gpuctl.server.pacing import Pace
 
 _GATHER_S = 0.25  # lets a burst of gains share one pass, and kube-scheduler retry by itself first
@@ -43,6 +43,7 @@ class Requeue:
         self.queues = (self._passes, self._touches)
         state.gain_listeners.append(self._gain)
         state.pod_listeners.append(self._follow)
+        state.rule_listeners.append(self._reconsider_all)
 
     def __len__(self) -> int:
         """How many refused pods it remembers."""
@@ -67,12 +68,21 @@ class Requeue:
             self._gained[node] = None
             self._passes.add("gains", _GATHER_S)
 
+    def _reconsider_all(self) -> None:
+        for node in self._state.ledger.table().rows:
+            self._gain(node)
+
     async def _find_pods(self, _: str) -> float | None:
         gained = list(islice(self._gained, _NODES_PER_PASS))
         for node in gained:
             del self._gained[node]
         woken, pace = 0, Pace()
-        refused = list(self._refused.values())
+        state, refused = self._state, list(self._refused.values())
+        limited = [pod for pod in refused if state.queues.limits(pod.namespace)]
+        for lifted in within_limits(state, limited, _PODS_PER_PASS - 1):
+            self.wake(lifted)
+            woken += 1
+        refused = [pod for pod in refused if pod.uid in self._refused]
         for uid in worth_retrying(self._state, refused, gained, evicts=self._evicts):
             if uid is not None:
                 self.wake(uid)

@@ -9,15 +9,24 @@ from gpuctl.core.model.inventory import Taint
 from gpuctl.core.model.request import Ask
 from gpuctl.errors import InputError
 from gpuctl.objects import names, variables
+from gpuctl.objects.asks import keeps_apart
 from gpuctl.objects.dialects import instaslice
+from gpuctl.objects.groups import read_membership
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
 from gpuctl.server.webhook.translation import translate
 from gpuctl.text import quoted
 
-_WRITTEN_LATER = (names.ALLOCATION, names.RETRY, *variables.PINS.values())
-_ANNOTATIONS = (names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT)
+_WRITTEN_LATER = (names.ALLOCATION, names.RETRY, names.GROUP_STATE, *variables.PINS.values())
+_ANNOTATIONS = (
+    names.MODEL,
+    names.MIG,
+    names.POLICY,
+    names.NVLINK,
+    names.HARD_LIMIT,
+    names.REPLICAS_APART,
+)
 
 
 def containers(pod: Json) -> Iterator[Json]:
@@ -64,6 +73,11 @@ def admit(
     `slice_mib` has each MIG profile's least size, and `taints` are the keys to tolerate.
     """
     parsed = typed(pod, Pod, "the pod")
+    if names.GROUP_LABEL in parsed.metadata.labels:
+        read_membership(parsed)
+        # Another gang scheduler would wait for the GPU members, which are no longer its own.
+        if not any(map(names.is_foreign_gpu, _limit_names(parsed))):
+            pod["spec"]["schedulerName"] = names.SCHEDULER
     if not parsed.names_gpuctl:
         return []
     asks = {ask.container: ask for ask in read_request(parsed, default_count=True).shape.asks}
@@ -73,6 +87,8 @@ def admit(
     if not asks:
         return []
     _refuse_misplaced(parsed)
+    keeps_apart(parsed)
+    read_membership(parsed)
     if parsed.spec.node_name:
         raise InputError(
             "nodeName skips the scheduler, which chooses the cards; write "
@@ -100,6 +116,10 @@ def admit(
             _set_limits(container, {n: v for n, v in _implied(ask, slice_mib) if n not in written})
             warnings += _guard_variables(container, annotations)
     return warnings
+
+
+def _limit_names(pod: Pod) -> Iterator[str]:
+    return (name for _, each in pod.containers() for name in each.resources.limits)
 
 
 def _refuse_misplaced(pod: Pod) -> None:

@@ -3,15 +3,16 @@
 import asyncio
 
 from gpuctl.config.tls import TlsSettings
-from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.errors import RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects import installation
 from gpuctl.objects.meta import Object, typed
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import mutation, translation
 from gpuctl.server.webhook.catalogue import Catalogue
+from gpuctl.server.webhook.members import check_member
 from gpuctl.server.webhook.quotas import Quotas, mark
 from gpuctl.server.webhook.review import Admission, Step
 
@@ -21,9 +22,10 @@ _PATIENCE_S = 8.0  # the API server waits 10 s, and then says nothing of the cau
 class Webhook:
     """Its `quotas` must be run beside it."""
 
-    def __init__(self, settings: TlsSettings, client: Client, ledger: Ledger) -> None:
+    def __init__(self, settings: TlsSettings, client: Client, state: ClusterState) -> None:
         self.quotas = Quotas(client, settings.namespace)
-        self._settings, self._client, self._catalogue = settings, client, Catalogue(ledger)
+        self._settings, self._client, self._catalogue = settings, client, Catalogue(state.ledger)
+        self._groups = state.groups
 
     def steps(self) -> dict[str, Step]:
         return {
@@ -33,12 +35,14 @@ class Webhook:
         }
 
     async def _admit(self, asked: Admission) -> list[str]:
-        return mutation.admit(
+        warnings = mutation.admit(
             asked.object,
             self._catalogue.slice_mib(),
             taints=self._settings.tolerate_taints,
             runtime_class=self._settings.pod_runtime_class,
         )
+        pod = typed(asked.object, Pod, "the pod")
+        return warnings + check_member(self._groups, asked.namespace or pod.namespace, pod)
 
     async def _hide(self, asked: Admission) -> list[str]:
         return mutation.hide(asked.object)

@@ -118,6 +118,63 @@ spec:
   - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - gpuctl.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - gpuqueues
+    - apiGroups:
+      - gpuctl.io
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - gpuqueues
+  matchConditions:
+  - name: caller
+    expression: params.metadata.name != object.metadata.name
+  paramKind:
+    apiVersion: gpuctl.io/v1alpha1
+    kind: GpuQueue
+  variables:
+  - name: shared
+    expression: object.spec.namespaces.filter(n, n in params.spec.namespaces && !(oldObject != null &&
+      n in oldObject.spec.namespaces))
+  validations:
+  - expression: size(variables.shared) == 0
+    messageExpression: '''the namespace '' + variables.shared[0] + '' is in the GpuQueue '' + params.metadata.name
+      + '' already; remove it from one of the two'''
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-queues
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpuctl
@@ -197,7 +254,7 @@ webhooks:
   - name: concerned
     expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
       c.?resources.?limits.orValue({}).exists(r, ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
-      ["gpuctl.io/"].exists(p, r.startsWith(p))))
+      ["gpuctl.io/"].exists(p, r.startsWith(p)))) || 'gpuctl.io/group' in object.metadata.?labels.orValue({})
 {{- if .Values.hideGpus }}
 - name: hide.gpuctl.io
   admissionReviewVersions:

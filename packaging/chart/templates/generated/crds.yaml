@@ -362,3 +362,173 @@ spec:
         x-kubernetes-preserve-unknown-fields: true
     selectableFields:
     - jsonPath: .spec.nodeName
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuqueues.gpuctl.io
+spec:
+  group: gpuctl.io
+  scope: Cluster
+  names:
+    kind: GpuQueue
+    plural: gpuqueues
+    singular: gpuqueue
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Guaranteed
+      type: number
+      jsonPath: .status.guaranteed
+    - name: Used
+      type: number
+      jsonPath: .status.used
+    - name: Borrowed
+      type: number
+      jsonPath: .status.borrowed
+    - name: Waiting
+      type: number
+      jsonPath: .status.waiting
+    - name: Warning
+      type: string
+      jsonPath: .status.warning
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A team's guarantee and limit.
+        properties:
+          spec:
+            type: object
+            description: What the team may use.
+            properties:
+              namespaces:
+                type: array
+                description: The team's. Each may be in one queue only.
+                items:
+                  type: string
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                minItems: 1
+                maxItems: 1024
+              minRuntimeSeconds:
+                type: integer
+                description: How long its pods run before they can be reclaimed.
+                minimum: 0
+                maximum: 31622400
+              quotas:
+                type: array
+                description: One entry for each model.
+                items:
+                  type: object
+                  description: A guarantee and a limit, in cards.
+                  properties:
+                    model:
+                      type: string
+                      description: 'Such as H100. Without it: all cards that no other entry covers.'
+                      maxLength: 100
+                      pattern: ^[^,]*[A-Za-z0-9][^,]*$
+                    guaranteed:
+                      type: number
+                      description: What it can take back from borrowers. The default is 0.
+                      minimum: 0
+                      maximum: 1000000
+                    limit:
+                      type: number
+                      description: The most that it may use. The default is whatever is idle.
+                      minimum: 0
+                      maximum: 1000000
+                  x-kubernetes-validations:
+                  - rule: '!has(self.limit) || !has(self.guaranteed) || self.limit >= self.guaranteed'
+                    message: the limit is below the guarantee; raise the limit or lower `guaranteed`
+                maxItems: 32
+            required:
+            - namespaces
+            x-kubernetes-validations:
+            - rule: '!has(self.quotas) || self.quotas.all(a, self.quotas.exists_one(b, (has(a.model) ?
+                a.model : '''') == (has(b.model) ? b.model : '''')))'
+              message: two entries of quotas have the same model, or both have none; keep one
+          status:
+            type: object
+            description: What `gpuctl serve` observes.
+            properties:
+              guaranteed:
+                type: number
+                description: Cards that it is guaranteed.
+              used:
+                type: number
+                description: Cards that its bound pods hold.
+              borrowed:
+                type: number
+                description: Of those, the cards beyond its guarantee.
+              waiting:
+                type: number
+                description: Cards that its waiting pods ask for.
+              waitingPods:
+                type: integer
+                description: Its GPU pods that have no node.
+                minimum: 0
+              quotas:
+                type: array
+                description: The same figures by model.
+                items:
+                  type: object
+                  description: One entry of spec.quotas.
+                  properties:
+                    model:
+                      type: string
+                      description: 'Such as H100. Without it: all cards that no other entry covers.'
+                    limit:
+                      type: number
+                      description: Its limit.
+                      minimum: 0
+                      maximum: 1000000
+                    guaranteed:
+                      type: number
+                      description: Cards that it is guaranteed.
+                    used:
+                      type: number
+                      description: Cards that its bound pods hold.
+                    borrowed:
+                      type: number
+                      description: Of those, the cards beyond its guarantee.
+                    waiting:
+                      type: number
+                      description: Cards that its waiting pods ask for.
+                  x-kubernetes-preserve-unknown-fields: true
+              warning:
+                type: string
+                description: The message of a condition that is False.
+              conditions:
+                type: array
+                description: 'Accepted: it is in force. Covered: its cards exist.'
+                items:
+                  type: object
+                  description: One condition.
+                  properties:
+                    type:
+                      type: string
+                      description: Such as Ready.
+                    status:
+                      type: string
+                      description: True, False or Unknown.
+                    reason:
+                      type: string
+                      description: The cause, in one word.
+                    message:
+                      type: string
+                      description: The cause, in prose.
+                  required:
+                  - type
+                  - status
+                  x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        x-kubernetes-preserve-unknown-fields: true

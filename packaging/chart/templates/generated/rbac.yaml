@@ -39,6 +39,38 @@ rules:
   - list
   - watch
 - apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.run.ai
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
   - ''
   resources:
   - namespaces
@@ -86,9 +118,16 @@ rules:
   - gpuctl.io
   resources:
   - gpunodes
+  - gpuqueues
   verbs:
   - list
   - watch
+- apiGroups:
+  - gpuctl.io
+  resources:
+  - gpuqueues/status
+  verbs:
+  - patch
 - apiGroups:
   - gpuctl.io
   resources:
@@ -542,6 +581,35 @@ rules:
   - get
   - list
 - apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.run.ai
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - podgroups
+  - priorityclasses
+  verbs:
+  - get
+  - list
+- apiGroups:
   - ''
   resources:
   - namespaces
@@ -571,13 +639,6 @@ rules:
   - get
   - list
 - apiGroups:
-  - scheduling.k8s.io
-  resources:
-  - priorityclasses
-  verbs:
-  - get
-  - list
-- apiGroups:
   - coordination.k8s.io
   resources:
   - leases
@@ -590,6 +651,7 @@ rules:
   resources:
   - gpunodes
   - gpupods
+  - gpuqueues
   verbs:
   - get
   - list

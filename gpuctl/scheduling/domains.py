@@ -1,0 +1,99 @@
+"""The sets of nodes to try for a group: by `group-within` and `group-near`, best first."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpuctl.core.allocator.capacity import most_copies
+from gpuctl.core.allocator.placement import Candidates, named_rows
+from gpuctl.core.ledger.arrays import Bools, Ints
+from gpuctl.core.model.request import Request, leading, size_of
+from gpuctl.scheduling.plan import Workload
+from gpuctl.scheduling.state import ClusterState
+
+
+def largest_first(request: Request) -> tuple[int, ...]:
+    """Orders a group's members, since the large ones are the hardest to house."""
+    shape = request.shape
+    asks = shape.asks or next((asks for _, asks in shape.foreign), ())
+    sizes = (*(size_of(leading(asks)) if asks else ()), shape.host.cpu_milli)
+    return tuple(-each for each in (*sizes, shape.host.memory_bytes))
+
+
+class Domains:
+    """A workload, and a bound on how many of its members each node has room for now."""
+
+    def __init__(self, state: ClusterState, workload: Workload, nodes: Candidates | None) -> None:
+        self._state, self._workload, self._nodes = state, workload, nodes
+        self._table = table = state.ledger.table()
+        self._open = named_rows(table, table.rows if nodes is None else nodes)
+        self._beside = named_rows(table, workload.beside)
+        ordered = sorted(workload.requests, key=largest_first)
+        kinds = Counter((each.shape, each.constraints) for each in ordered)
+        alike = (replace(ordered[0], shape=shape, constraints=rules) for shape, rules in kinds)
+        self._copies: Ints = np.array([most_copies(table, each) for each in alike])
+        self._counts: Ints = np.array(list(kinds.values()))
+
+    def most(self) -> int:
+        """No more members than this fit together."""
+        return max(map(self._most, self._within()), default=0)
+
+    def that_may_hold(self, members: int) -> Iterator[Candidates | None]:
+        """The tightest domain first, which leaves the roomy ones to larger groups."""
+        hopeful = (rows for rows in self._within() if self._most(rows) >= members)
+        ranked = sorted(hopeful, key=self._room)
+        if self._workload.near:
+            spans = (
+                (n, i, rows) for i, r in enumerate(ranked) for n, rows in self._near(r, members)
+            )
+            ranked = [rows for _, _, rows in sorted(spans, key=lambda each: each[:2])]
+        return map(self._named, ranked)
+
+    def roomiest_first(self) -> Iterator[Candidates | None]:
+        """Every domain, for a search that can make room."""
+        return map(self._named, sorted(self._within(), key=self._room, reverse=True))
+
+    def _within(self) -> list[Bools]:
+        if not self._workload.within:
+            return [self._open]
+        numbers = self._state.rules.label(self._workload.within).numbers
+        fixed = numbers[self._beside & (numbers > 0)]
+        values = np.unique(fixed if len(fixed) else numbers[self._open & (numbers > 0)])
+        return [self._open & (numbers == value) for value in values.tolist()]
+
+    def _near(self, rows: Bools, members: int) -> Iterator[tuple[int, Bools]]:
+        """Parts of these rows, each with how many domains it adds to those that the group has."""
+        numbers = self._state.rules.label(self._workload.near).numbers
+        # Nothing says that two nodes with no such label are close, so each is a domain.
+        numbers = np.where(numbers > 0, numbers, numbers.max() + 1 + np.arange(len(numbers)))
+        chosen = rows & np.isin(numbers, numbers[self._beside])
+        rooms = np.bincount(numbers, self._copies.sum(axis=0) * (rows & ~chosen))
+        left = [int(n) for n in np.argsort(-rooms, kind="stable") if rooms[n]]
+        if self._most(chosen) >= members:
+            yield 0, chosen
+        tries = added = 0
+        while left and tries < _NEAR_TRIES:
+            added += 1
+            if self._most(chosen | rows & (numbers == left[0])) >= members:
+                for last in reversed(left):  # the tightest that completes it
+                    whole = chosen | rows & (numbers == last)
+                    if self._most(whole) >= members and (tries := tries + 1) <= _NEAR_TRIES:
+                        yield added, whole
+            chosen = chosen | rows & (numbers == left.pop(0))
+        yield added + len(left), rows
+
+    def _most(self, rows: Bools) -> int:
+        return int(np.minimum(self._copies @ rows, self._counts).sum())
+
+    def _room(self, rows: Bools) -> int:
+        return int(self._copies[0] @ rows)
+
+    def _named(self, rows: Bools) -> Candidates | None:
+        if rows is self._open:
+            return self._nodes
+        return Candidates(self._table.names[row] for row in rows.nonzero()[0].tolist())
+
+
+_NEAR_TRIES = 12

@@ -1,0 +1,135 @@
+"""Why a group or a workload waits, in figures: how many fit, and what the rest would take."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.model import messages
+from gpuctl.core.model.booking import Placement
+from gpuctl.core.model.refusal import Code, Refused
+from gpuctl.objects.gpuqueues import CARD, cards
+from gpuctl.scheduling.admit import judge
+from gpuctl.scheduling.domains import Domains
+from gpuctl.scheduling.gang import Packer
+from gpuctl.scheduling.groups import Group
+from gpuctl.scheduling.moves import belongs_to_node
+from gpuctl.scheduling.plan import Workload
+from gpuctl.scheduling.pods import Problem
+from gpuctl.scheduling.queues import Line, least_cost
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.text import counted, listed
+
+
+class Shortfall(Struct, frozen=True):
+    """A workload that does not fit."""
+
+    fit: int
+    needed: int
+    cards: int
+    """What the members that do not fit ask for, in millionths of a card."""
+    models: tuple[str, ...]
+    refused: Refused | None
+    """Why the first of them does not."""
+    never: str = ""
+    """Why no pod's leaving would help, if that is so."""
+
+    @property
+    def at_limit(self) -> bool:
+        return self.refused is not None and self.refused.nearest.code is Code.QUEUE
+
+    @property
+    def lack(self) -> list[str]:
+        """What it would take, in phrases."""
+        kind = " or ".join(self.models) + " " * bool(self.models)
+        more = f"it needs {cards(self.cards):,} more {kind}card{'s' * (self.cards != CARD)}"
+        return [more] * bool(self.cards and not self.at_limit) + [self.never] * bool(self.never)
+
+
+def shortfall(
+    state: ClusterState, workload: Workload, nodes: Candidates | None = None
+) -> Shortfall:
+    packer = Packer(state, workload)
+    fitting = packer.most(nodes)
+    placed = {booking.uid for booking in fitting}
+    others = [request for request in workload.requests if request.uid not in placed]
+    kinds, models = state.queues.kinds(), Counter[str]()
+    costs = []
+    for request in others:
+        usable = {k.model: c for k in kinds if (c := least_cost(request.shape, k)) is not None}
+        costs.append(min(usable.values(), default=0))
+        models.update(request.shape.cards.models or list(usable) * (len(usable) == 1))
+    with state.ledger.trial():
+        for booking in fitting:
+            state.ledger.book(booking)
+        outcome = judge(state, others[0], nodes) if others else None
+    return Shortfall(
+        len(fitting),
+        workload.least,
+        sum(sorted(costs)[: max(workload.least - len(fitting), 0)]),
+        tuple(filter(None, models))[:3],
+        None if isinstance(outcome, Placement) else outcome,
+        never_fits(state, workload, nodes),
+    )
+
+
+def never_fits(state: ClusterState, workload: Workload, nodes: Candidates | None = None) -> str:
+    """Why the workload would not fit if it had all the nodes to itself; blank if it may."""
+    empty, queue = state.vacated(belongs_to_node), state.queues.of(workload.requests[0].namespace)
+    most = Domains(empty, workload, nodes).most()
+    if most < workload.least:
+        place = f"no {workload.within} holds" if workload.within else "the nodes hold"
+        limit = "more than " * bool(workload.within) or "at most "
+        return f"it can never fit: even when empty, {place} {limit}{most:,} of its GPU pods"
+    if queue is not None:
+        offers = [list(state.queues.offers(request)) for request in workload.requests]
+        lines = {line: state.queues.quota(line).limit for each in offers for _, line, _ in each}
+        least = sorted(min((cost for *_, cost in each), default=0) for each in offers)
+        if None not in lines.values() and sum(least[: workload.least]) > sum(
+            filter(None, lines.values())
+        ):
+            return f"it can never fit: it is larger than the limit of the queue {queue.name}"
+    return ""
+
+
+def why_group_waits(state: ClusterState, group: Group, nodes: Candidates | None = None) -> Problem:
+    """For a group that `admit` has turned down, or that has too few members to be offered."""
+    terms, workload, code = group.terms, group.workload(), Code.GROUP
+    if terms.problem:
+        reason = terms.problem
+    elif workload is None:
+        reason = _too_few(group)
+    else:
+        short = shortfall(state, workload, nodes)
+        already = max(terms.minimum - workload.least, 0)
+        said = [f"{short.fit + already:,} of {short.needed + already:,} fit", *short.lack]
+        if short.refused is not None:
+            said.append(f"the next pod: {messages.describe_node(short.refused.nearest)}")
+        reason = "; ".join((*said, *standings(state, workload)))
+        code = Code.QUEUE if short.at_limit else code
+    return Problem(code.label, f"waits for its group {group.name}: {reason}")
+
+
+def standings(state: ClusterState, workload: Workload) -> Iterator[str]:
+    """Who has borrowed the cards that a queue's workload could use, and what its own queue has."""
+    queues, first = state.queues, workload.requests[0]
+    models = {kind.model for kind in queues.kinds() if least_cost(first.shape, kind) is not None}
+    over: Counter[Line] = Counter()
+    for queue in queues.by_name.values():
+        for line in {queues.line(queue, model) for model in models}:
+            over[line] = queues.used[line] - queues.quota(line).guaranteed
+    own = queues.of(first.namespace)
+    for line, amount in sorted(over.items(), key=lambda each: (-each[1], each[0])):
+        if amount > 0:
+            yield f"{line[0]} is {queues.words(line, amount)} over its guarantee"
+        elif own and line[0] == own.name and amount:
+            yield f"{line[0]} has {queues.words(line, -amount)} of its guarantee unused"
+
+
+def _too_few(group: Group) -> str:
+    there, minimum = len(group.members) - len(group.absent), group.terms.minimum
+    said = f"{there:,} of {counted(minimum, 'member')} exist"
+    if uncounted := sorted(pod.name for pod in group.absent.values()):
+        return f"{said}, without {listed(uncounted, 3)} (gated, invalid or being deleted)"
+    return f"{said}; create the others, or lower its minimum"

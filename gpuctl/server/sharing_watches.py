@@ -1,0 +1,98 @@
+"""The watches of GpuQueues and of other schedulers' PodGroups. A cluster may serve neither."""
+
+import asyncio
+import logging
+
+from gpuctl.errors import InputError
+from gpuctl.kube import paths
+from gpuctl.kube.client import Client
+from gpuctl.kube.watch import Watch, by_name
+from gpuctl.kube.workqueue import WorkQueue
+from gpuctl.objects.gpuqueues import GpuQueue, parse_gpuqueue
+from gpuctl.objects.groups import POD_GROUP_VERSIONS, read_pod_group
+from gpuctl.objects.meta import Loose
+from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.state import ClusterState
+
+log = logging.getLogger(__name__)
+
+_DISCOVER_S = 5.0
+
+
+class SharingWatches:
+    """A kind of PodGroup is watched from the moment that a GPU pod refers to one."""
+
+    def __init__(self, client: Client, state: ClusterState) -> None:
+        self._client, self._state = client, state
+        self.stored: dict[str, Loose] = {}
+        self.problems: dict[str, str] = {}
+        """By name, why a queue's latest spec is not in force. Its last good one still is."""
+        self._parsed: dict[str, GpuQueue] = {}
+        self.gpuqueues = Watch(
+            client,
+            paths.gpuqueues(),
+            Loose,
+            changed=self.set_gpuqueue,
+            deleted=self.remove_gpuqueue,
+            key=by_name,
+            optional=True,
+        )
+        self._referred: set[str] = set()
+        self._served: asyncio.Queue[str] = asyncio.Queue()
+        self.queue = WorkQueue[str]("pod-groups", self._discover)
+        state.groups.complete = True
+        state.pod_listeners.append(self._follow)
+
+    async def run(self) -> None:
+        """Follow each kind of PodGroup that has been found."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                watch = Watch(
+                    self._client,
+                    await self._served.get(),
+                    Loose,
+                    changed=self.set_pod_group,
+                    deleted=self.remove_pod_group,
+                    key=lambda raw: f"{raw.metadata.namespace}/{raw.metadata.name}",
+                    optional=True,
+                )
+                group.create_task(watch.run())
+
+    def set_gpuqueue(self, raw: Loose) -> None:
+        name = raw.metadata.name
+        earlier, self.stored[name] = self.stored.get(name), raw
+        if earlier is not None and earlier.spec == raw.spec:
+            return
+        try:
+            self._parsed[name] = parse_gpuqueue(raw)
+            self.problems.pop(name, None)
+        except InputError as error:
+            log.warning("a queue is not accepted error=%s", error)
+            self.problems[name] = str(error)
+        self._state.set_queues(self._parsed.values())
+
+    def remove_gpuqueue(self, name: str) -> None:
+        for known in (self.stored, self.problems, self._parsed):
+            known.pop(name, None)
+        self._state.set_queues(self._parsed.values())
+
+    def set_pod_group(self, raw: Loose) -> None:
+        self._state.set_pod_group(raw.metadata.namespace, raw.metadata.name, read_pod_group(raw))
+
+    def remove_pod_group(self, key: str) -> None:
+        namespace, _, name = key.partition("/")
+        self._state.set_pod_group(namespace, name, None)
+
+    def _follow(self, pod: PodState) -> None:
+        api_group = pod.group.api_group if pod.group and pod.uses_gpu else ""
+        if api_group and api_group not in self._referred:
+            self._referred.add(api_group)
+            self.queue.add(api_group)
+
+    async def _discover(self, api_group: str) -> float | None:
+        for version in POD_GROUP_VERSIONS[api_group]:
+            prefix = f"/apis/{api_group}/{version}"
+            if await self._client.find(prefix, Loose) is not None:
+                self._served.put_nowait(paths.path(prefix, "podgroups"))
+                return None
+        return _DISCOVER_S
