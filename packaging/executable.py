@@ -3,6 +3,7 @@
 It runs on any Linux whose C library is at least as new as that of the machine that built it.
 """
 
+import argparse
 import pkgutil
 import sys
 import tempfile
@@ -14,6 +15,8 @@ import PyInstaller.__main__
 ROOT = Path(__file__).resolve().parent.parent
 # Installed beside gpuctl for development, and found only through optional imports.
 LEFT_OUT = ("hypothesis", "mypy", "pytest", "setuptools", "tkinter", "rich", "pygments")
+# Libraries import these only inside functions that build, test or debug.
+NEVER_CALLED = ("grpc_tools", "numpy.f2py", "numpy.testing", "doctest", "pdb", "pydoc_data")
 
 
 def unused_api_modules() -> list[str]:
@@ -27,20 +30,32 @@ def unused_api_modules() -> list[str]:
     ]
 
 
-def build(folder: Path) -> Path:
+def build(folder: Path, *, unpacked: bool = False) -> Path:
+    """Build FOLDER/gpuctl and, if asked, the same program as the folder FOLDER/unpacked/gpuctl."""
+    forms = {"--onefile": folder} | ({"--onedir": folder / "unpacked"} if unpacked else {})
+    left_out = (*LEFT_OUT, *NEVER_CALLED, *unused_api_modules())
+    # The analysis of imports is most of a build, and the second form finds it in `scratch`.
     with tempfile.TemporaryDirectory() as scratch:
-        PyInstaller.__main__.run(
-            [
-                str(ROOT / "gpuctl/__main__.py"),
-                *("--name", "gpuctl", "--onefile", "--noconfirm", "--log-level", "WARN"),
-                *("--paths", str(ROOT), "--collect-submodules", "gpuctl"),
-                *("--collect-data", "gpuctl", "--copy-metadata", "gpuctl"),
-                *(f"--exclude-module={name}" for name in (*LEFT_OUT, *unused_api_modules())),
-                *("--distpath", str(folder), "--workpath", scratch, "--specpath", scratch),
-            ]
-        )
+        for form, destination in forms.items():
+            PyInstaller.__main__.run(
+                [
+                    str(ROOT / "gpuctl/__main__.py"),
+                    *("--name", "gpuctl", form, "--noconfirm", "--log-level", "WARN"),
+                    *("--paths", str(ROOT), "--collect-submodules", "gpuctl"),
+                    *("--collect-data", "gpuctl", "--copy-metadata", "gpuctl"),
+                    *(f"--exclude-module={name}" for name in left_out),
+                    *("--distpath", str(destination), "--workpath", scratch, "--specpath", scratch),
+                ]
+            )
     return folder / "gpuctl"
 
 
 if __name__ == "__main__":
-    print(build(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "dist"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "dist")
+    parser.add_argument(
+        "--unpacked",
+        action="store_true",
+        help="also build FOLDER/unpacked/gpuctl/, which starts sooner and writes nothing",
+    )
+    print(build(**vars(parser.parse_args())))

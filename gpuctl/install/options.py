@@ -22,7 +22,7 @@ SCHEDULER_PORT, SCHEDULER_HOST_PORT = 10259, 8877
 
 SUBDOMAIN = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 
-# The executable that is one file unpacks itself into /tmp.
+# In an image that holds gpuctl as one file, that file unpacks itself into /tmp.
 _SCRATCH = {"ephemeral-storage": "256Mi"}
 RESOURCES: dict[str, Json] = {
     "serve": {"requests": {"cpu": "200m", "memory": "256Mi"} | _SCRATCH},

@@ -14,7 +14,8 @@ def cluster(new_cluster):
     return made
 
 
-def test_supplied_files_are_reloaded_and_a_mismatched_pair_is_not_53(cluster, tmp_path):
+def test_supplied_files_are_reloaded_and_a_mismatched_pair_is_not(cluster, tmp_path):
+    """https://github.com/Project-HAMi/HAMi/issues/1572"""
     for name, days in (("first", 1), ("second", 30)):
         (folder := tmp_path / name).mkdir()
         command = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -days {days}"

@@ -5,6 +5,7 @@ The tests share one installation, and the last four take it apart.
 
 import base64
 import json
+import re
 import socket
 import ssl
 import subprocess
@@ -14,10 +15,21 @@ import urllib3
 import yaml
 
 from gpuctl.kube import paths
+from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
 from tests.testbed import auditor
 from tests.testbed.cluster import ApiFailure
-from tests.testbed.installed import NAMESPACE, ROOT, executable, install, manifests, ready_pods
-from tests.testbed.specs import container, pod
+from tests.testbed.installed import (
+    NAMESPACE,
+    ROOT,
+    executable,
+    install,
+    leftovers,
+    manifests,
+    plain,
+    ready_pods,
+    rolled_out,
+    served,
+)
 from tests.testbed.waiting import eventually
 from tests.testbed.world import on_node
 
@@ -38,21 +50,6 @@ def installed(new_cluster, tmp_path_factory):
 def cluster(installed):
     yield installed
     installed.delete(paths.pods("default"))
-
-
-def plain(name, limits=None, namespace="default", annotations=None, **fields):
-    """As its author wrote it, with no thought of gpuctl's scheduler."""
-    made = container(gpu=None, **fields) | {"resources": {"limits": limits or {}}}
-    spec = pod(name, made, namespace=namespace, annotations=annotations)
-    del spec["spec"]["schedulerName"]
-    return spec
-
-
-def served(cluster, name, namespace="default"):
-    devices = cluster.record(name, namespace)["containers"]["main"]
-    uuids = ",".join(device["uuid"] for device in devices)
-    assert cluster.output(name, namespace=namespace) == f"{uuids}/{devices[0]['memoryMiB']}"
-    return [(device["memoryMiB"], device["compute"]) for device in devices]
 
 
 def refusal(cluster, spec):
@@ -76,7 +73,15 @@ def test_the_executable_reads_a_kubeconfig(cluster):
     assert b"node-1: 4 x Tesla T4" in done.stdout, done.stderr
 
 
-def test_memory_alone_is_enough_and_bad_requests_get_the_fix_32_50(cluster):
+def test_the_manuals_check_reaches_the_webhook_and_makes_no_pod(cluster):
+    manual = (ROOT / "docs/installing.rst").read_text()
+    (command,) = re.findall(r"(?s)kubectl run check .*?\n\n", manual)
+    assert cluster.shell(command).stdout == "gpuctl"
+    assert cluster.find(paths.pods("default", "check")) is None
+
+
+def test_memory_alone_is_enough_and_bad_requests_get_the_fix(cluster):
+    """https://github.com/Project-HAMi/HAMi/pull/2784, and issue 960 there."""
     cluster.create_pod(plain("share", {"gpuctl.io/memory": "4Gi"}))
     assert served(cluster, "share") == [(4096, 0)]
     assert "as in 8Gi" in refusal(cluster, plain("bytes", {"gpuctl.io/memory": "8"}))
@@ -97,6 +102,9 @@ def test_other_systems_pods_run_unchanged_where_the_namespace_opts_in(cluster):
     assert served(cluster, "whole", "legacy") == [(14972, 100)]
     untouched = cluster.create_pod(plain("elsewhere", {"nvidia.com/gpu": "1"}))
     assert untouched["spec"]["schedulerName"] == "default-scheduler"
+    for field, key in (("labels", TRANSLATED_LABEL), ("annotations", TRANSLATED_FROM)):
+        with pytest.raises(ApiFailure, match="only gpuctl may change"):
+            cluster.patch(paths.pods("legacy", "whole"), {"metadata": {field: {key: "other"}}})
     cluster.delete(paths.pods("legacy"))
 
 
@@ -114,7 +122,11 @@ def test_a_quota_caps_gpu_memory_and_counts_whole_cards(cluster):
     cluster.delete(paths.pods("capped"))
 
 
-def test_no_pod_chooses_its_own_devices_48_49(cluster):
+def test_no_pod_chooses_its_own_devices(cluster):
+    """https://github.com/NVIDIA/k8s-device-plugin/issues/61
+
+    https://github.com/Project-HAMi/HAMi/issues/3041
+    """
     everything = {"NVIDIA_VISIBLE_DEVICES": "all", "GPUCTL_MEMORY_MIB": "99999"}
     maps = paths.path("/api/v1", "configmaps", "default")
     cluster.post(maps, {"metadata": {"name": "all"}, "data": everything})
@@ -167,6 +179,51 @@ def test_kubectl_shows_and_watches_the_cards(cluster):
     assert len(cluster.items(f"{GPUS}?fieldSelector=spec.nodeName=node-2")) == 4
     rows = cluster.gpuctl("status", "--by", "pod", "-o", "csv").stdout.splitlines()
     assert rows[1].startswith("default,seen,bound,node-")
+
+
+def test_a_developer_sees_their_gpupods_and_cannot_change_them(cluster):
+    cluster.kubectl("create", "rolebinding", "dev", "--clusterrole=edit", "--user=dev")
+    cluster.create_pod(plain("mine", {"gpuctl.io/memory": "1Gi"}))
+    eventually(lambda: "mine" in cluster.kubectl("get", "gpupods", "--as=dev").stdout)
+    for forbidden in (("delete", "gpupod", "mine"), ("get", "gpupods", "-A")):
+        assert "Forbidden" in cluster.kubectl(*forbidden, "--as=dev", check=False).stderr
+
+
+def test_a_developer_learns_why_their_pod_waits(cluster):
+    cluster.kubectl("create", "rolebinding", "eve", "--clusterrole=edit", "--user=eve")
+    cluster.create_pod(plain("large", {"gpuctl.io/memory": "20Gi"}))
+    describe = ("describe", "pod", "large", "--as=eve")
+    eventually(lambda: "too small" in cluster.kubectl(*describe).stdout)
+
+
+def test_the_roles_cover_what_the_programs_and_a_viewer_read(cluster):
+    mine = "--selector=app.kubernetes.io/name=gpuctl"
+    logs = cluster.kubectl("-n", NAMESPACE, "logs", mine, "--all-containers", "--tail=-1").stdout
+    assert "effective settings" in logs
+    assert [line for line in logs.splitlines() if "is forbidden: User" in line] == []
+    cluster.kubectl(
+        "create", "clusterrolebinding", "cy", "--clusterrole=gpuctl-viewer", "--user=cy"
+    )
+    config = yaml.safe_load(cluster.kubeconfig.read_text())
+    config["users"][0]["user"]["as"] = "cy"
+    (viewer := cluster.state / "viewer.kubeconfig").write_text(yaml.safe_dump(config))
+    eventually(lambda: cluster.gpuctl("status", "--kubeconfig", viewer).stderr == "")
+
+
+def test_the_leases_have_the_api_priority_of_kubernetes_own(cluster):
+    counted = r'dispatched_requests_total{flow_schema="(gpuctl.*)",priority_level="(.*)"} [1-9]'
+    assert dict(re.findall(counted, cluster.get("/metrics"))) == {
+        "gpuctl-leader-election": "leader-election",
+        "gpuctl-heartbeats": "node-high",
+    }
+
+
+def test_only_the_agent_needs_more_than_restricted_pod_security(cluster):
+    label = "pod-security.kubernetes.io/enforce=restricted"
+    done = cluster.kubectl(
+        "label", "namespace", NAMESPACE, label, "--overwrite", "--dry-run=server"
+    )
+    assert set(re.findall(r"Warning: gpuctl-([a-z]+)", done.stderr)) == {"agent"}
 
 
 def test_the_usage_api_refuses_the_unauthorised_and_the_forged(cluster):
@@ -277,7 +334,8 @@ def test_a_node_is_released_once_its_pods_have_left(cluster):
     )
 
 
-def test_an_outage_refuses_only_gpuctls_pods_52(cluster):
+def test_an_outage_refuses_only_gpuctls_pods(cluster):
+    """https://github.com/Project-HAMi/HAMi/issues/653"""
     cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=0")
     eventually(
         lambda: "unavailable" in cluster.kubectl("get", "--raw", GPUS, check=False).stderr.lower()
@@ -305,8 +363,7 @@ def test_new_manifests_with_a_supplied_certificate_roll_out_under_running_pods(c
     cluster.kubectl("-n", NAMESPACE, "create", "secret", "generic", "mine", *files)
     changed = manifests(cluster, "--emulate", "4xt4", "--supplied-tls", "mine")
     cluster.kubectl("apply", "-f", "-", text=changed)
-    for workload in ("deployment/gpuctl-scheduler", "daemonset/gpuctl-agent"):
-        cluster.kubectl("-n", NAMESPACE, "rollout", "status", workload, "--timeout=240s")
+    rolled_out(cluster)
     replicas = ready_pods(cluster, "scheduler")
     presented = [ssl.get_server_certificate((each["status"]["podIP"], 9443)) for each in replicas]
     assert presented == [certificate.read_text()] * 2
@@ -321,11 +378,6 @@ def test_uninstalling_leaves_nothing_behind(cluster):
     cluster.gpuctl("node", "release", "node-1")
     printed = manifests(cluster, "--emulate", "4xt4", "--supplied-tls", "mine")
     cluster.kubectl("delete", "--timeout=240s", "-f", "-", text=printed)
-    kinds = cluster.kubectl("api-resources", "--verbs=list", "-o", "name").stdout.split()
-    kinds = ",".join(kind for kind in kinds if not kind.startswith(("events", "componentstatuses")))
-    assert "gpuctl" not in kinds + cluster.kubectl("get", kinds, "-A", "-o", "name").stdout
-    assert "gpuctl" not in str(
-        [node["metadata"]["labels"] for node in cluster.items(paths.nodes())]
-    )
+    assert leftovers(cluster) == []
     after = cluster.create_pod(plain("after", {"gpuctl.io/gpu": "1"}))
     assert after["spec"]["schedulerName"] == "default-scheduler"

@@ -43,6 +43,8 @@ class ApiFailure(AssertionError):
 
 
 class Cluster:
+    """A control plane of that release of Kubernetes, with that many real nodes."""
+
     def __init__(self, kubelets=0, version=tools.KUBERNETES_VERSION):
         self.kubelets, self.version = kubelets, version
         self.processes = []
@@ -103,6 +105,9 @@ class Cluster:
 
     def kubectl(self, *arguments, text=None, check=True):
         return self._run([self.tools / "bin/kubectl", *arguments], text, check)
+
+    def shell(self, line):
+        return self._run(["bash", "-o", "pipefail", "-c", line])
 
     def helm(self, *arguments, text=None, check=True):
         return self._run([tools.helm(), *arguments], text, check)

@@ -49,7 +49,7 @@ def fetch(version=KUBERNETES_VERSION):
     if version == KUBERNETES_VERSION:
         folder = Path(os.environ.get("TESTBED_TOOLS") or folder)
     parts = [f"kubernetes-{part} =={version}" for part in ("server", "node", "client")]
-    with _locked(folder):
+    with locked(folder):
         _provide(folder, ("etcd", "kube-apiserver", "kubelet", "kubectl"), [*parts, "etcd"])
         if why_no_kubelets():
             return folder
@@ -66,7 +66,7 @@ def fetch(version=KUBERNETES_VERSION):
 def helm():
     """The path of Helm, fetched on first use."""
     folder = _cache(f"helm-{HELM_VERSION}")
-    with _locked(folder):
+    with locked(folder):
         _provide(folder, ("helm",), [f"kubernetes-helm =={HELM_VERSION}"])
     return folder / "bin/helm"
 
@@ -76,7 +76,8 @@ def _cache(name):
 
 
 @contextlib.contextmanager
-def _locked(folder):
+def locked(folder):
+    """Keeps other test processes from filling the folder at the same time."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".fetching").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
