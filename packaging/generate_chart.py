@@ -33,6 +33,7 @@ from gpuctl.install.options import (
 from gpuctl.install.priority import priority
 from gpuctl.install.rbac import rbac
 from gpuctl.install.scheduler import scheduler_config
+from gpuctl.objects import resource_claims
 from gpuctl.objects.meta import Json
 
 CHART = Path(__file__).resolve().with_name("chart")
@@ -47,10 +48,12 @@ PARTS: dict[str, Part] = {
     "admission": admission,
 }
 
+_USES_DRA = 'include "gpuctl.usesDra" .'
 SWITCHES: dict[str, tuple[Json, Json]] = {
     ".Values.hideGpus": ({}, {"hide_gpus": True}),
     'include "gpuctl.hasOldKubelets" .': ({}, {"oldest_kubelet": "1.31"}),
     'include "gpuctl.hasUsageApi" .': ({"settings": {"usageListen": ""}}, {}),
+    _USES_DRA: ({}, {"settings": {"handOff": "dra"}}),
 }
 """By a template's condition, the options with it off and on. On may only add lines or objects."""
 
@@ -115,17 +118,23 @@ def facts() -> Iterator[str]:
         "schedulerPort": SCHEDULER_PORT,
         "schedulerHostPort": SCHEDULER_HOST_PORT,
         "oldestMinor": versions.OLDEST_MINOR,
+        "draMinor": resource_claims.OLDEST_MINOR,
         "fineGrainedMinor": versions.FINE_GRAINED_MINOR,
         "goodPatches": {str(minor): patch for minor, patch in versions.GOOD_PATCHES.items()},
         "badReleases": [f"1.{minor}.{patch}" for minor, patch in versions.BAD_RELEASES],
     }
-    config = scheduler_config(f"http://{EXTENDER_MARK}", lease_namespace=NAMESPACE_MARK)
     listen = '{{ (include "gpuctl.settings" . | fromJson).listen }}'
+
+    def config(*, dra: bool) -> str:
+        made = scheduler_config(f"http://{EXTENDER_MARK}", lease_namespace=NAMESPACE_MARK, dra=dra)
+        return _with_namespace(yaml.safe_dump(made)).replace(EXTENDER_MARK, listen)
+
+    either = (
+        f"{{{{- if {_USES_DRA} -}}}}\n{config(dra=True)}"
+        f"{{{{- else -}}}}\n{config(dra=False)}{{{{- end }}}}\n"
+    )
     yield f"{{{{/* {NOTICE} */}}}}"
-    for name, text in (
-        ("facts", as_yaml([known])),
-        ("schedulerConfig", _with_namespace(yaml.safe_dump(config)).replace(EXTENDER_MARK, listen)),
-    ):
+    for name, text in (("facts", as_yaml([known])), ("schedulerConfig", either)):
         yield f'{{{{- define "gpuctl.{name}" -}}}}\n{text}{{{{- end }}}}'
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from gpuctl.agent.deviceplugin.cri import ask_runtime, runtime_of
 from gpuctl.agent.deviceplugin.handoff import Handoff
 from gpuctl.agent.deviceplugin.kubelet_api import KubeletApi
-from gpuctl.agent.deviceplugin.rpc import DevicePlugin, pod_resources
+from gpuctl.agent.deviceplugin.plugin import DevicePlugin, pod_resources
 from gpuctl.agent.devices.delivery import Delivery
 from gpuctl.agent.devices.driver_files import nvml_library
 from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.devices.prepare import Preparer
+from gpuctl.agent.dra.claims import Claims
+from gpuctl.agent.dra.plugin import DraPlugin
 from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.enforcement.cgroup_memory import CgroupMemory
 from gpuctl.agent.enforcement.usage import Usage
@@ -20,6 +22,7 @@ from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.opening import choose_driver
 from gpuctl.agent.gpu.workers import Workers
 from gpuctl.agent.informers import Informers
+from gpuctl.agent.reconcilers.hand_off import HandOffReconciler
 from gpuctl.agent.reconcilers.kubelet import KubeletReconciler
 from gpuctl.agent.reconcilers.loops import Loop, Loops
 from gpuctl.agent.reconcilers.node import NodeReconciler
@@ -84,10 +87,22 @@ class Agent:
         )
         kubelet_pods = KubeletApi(settings, client, informers.node).pods
         handoff = Handoff(kubelet_dir, kubelet_pods, informers.reread, cards, preparer)
-        self._plugin = plugin = DevicePlugin(kubelet_dir, handoff)
+        plugin = DevicePlugin(kubelet_dir, handoff)
+        self._claims = claims = Claims(
+            settings, informers, informers.pods.items, cards, delivery, preparer
+        )
 
         usage = Usage(cgroups.container_of, ignored_mib=settings.ignored_memory_mib)
         self._offer = offer = Offer(cards, slices, usage, delivery)
+        self._hand_off = hand_off = HandOffReconciler(
+            settings,
+            informers,
+            delivery,
+            offer.hand_off,
+            events,
+            (plugin, handoff),
+            (DraPlugin(settings, claims), claims),
+        )
         self._publisher = publisher = Publisher(settings, client)
         gpupods = Reports(client, informers.gpupods.items, settings.usage_report_seconds)
         node = NodeReconciler(name, informers, cards, slices, delivery, offer, publisher, events)
@@ -95,14 +110,15 @@ class Agent:
             settings, cards, offer, plugin, informers.pods.items, kubelet_pods, pod_resources
         )
         self._pods = pods = PodReconciler(
-            informers, [handoff], cards, slices, preparer, enforcers, usage, gpupods, events
+            informers, hand_off, cards, slices, preparer, enforcers, usage, gpupods, events
         )
 
         self.metrics = metrics = Metrics(
             name, lambda: (offer.cards(), cards.samples, list(pods.reports.values()))
         )
         watchdog = Watchdog(settings, client, events, metrics.evictions.inc)
-        handoff.listeners.append(lambda result: metrics.handoffs.labels(result).inc())
+        for listeners in (handoff.listeners, claims.listeners):
+            listeners.append(lambda result: metrics.handoffs.labels(result).inc())
         cards.event_listeners.append(
             lambda event: metrics.card_events.labels(event.uuid, event.kind, event.xid).inc()
         )
@@ -112,7 +128,8 @@ class Agent:
         self._services = Loops(
             "service",
             {
-                "plugin": Loop(plugin.run, quick_s),
+                "plugin": Loop(hand_off.run_device_plugin, quick_s),
+                "dra plugin": Loop(hand_off.run_dra_plugin, quick_s),
                 "slots": Loop(kubelet.advertise, 1.0),
                 "cards": Loop(cards.run, quick_s),
                 **{watch.path: Loop(watch.run, quick_s) for watch in informers.watches},
@@ -122,6 +139,7 @@ class Agent:
             "node",
             {
                 "route": Loop(node.choose_route, 5 * sample_s),
+                "hand-off": Loop(hand_off.reconcile, quick_s),
                 "conflicts": Loop(kubelet.find_conflicts, sample_s),
                 "totals": Loop(node.write_totals, quick_s, on_change=True),
                 "cordons": Loop(lambda: node.follow_cordons(pods.reports), quick_s, on_change=True),
@@ -142,7 +160,7 @@ class Agent:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._services.run())
             await self._informers.synced()
-            for part in (self._steps, *self._pods.queues):
+            for part in (self._steps, self._claims.queue, *self._pods.queues):
                 group.create_task(part.run())
             try:
                 await self._heartbeat.run()
@@ -151,11 +169,11 @@ class Agent:
                 raise
 
     def not_ready(self) -> str | None:
-        registered, published = bool(self._plugin.streams), bool(self._informers.gpunode())
+        registered, published = self._hand_off.registered, bool(self._informers.gpunode())
         return why_not_ready(self._offer, self._cards, registered=registered, published=published)
 
     def not_alive(self) -> str | None:
-        queues = (self._steps.queue, self._heartbeat.queue, *self._pods.queues)
+        queues = (self._steps.queue, self._heartbeat.queue, self._claims.queue, *self._pods.queues)
         return why_not_alive(self._cards, queues, self._settings.driver_timeout_seconds)
 
     def _changed(self, _key: str) -> None:

@@ -17,14 +17,14 @@ dry_run_option = click.option(
 )
 
 
-def timeout_option(described: str) -> Callable[[F], F]:
+def timeout_option(described: str, default_s: int = 300) -> Callable[[F], F]:
     return click.option(
         "--timeout",
         "timeout_s",
         metavar="SECONDS",
         type=click.FloatRange(0, 86400),
-        default=300,
-        help=f"{described}  [default: 300]",
+        default=default_s,
+        help=f"{described}  [default: {default_s}]",
     )
 
 

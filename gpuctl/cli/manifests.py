@@ -89,6 +89,11 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
 )
 @click.option("--emulate", metavar="PRESET", help="Run the agents on emulated cards.")
 @click.option(
+    "--hand-off",
+    type=click.Choice(["device-plugin", "dra"]),
+    help="How kubelets reach the agents; else as the settings say.",
+)
+@click.option(
     "--config", metavar="FILE", type=click.Path(), help="Settings for the installed programs."
 )
 @click.option(
@@ -99,14 +104,19 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
 )
 def manifests(only: str | None, extender_url: str, **chosen: Any) -> None:
     """Print everything that a cluster needs, for `kubectl apply -f -`."""
+    from gpuctl.config.common import HandOffSettings
+    from gpuctl.config.load import load
     from gpuctl.install.crds import crds
     from gpuctl.install.manifests import as_yaml
     from gpuctl.install.scheduler import scheduler_config
 
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", extender_url):
         raise InputError(f"--extender-url is {quoted(extender_url)}; write http://HOST:PORT")
-    if only:
-        objects = crds() if only == "crds" else [scheduler_config(extender_url)]
+    if only == "crds":
+        objects = crds()
+    elif only:
+        hand_off = load(HandOffSettings, {key: chosen[key] for key in ("config", "hand_off")})
+        objects = [scheduler_config(extender_url, dra=hand_off.hand_off == "dra")]
     else:
         objects = _everything(**chosen)
     click.echo(as_yaml(objects), nl=False)
@@ -115,6 +125,7 @@ def manifests(only: str | None, extender_url: str, **chosen: Any) -> None:
 def _everything(
     config: str | None,
     emulate: str | None,
+    hand_off: str | None,
     kubernetes_version: str | None,
     kubeconfig: str | None,
     context: str | None,
@@ -130,7 +141,7 @@ def _everything(
 
     load_policy_plugins()
     # This shell's variables mean nothing inside the cluster.
-    given = effective({"config": config, "emulate": emulate}, {})
+    given = effective({"config": config, "emulate": emulate, "hand_off": hand_off}, {})
     given["podRuntimeClass"] = given["podRuntimeClass"] or chosen["runtime_class"]
     chosen |= {
         "image": chosen["image"] or f"gpuctl:{version('gpuctl')}",
@@ -162,6 +173,8 @@ def _everything(
                 f"give --kubernetes-version. The cluster could not be asked: {error}"
             )
         tag = versions.scheduler_version(found, "the cluster's version")
+    if options.uses_dra:
+        versions.require_dra(tag)
     objects = objects_of(replace(options, scheduler_version=tag, oldest_kubelet=oldest))
     warn(warnings)
     return objects

@@ -1,4 +1,4 @@
-"""`gpuctl node adopt` and `gpuctl node release`."""
+"""`gpuctl node adopt`, `switch` and `release`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -77,6 +77,36 @@ def adopt(
             dry_run=dry_run,
             probing=options if probe or probe_image else None,
         )
+
+    sources.change_cluster(flags, work)
+
+
+@node.command()
+@click.option(
+    "--to",
+    "wanted",
+    type=click.Choice(["device-plugin", "dra"]),
+    required=True,
+    help="The hand-off that the nodes should have.",
+)
+@timeout_option("How long to wait for a node. Going to dra takes over five minutes.", 480)
+@_nodes
+def switch(
+    named: tuple[str, ...],
+    selector: str,
+    dry_run: bool,
+    wanted: str,
+    timeout_s: float,
+    **flags: Any,
+) -> None:
+    """Change how nodes hand cards over. Exit 1 if one has GPU pods, or cannot do it."""
+    from gpuctl.operations import hand_off, membership
+
+    _namespace(named, selector, flags)
+
+    async def work(client: "Client", say: "Say") -> None:
+        nodes = await membership.select_nodes(client, named, selector)
+        await hand_off.switch(client, nodes, wanted, say, dry_run=dry_run, timeout_s=timeout_s)
 
     sources.change_cluster(flags, work)
 

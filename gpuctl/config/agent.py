@@ -1,10 +1,12 @@
 """Settings of `gpuctl agent`."""
 
+from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from gpuctl.config.driver import DriverSettings
+from gpuctl.objects import names
 
 _OPTIONAL_PATH = r"^$|^/"
 
@@ -84,3 +86,12 @@ class AgentSettings(DriverSettings, frozen=True, kw_only=True):
         See https://github.com/kubernetes/kubernetes/issues/120626.
         """
         return self.pod_resources_dir or f"{self.kubelet_dir}/pod-resources"
+
+    @property
+    def plugin_registry_folder(self) -> str:
+        """Where the kubelet looks for DRA plugins. It is beside pod-resources/."""
+        return str(PurePosixPath(self.pod_resources_folder).parent / "plugins_registry")
+
+    @property
+    def dra_plugin_folder(self) -> str:
+        return str(PurePosixPath(self.pod_resources_folder).parent / "plugins" / names.GROUP)

@@ -49,7 +49,14 @@ class ServiceSettings(ClusterSettings, frozen=True, kw_only=True):
     ] = ""
 
 
-class HeartbeatSettings(ServiceSettings, frozen=True, kw_only=True):
+class HandOffSettings(ServiceSettings, frozen=True, kw_only=True):
+    hand_off: Annotated[
+        Literal["device-plugin", "dra"],
+        Meta(description="How the kubelet reaches the agent. A node's label can override dra."),
+    ] = "device-plugin"
+
+
+class HeartbeatSettings(HandOffSettings, frozen=True, kw_only=True):
     heartbeat_seconds: Annotated[
         float, Meta(gt=0, le=3600, description="How often an agent renews its Lease.")
     ] = 10.0

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gpuctl.config.common import ADDRESS, OPTIONAL_ADDRESS, ServiceSettings
+from gpuctl.config.common import ADDRESS, OPTIONAL_ADDRESS, HandOffSettings
 from gpuctl.errors import InputError
 
 _SUBDOMAIN = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 _TAINT_KEY = f"^({_SUBDOMAIN}/)?[A-Za-z0-9]([-_.A-Za-z0-9]{{0,61}}[A-Za-z0-9])?$"
 
 
-class TlsSettings(ServiceSettings, frozen=True, kw_only=True):
+class TlsSettings(HandOffSettings, frozen=True, kw_only=True):
     """Where the certificate comes from, the two ports, and what the webhook adds to a pod."""
 
     tls_secret: Annotated[

@@ -7,6 +7,7 @@ import socket
 from gpuctl.config.controller import ControllerSettings
 from gpuctl.controller.metrics import Metrics
 from gpuctl.controller.node_lifecycle import NodeLifecycle, node_of
+from gpuctl.controller.retries import Retries
 from gpuctl.controller.terminate import Terminator
 from gpuctl.kube import paths
 from gpuctl.kube.access import find_access
@@ -44,6 +45,16 @@ async def _lead(
     events = Events(client, "gpuctl-controller")
     nodes = NodeLifecycle(settings, client, events, metrics, lambda: leases.connected)
     pods = Terminator(client, events, metrics.failed.inc)
+    retries = Retries(client)
+
+    def set_gpupod(raw: Loose) -> None:
+        pods.set_gpupod(raw)
+        retries.set_gpupod(raw)
+
+    def remove_gpupod(uid: str) -> None:
+        pods.remove_gpupod(uid)
+        retries.remove_gpupod(uid)
+
     leases: Watch[Loose] = Watch(
         client,
         paths.leases(settings.namespace),
@@ -71,9 +82,9 @@ async def _lead(
             deleted=nodes.remove_gpunode,
             key=by_name,
         ),
-        Watch(client, paths.gpupods(), Loose, changed=pods.set_gpupod, deleted=pods.remove_gpupod),
+        Watch(client, paths.gpupods(), Loose, changed=set_gpupod, deleted=remove_gpupod),
     )
-    health.watches, health.queues = watches, (*nodes.queues, pods.queue)
+    health.watches, health.queues = watches, (*nodes.queues, pods.queue, retries.queue)
     try:
         async with asyncio.TaskGroup() as group:
             for watch in watches:

@@ -77,7 +77,8 @@ def smaller_requests(ledger: Ledger, request: Request, attempt: Try) -> Iterator
         host_mib - 1, lambda n: replace(shape, host=replace(host, memory_bytes=n * MIB))
     ):
         yield remedy(f"request {found[0]}Mi of host memory, not {host_mib}Mi", found[1])
-    if shape.cards != CardFilter() and (node := node_for(replace(shape, cards=CardFilter()))):
+    any_card = CardFilter(no_claim=shape.cards.no_claim)
+    if shape.cards != any_card and (node := node_for(replace(shape, cards=any_card))):
         yield remedy("drop the annotations that narrow its choice of cards", node)
 
 

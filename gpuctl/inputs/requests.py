@@ -12,6 +12,7 @@ from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Meaning, foreign_meaning, instaslice, kai
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
+from gpuctl.objects.resource_claims import other_claims
 
 _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
@@ -84,7 +85,7 @@ def may_be_foreign(pod: Pod) -> bool:
         for name in (*container.resources.limits, *container.resources.requests):
             if "/" in name and not name.startswith(names.PREFIX):
                 return True
-    return bool(pod.spec.resource_claims)
+    return bool(pod.spec.resource_claims and other_claims(pod))
 
 
 def _priorities(dump: Dump) -> Mapping[str, int]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from gpuctl.install.options import SERVICE_PORTS, Options, resource
-from gpuctl.objects import installation, names, variables
+from gpuctl.objects import installation, names, resource_claims, variables
 from gpuctl.objects.meta import Json
 
 _API = "admissionregistration.k8s.io/v1"
@@ -94,9 +94,20 @@ def _webhooks(options: Options) -> Json:
     annotated = "'alibabacloud.com/gpu-count' in object.metadata.?annotations.orValue({})"
     member = f"'{names.GROUP_LABEL}' in object.metadata.?labels.orValue({{}})"
     opted_in = {"key": installation.TRANSLATE_LABEL, "operator": "In", "values": ["true"]}
+    # Also a pod that asks for no GPU must be kept from another's claim, and be given the profile
+    # that can allocate its own.
+    with_claims = (
+        "object.spec.?resourceClaims.orValue([]).exists(c, "
+        f"c.?resourceClaimName.orValue('').matches('{resource_claims.NAME_PATTERN}') || "
+        f"object.spec.?schedulerName.orValue('') == '{names.SCHEDULER}')"
+    )
     hooks = [
         hook(installation.TRANSLATE_PATH, "Fail", f"{_asks_for(foreign)} || {annotated}", opted_in),
-        hook(installation.ADMIT_PATH, "Fail", f"{_asks_for((names.PREFIX,))} || {member}"),
+        hook(
+            installation.ADMIT_PATH,
+            "Fail",
+            f"{_asks_for((names.PREFIX,))} || {member} || {with_claims}",
+        ),
     ]
     if options.hide_gpus:
         guarded = {"key": installation.SEE_GPUS_LABEL, "operator": "NotIn", "values": ["true"]}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpuctl.config.agent import AgentSettings
 from gpuctl.objects.meta import Json
+from gpuctl.objects.resource_claims import DRA
 
 # With hostPID this is the host's root, as it is now. The agent looks there for the driver, NVIDIA's
 # CDI spec and the runtime's socket. Volumes could not do that: they differ from node to node, and
@@ -38,10 +39,13 @@ def agent_host(settings: AgentSettings) -> AgentHost:
     folders = {
         "device-plugins": f"{settings.kubelet_dir}/device-plugins",
         "pod-resources": settings.pod_resources_folder,
+        # Also without DRA: a node that still has it must be able to let its pods go.
+        "plugins-registry": settings.plugin_registry_folder,
+        "dra-plugin": settings.dra_plugin_folder,
         "state": settings.state_dir,
         "cgroups": settings.cgroup_root,
     }
-    if settings.delivery in ("auto", "cdi"):
+    if settings.delivery in ("auto", "cdi") or settings.hand_off == DRA:
         folders["cdi"] = settings.cdi_dirs[-1]
     volumes: list[Json] = []
     mounts: list[Json] = []

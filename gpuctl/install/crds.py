@@ -128,6 +128,9 @@ def _gpunodes() -> Json:
                 "or none, with which no card is offered.",
             ),
             deliveryMessage=_field("string", "Why that route, and what to mend."),
+            handOff=_field("string", "How the kubelet reaches the agent: device-plugin or dra."),
+            switchingTo=_field("string", "The hand-off for which the cards are withheld."),
+            handOffRefusal=_field("string", "Why it does not take the one that is asked for."),
             ownSlices=_amount("MIG slices that gpuctl has made and not yet destroyed."),
             links=_list(
                 "By position in devices, in the words of `nvidia-smi topo -m`.",
@@ -141,6 +144,7 @@ def _gpunodes() -> Json:
         _column("Model", ".status.devices[0].model"),
         _column("MiB", ".status.devices[0].memoryMiB", "integer"),
         _column("Delivery", ".status.delivery"),
+        _column("Hand-off", ".status.handOff"),
         _column("Fault", ".status.devices[?(@.healthy==false)].fault"),
         _column("Reason", f"{ready}.reason", wide=True),
         _column("Cordoned", ".spec.disabledDevices", wide=True),
@@ -176,7 +180,8 @@ def _gpupods() -> Json:
         status=_object(
             "What the agent observes.",
             state=_field("string", "Waiting, Holding, Refused or Unserved."),
-            message=_field("string", "Why it is Refused or Unserved."),
+            message=_field("string", "Why it is Refused or Unserved, or still Waiting."),
+            retry=_field("boolean", "Asks the controller to have the kubelet try the pod again."),
             containers=_list("Init containers first.", container),
         ),
     )

@@ -12,6 +12,7 @@ from gpuctl.install.versions import ASSUMED_VERSION, FINE_GRAINED_MINOR, release
 from gpuctl.objects import names
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
+from gpuctl.objects.resource_claims import DRA
 from gpuctl.text import quoted
 
 METRICS_PORT = 8879
@@ -84,6 +85,10 @@ class Options:
     @property
     def agent(self) -> AgentSettings:
         return build(AgentSettings, self.settings)
+
+    @property
+    def uses_dra(self) -> bool:
+        return self.settings.get("handOff") == DRA
 
     @property
     def ports(self) -> dict[str, int]:

@@ -12,6 +12,7 @@ TLS_SECRET = "gpuctl-tls"
 
 _RBAC = "rbac.authorization.k8s.io"
 _LEASES = "coordination.k8s.io"
+_DRA = "resource.k8s.io"
 _READ = "get list watch"
 
 
@@ -22,6 +23,11 @@ def _rule(group: str, resources: str, verbs: str, *only: str) -> Json:
 
 def rbac(options: Options) -> Iterator[Json]:
     events = _rule("", "events", "create")
+    writes_claims = [
+        _rule(_DRA, "resourceclaims", "create get"),
+        # From Kubernetes 1.36 on, writing an allocation needs the second too.
+        _rule(_DRA, "resourceclaims/status resourceclaims/binding", "update patch"),
+    ]
     yield from _account(
         options,
         "scheduler",
@@ -35,6 +41,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
             _rule(names.GROUP, "gpuqueues/status", "patch"),
             _rule(names.GROUP, "gpupods", "get"),
+            *writes_claims * options.uses_dra,
             _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
             _rule(
                 "admissionregistration.k8s.io",
@@ -92,6 +99,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(names.GROUP, "gpunodes", "list watch create"),
             _rule(names.GROUP, "gpupods", f"{_READ} create delete"),
             _rule(names.GROUP, "gpunodes/status gpupods/status", "patch"),
+            *[_rule(_DRA, "resourceclaims", "get")] * options.uses_dra,
         ],
         at_home=[_rule(_LEASES, "leases", "create patch"), _on_openshift("privileged")],
     )

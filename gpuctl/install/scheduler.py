@@ -4,7 +4,9 @@ from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 
 
-def scheduler_config(extender_url: str, *, lease_namespace: str | None = None) -> Json:
+def scheduler_config(
+    extender_url: str, *, lease_namespace: str | None = None, dra: bool = False
+) -> Json:
     """With a `lease_namespace` the scheduler is one of several replicas, and campaigns there."""
     election: Json = {"leaderElect": lease_namespace is not None}
     if lease_namespace is not None:
@@ -17,7 +19,7 @@ def scheduler_config(extender_url: str, *, lease_namespace: str | None = None) -
         "clientConnection": {"qps": 2000, "burst": 4000},
         # With a sample of the nodes, a pod can be refused although a card fits.
         "percentageOfNodesToScore": 100,
-        "profiles": [{"schedulerName": names.SCHEDULER}],
+        "profiles": _dra_profiles() if dra else [{"schedulerName": names.SCHEDULER}],
         "extenders": [
             {
                 "urlPrefix": extender_url.rstrip("/").removesuffix("/scheduler") + "/scheduler",
@@ -36,3 +38,12 @@ def scheduler_config(extender_url: str, *, lease_namespace: str | None = None) -
             }
         ],
     }
+
+
+def _dra_profiles() -> list[Json]:
+    """`serve` allocates gpuctl's claims. Only a pod that has others' needs kube-scheduler to."""
+    without = {"multiPoint": {"disabled": [{"name": "DynamicResources"}]}}
+    return [
+        {"schedulerName": names.SCHEDULER, "plugins": without},
+        {"schedulerName": names.CLAIMS_SCHEDULER},
+    ]

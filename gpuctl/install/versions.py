@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
+from gpuctl.objects import resource_claims
 from gpuctl.objects.installation import Release, read_release
 from gpuctl.objects.meta import Json, Wire
 from gpuctl.text import quoted
@@ -38,6 +39,15 @@ def scheduler_version(version: str, source: str = "--kubernetes-version") -> str
     if minor < OLDEST_MINOR:
         raise InputError(f"{source} is {version}; gpuctl needs 1.{OLDEST_MINOR} or later")
     return f"v1.{minor}.{GOOD_PATCHES.get(minor, 0) if patch is None else patch}"
+
+
+def require_dra(version: str) -> None:
+    """Refuse `handOff: dra` for a release that lacks the API."""
+    if release_of(version, "the version").minor < resource_claims.OLDEST_MINOR:
+        raise InputError(
+            f"handOff is dra, which needs Kubernetes 1.{resource_claims.OLDEST_MINOR} or later, "
+            f"and this is {version}; use device-plugin"
+        )
 
 
 class _NodeInfo(Wire):

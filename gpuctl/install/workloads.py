@@ -52,10 +52,8 @@ def workloads(options: Options) -> Iterator[Json]:
 
 def _files(options: Options) -> dict[str, Json]:
     extender_url = f"http://{options.serve.listen}"
-    return {
-        "gpuctl.yaml": options.settings,
-        "scheduler.yaml": scheduler_config(extender_url, lease_namespace=options.namespace),
-    }
+    config = scheduler_config(extender_url, lease_namespace=options.namespace, dra=options.uses_dra)
+    return {"gpuctl.yaml": options.settings, "scheduler.yaml": config}
 
 
 def _pod(options: Options, component: str, containers: list[Json], **spec: object) -> Json:

@@ -36,6 +36,10 @@ def gpupods(namespace: str | None = None, name: str | None = None) -> str:
     return path(f"/apis/{names.API_VERSION}", "gpupods", namespace, name)
 
 
+def resource_claims(namespace: str | None = None, name: str | None = None) -> str:
+    return path("/apis/resource.k8s.io/v1", "resourceclaims", namespace, name)
+
+
 def budgets() -> str:
     return path("/apis/policy/v1", "poddisruptionbudgets")
 

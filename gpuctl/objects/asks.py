@@ -13,13 +13,14 @@ from gpuctl.errors import InputError
 from gpuctl.objects import names, quantity
 from gpuctl.objects.pods import Container, Pod
 from gpuctl.objects.quantity import MIB, Quantity
+from gpuctl.objects.resource_claims import lacks_claim
 from gpuctl.text import quoted
 
 MAX_COUNT = 1024
 _PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z.,]+)?")
 _AUTHORED = (
     *(names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT, names.REPLICAS_APART),
-    *(names.GROUP_LABEL, names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR),
+    *(names.GROUP_LABEL, names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR, names.HAND_OFF),
 )
 
 
@@ -53,6 +54,7 @@ def read_card_filter(pod: Pod) -> CardFilter:
         models=models,
         nvlink=_required(pod, names.NVLINK),
         hard_limit=_required(pod, names.HARD_LIMIT),
+        no_claim=lacks_claim(pod),
     )
 
 

@@ -12,6 +12,7 @@ from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.meta import Condition, Json, Loose, Wire, typed
 from gpuctl.objects.records import RecordedSlice
+from gpuctl.objects.resource_claims import DRA
 
 Links = tuple[tuple[str, ...], ...]
 _MiB = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -53,6 +54,7 @@ class _Status(Wire):
     conditions: tuple[Condition, ...] = ()
     devices: Annotated[tuple[_Device, ...], Meta(max_length=256)] = ()
     links: Links = ()
+    hand_off: str = ""
 
 
 class _Spec(Wire):
@@ -74,8 +76,9 @@ def read_gpunode(gpunode: Loose, *, default_slots: int = DEFAULT_SLOTS) -> Inven
     status = typed(gpunode.status, _Status, f"{what}, status")
     disabled = typed(gpunode.spec, _Spec, f"{what}, spec").disabled_devices
     reasons = cordon_reasons(gpunode)
+    by_dra = status.hand_off == DRA
     cards = tuple(
-        _card(device, default_slots, reasons.get(device.uuid, ""), device.uuid in disabled)
+        _card(device, default_slots, reasons.get(device.uuid, ""), device.uuid in disabled, by_dra)
         for device in status.devices
     )
     if len({card.uuid for card in cards}) < len(cards):
@@ -95,7 +98,9 @@ def cordon_reasons(gpunode: Loose) -> dict[str, str]:
     return {}
 
 
-def _card(device: _Device, default_slots: int, cordon_reason: str, disabled: bool) -> Card:
+def _card(
+    device: _Device, default_slots: int, cordon_reason: str, disabled: bool, by_dra: bool
+) -> Card:
     mig = None
     if device.mig is not None:
         mig = Mig(
@@ -114,6 +119,7 @@ def _card(device: _Device, default_slots: int, cordon_reason: str, disabled: boo
         foreign_memory_mib=device.foreign_memory_mib,
         idle_memory_mib=device.idle_memory_mib,
         whole_only=device.whole_only,
+        by_dra=by_dra,
         healthy=device.healthy,
         fault=cordon_reason if disabled and cordon_reason else device.fault,
         disabled=disabled,

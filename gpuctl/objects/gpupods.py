@@ -15,7 +15,7 @@ WAITING = "Waiting"
 """Not every GPU container has been handed its cards yet."""
 HOLDING = "Holding"
 REFUSED = "Refused"
-"""A container can never start: the kubelet asks for its cards only once."""
+"""A container can never start, as the device plugin is asked for its cards only once."""
 UNSERVED = "Unserved"
 """A container started without the agent, so nothing says which cards it sees."""
 
@@ -58,6 +58,7 @@ class _Status(Wire):
     state: str = WAITING
     message: str = ""
     containers: tuple[HeldContainer, ...] = ()
+    retry: bool = False
 
 
 class GpuPod(Struct, frozen=True, kw_only=True):
@@ -72,6 +73,8 @@ class GpuPod(Struct, frozen=True, kw_only=True):
     message: str = ""
     containers: tuple[HeldContainer, ...] = ()
     """Those that were handed cards, init containers first."""
+    retry: bool = False
+    """Its cards are ready for DRA, and its kubelet should be made to try the pod again."""
 
     @property
     def key(self) -> str:
@@ -95,6 +98,7 @@ def parse_gpupod(raw: Loose) -> GpuPod:
         state=status.state,
         message=status.message,
         containers=status.containers,
+        retry=status.retry,
     )
 
 
@@ -114,5 +118,6 @@ def encode_gpupod(gpupod: GpuPod) -> Json:
             "state": gpupod.state,
             "message": gpupod.message,
             "containers": msgspec.json.decode(msgspec.json.encode(gpupod.containers)),
+            "retry": gpupod.retry or None,
         },
     }

@@ -52,7 +52,7 @@ async def adopt(
     probing: ProbeOptions | None = None,
 ) -> None:
     """Label each node on which nothing is in the way, and then probe those if asked to."""
-    by_name, batch = {node.metadata.name: node for node in nodes}, _Batch(len(nodes), say)
+    by_name, batch = {node.metadata.name: node for node in nodes}, Batch(len(nodes), say)
     try:
         with_dra = await conflicts.nodes_of_dra_driver(client)
     except ApiError as error:
@@ -87,7 +87,7 @@ async def release(
     client: Client, nodes: Sequence[NodeObject], namespace: str, say: Say, *, dry_run: bool
 ) -> None:
     """Take gpuctl off each node that has no tenants. It can be run again after any interruption."""
-    batch = _Batch(len(nodes), say)
+    batch = Batch(len(nodes), say)
 
     async def check(name: str) -> None:
         fix = f"must restart; run `gpuctl drain {name}`"
@@ -121,7 +121,9 @@ async def _remove_agent(client: Client, name: str, namespace: str) -> None:
 
     agent = f"the agent on {name}"
     await wait_for(slices_are_gone, _WAIT_S, f"{agent} to destroy its slices; check that it runs")
-    await client.patch(paths.nodes(name), {"metadata": {"labels": {ENABLED_LABEL: None}}})
+    await client.patch(
+        paths.nodes(name), {"metadata": {"labels": dict.fromkeys((ENABLED_LABEL, names.HAND_OFF))}}
+    )
     await wait_for(agent_is_gone, _WAIT_S, f"{agent} to stop; check its DaemonSet's node selector")
     gone = dict.fromkeys(names.RESOURCES)
     await client.patch(
@@ -131,7 +133,7 @@ async def _remove_agent(client: Client, name: str, namespace: str) -> None:
     await client.delete(paths.leases(namespace, names.heartbeat_lease(name)))
 
 
-class _Batch:
+class Batch:
     """Work on each of several nodes, whose failures are reported as they come and at the end."""
 
     def __init__(self, size: int, say: Say) -> None:

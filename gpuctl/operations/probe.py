@@ -10,7 +10,7 @@ from gpuctl.errors import RunError
 from gpuctl.files.yaml_values import yaml_value
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
-from gpuctl.objects import names, variables
+from gpuctl.objects import names, resource_claims, variables
 from gpuctl.objects.gpunodes import read_gpunode
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json, Loose, Wire, typed
@@ -111,7 +111,7 @@ def _pod(node: str, cards: list[Card], image: str) -> Json:
         "command": ["sh", "-c", SCRIPT, "/dev/termination-log"],
         "resources": {"limits": {names.GPU: "1"} | ({} if whole else {names.MEMORY: _SHARE})},
     }
-    return {
+    pod = {
         "metadata": {
             "generateName": "gpuctl-probe-",
             "labels": labels_of("probe"),
@@ -127,6 +127,9 @@ def _pod(node: str, cards: list[Card], image: str) -> Json:
             "containers": [container],
         },
     }
+    if cards[0].by_dra:
+        resource_claims.write_references(pod, resource_claims.new_name(), ["probe"])
+    return pod
 
 
 async def _outcome(client: Client, path: str, node: str, timeout_s: float) -> _Outcome:

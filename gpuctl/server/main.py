@@ -14,6 +14,7 @@ from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
 from gpuctl.objects.entries import encode_entries
 from gpuctl.objects.installation import OWN_HOST_NAME
+from gpuctl.objects.resource_claims import DRA
 from gpuctl.runtime.health import Health
 from gpuctl.runtime.http import listening, probe_routes
 from gpuctl.scheduling.state import ClusterState
@@ -21,6 +22,7 @@ from gpuctl.server.extender.protocol import Extender
 from gpuctl.server.informers import Informers
 from gpuctl.server.leadership import Leadership
 from gpuctl.server.metrics import Metrics
+from gpuctl.server.resource_claims import require_api
 from gpuctl.server.scheduler import Scheduler
 from gpuctl.server.tls_ports import serve_tls
 
@@ -31,6 +33,8 @@ async def main(settings: ServeSettings) -> None:
     state = ClusterState(settings.policy or DEFAULT_POLICY, asyncio.get_running_loop().time)
     state.epoch_s = time.time() - state.now_s()
     async with Client(find_access(settings.kubeconfig, settings.context)) as client:
+        if settings.hand_off == DRA:
+            await require_api(client)
         informers, health = Informers(client, state, settings.namespace), Health()
         replica = settings.replica_name.replace(OWN_HOST_NAME, socket.gethostname())
         leadership = Leadership(client, state, informers.pods, settings.namespace, replica)

@@ -26,6 +26,7 @@ from gpuctl.server.reconcilers.queue_status import QueueStatus
 from gpuctl.server.reconcilers.reclaim import Reclaimer
 from gpuctl.server.reconcilers.requeue import Requeue
 from gpuctl.server.reconcilers.waiting_groups import WaitingGroups
+from gpuctl.server.resource_claims import ClaimWriter
 from gpuctl.server.sharing_watches import SharingWatches
 
 
@@ -56,8 +57,9 @@ class Scheduler:
         early = EarlyNomination(client, state, holds, requeue, why_not, metrics.planned.inc)
         if settings.plan_ahead:
             state.pod_listeners.append(early.follow)
-        self.filter = Filter(state, holds, early, gatherer, self._refused)
-        self.binder = Binder(client, state, holds, gatherer, why_not)
+        claims = ClaimWriter(client, state, events, why_not, requeue.wake, settings.hand_off)
+        self.filter = Filter(state, holds, early, gatherer, self._refused, claims.refusal)
+        self.binder = Binder(client, state, holds, gatherer, why_not, claims)
         self.preempt = Preempt(state, executor, groups.refused)
         self.queues: Sequence[WorkQueue[Any]] = (
             *Expiry(client, state).queues,
@@ -67,6 +69,7 @@ class Scheduler:
             *(gatherer.queue, groups.queue, self._reclaimer.queue),
             GroupRepair(client, state, evictor, why_not).queue,
             *QueueStatus(client, state, why_not, sharing.stored, sharing.problems).queues,
+            *claims.queues,
             DirectBinds(client, state, self.binder, events, why_not).queue,
         )
 

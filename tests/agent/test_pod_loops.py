@@ -10,7 +10,7 @@ import pytest
 from gpuctl.agent.deviceplugin.checkpoint import Entry
 from gpuctl.agent.deviceplugin.cri import describe
 from gpuctl.agent.deviceplugin.kubelet_api import missing_right
-from gpuctl.agent.deviceplugin.rpc import pod_resources
+from gpuctl.agent.deviceplugin.plugin import pod_resources
 from gpuctl.agent.deviceplugin.stamp import read_stamp
 from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.gpu.emulator import Workload

@@ -67,7 +67,11 @@ class FakeKubelet:
         self.slots = dict.fromkeys(ids, healthy)
 
     async def run(self):
-        await asyncio.Event().wait()
+        self.streams = 1
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.streams = 0
 
     async def pods(self):
         return decode_page(await self._api.request("GET", paths.pods()), Pod).items
@@ -90,12 +94,27 @@ class FakeKubelet:
         return reply
 
 
+class FakeDraPlugin:
+    """Stands for the two sockets. A test calls `handlers` as the kubelet would."""
+
+    problem = ""
+
+    def __call__(self, _settings, handlers):
+        self.handlers = handlers
+        return self
+
+    async def run(self):
+        self.handlers.registered = not self.problem
+        await asyncio.Event().wait()
+
+
 class Node:
     """One node. `async with node.agent():` runs an agent on it, and may be repeated."""
 
     def __init__(self, folder, preset="4xt4", **settings):
         self.api, self.rig, self.host = WatchedApi(), EmulatedRig(folder, preset), folder / "host"
         self.kubelet, self.runtime = FakeKubelet(self.api, folder / "kubelet"), None
+        self.dra, self.cdi = FakeDraPlugin(), folder / "cdi"
         self.state, self.cgroups = folder / "state", folder / "cgroup"
         self.settings = AgentSettings(
             node_name=NODE,
@@ -103,7 +122,7 @@ class Node:
             kubelet_dir=str(folder / "kubelet"),
             cgroup_root=str(self.cgroups),
             host_root=str(self.host),
-            cdi_dirs=("/run/cdi", str(folder / "cdi")),
+            cdi_dirs=("/run/cdi", str(self.cdi)),
             **{"emulate": preset} | settings,
         )
         self.api.store(paths.nodes(), {"metadata": {"name": NODE}})
@@ -120,6 +139,7 @@ class Node:
         with mock.patch.multiple(
             main,
             DevicePlugin=self.kubelet.plugin,
+            DraPlugin=self.dra,
             KubeletApi=lambda *_: self.kubelet,
             pod_resources=self.kubelet.pod_resources,
             ask_runtime=ask_runtime,
@@ -129,7 +149,7 @@ class Node:
             await asyncio.sleep(3)
             yield agent
 
-    def bind(self, name, *, card=0, mig=None, memory_mib=1024, **written):
+    def bind(self, name, *, card=0, mig=None, memory_mib=1024, claim="", **written):
         """A pod with one GPU container and its record. Its UID is its name."""
         device = {"uuid": self.rig.uuids[card], "memoryMiB": memory_mib, "compute": 0}
         device |= {"mig": mig} if mig else {}
@@ -137,7 +157,36 @@ class Node:
         annotations = {"gpuctl.io/allocation": json.dumps(record), **written.pop("annotations", {})}
         pod = specs.pod(name, annotations=annotations, nodeName=NODE, **written)
         pod["metadata"]["uid"] = name
-        return self.api.create_pod(pod)
+        return self.api.create_pod(specs.with_claim(pod, claim) if claim else pod)
+
+    def claim(self, pod, results=({"driver": "gpuctl.io"},)):
+        """Allocate a claim for the pod of that name. Returns the claim's name, which is its UID."""
+        name = f"gpuctl-{pod.encode().hex():0>20}"
+        owner = {"kind": "Pod", "name": pod, "uid": pod, "controller": True}
+        request = {"name": "main", "exactly": {"deviceClassName": "gpuctl.io"}}
+        allocation = {"devices": {"results": list(results)}}
+        claim = {
+            "metadata": {"name": name, "uid": name, "ownerReferences": [owner]},
+            "spec": {"devices": {"requests": [request]}},
+            "status": {"allocation": allocation, "reservedFor": [{"uid": pod}]},
+        }
+        self.api.store(paths.resource_claims("default"), claim)
+        return name
+
+    async def prepare(self, name, **written):
+        """Bind a pod that has a claim, and ask for that. Returns what its container would get."""
+        self.bind(name, claim=(claim := self.claim(name)), **written)
+        answer = await self.dra.handlers.prepare("default", claim, claim)
+        assert answer == {"main": f"gpuctl.io/claim={name}-main"}
+        return self.edits(name)
+
+    def edits(self, name):
+        """Those of the pod's CDI spec, with `env` as a mapping. None if there is no spec."""
+        if not (path := self.cdi / f"gpuctl.io-claim-{name}.json").exists():
+            return None
+        (device,) = json.loads(path.read_text())["devices"]
+        edits = device["containerEdits"]
+        return edits | {"env": dict(each.split("=", 1) for each in edits["env"])}
 
     async def run(self, name, **written):
         """Bind, admit and start a pod. Returns the reply to `Allocate`."""

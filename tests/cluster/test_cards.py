@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -230,22 +229,6 @@ def test_hung_lost_and_driverless_cards_do_not_hide_behind_the_heartbeat_22_40(w
     eventually(lambda: not any(faults(world)))
 
 
-def process_in(world, name, namespace="default"):
-    """A real process of the container, by the PID that the agent sees."""
-    status = eventually(
-        lambda: (
-            world.cluster.pod(name, namespace)["status"]
-            .get("containerStatuses", [{}])[0]
-            .get("containerID")
-        )
-    )
-    script = f"grep -l {status.rpartition('/')[2]} /proc/[0-9]*/cgroup"
-    found = eventually(
-        lambda: world.cluster.sh("exec", "--node", SHARED, "sh", "-c", script, check=False).stdout
-    )
-    return int(Path(found.split()[0]).parent.name)
-
-
 def test_use_is_measured_and_overuse_is_named_then_evicted_65(world, cluster):
     cluster.add_namespace("lenient", {"gpuctl.io/overuse": "warn"})
     uses = {("default", "modest"): 900, ("default", "greedy"): 10240, ("lenient", "warned"): 2000}
@@ -253,7 +236,11 @@ def test_use_is_measured_and_overuse_is_named_then_evicted_65(world, cluster):
     for (namespace, name), used_mib in uses.items():
         cluster.create_pod(pod(name, memory="1Gi", namespace=namespace))
         processes.append(
-            {"pid": process_in(world, name, namespace), "memoryMiB": used_mib, "utilization": 20}
+            {
+                "pid": world.process_in(SHARED, name, namespace),
+                "memoryMiB": used_mib,
+                "utilization": 20,
+            }
         )
     uuid = cluster.record("modest")["containers"]["main"][0]["uuid"]
     world.inject(

@@ -15,7 +15,7 @@ from tests.testbed.proxy import FaultyApi
 from tests.testbed.relay import Relay
 from tests.testbed.specs import container, pod
 from tests.testbed.waiting import eventually
-from tests.testbed.world import World, on_node
+from tests.testbed.world import World, mixed, on_node, runs
 
 
 @pytest.fixture(scope="module")
@@ -33,27 +33,6 @@ def world(running, cluster):
 @pytest.fixture
 def cluster(running):
     return running.cluster
-
-
-def mixed(number, **spec):
-    """Five shapes of pod. Each container has its own size, so that any mix-up shows."""
-    one, two = f"{500 + number}Mi", f"{700 + number}Mi"
-    init = container("init", memory=two, exits=True)
-    containers, inits = [
-        ([container(memory=one)], []),
-        ([container(memory=one), container("second", memory=two)], []),
-        ([container(memory=one)], [init]),
-        ([container(gpu=None)], [init]),
-        (
-            [container(gpu=None)],
-            [
-                container("first", memory=one, exits=True),
-                container("sidecar", memory=f"{900 + number}Mi", restartPolicy="Always"),
-                init,
-            ],
-        ),
-    ][number % 5]
-    return pod(f"mixed-{number}", *containers, init=inits, **spec)
 
 
 def bind_directly(cluster, spec, node, containers):
@@ -243,13 +222,6 @@ def test_a_running_pods_lost_record_is_restored(world, cluster):
         assert cluster.record("victim")["containers"] == before
 
 
-def runs(cluster, names):
-    statuses = {name: cluster.pod(name)["status"] for name in names}
-    return {
-        n: (s["phase"], s["containerStatuses"][0].get("containerID")) for n, s in statuses.items()
-    }
-
-
 @pytest.mark.parametrize("blow", ["agent", "kubelet", "checkpoint", "node object"])
 def test_running_pods_survive_and_the_node_returns_unaided_20_21_24(world, cluster, blow):
     names = ["mixed-0", "mixed-1", "mixed-2"]
@@ -270,9 +242,9 @@ def test_running_pods_survive_and_the_node_returns_unaided_20_21_24(world, clust
         )
     else:
         if blow == "checkpoint":
-            cluster.sh("exec", "--node", 1, "sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
-            (cluster.kubelet_folder(1) / "device-plugins/kubelet_internal_checkpoint").unlink()
-        cluster.sh("exec", "--node", 1, "sh", "-c", "kill -9 $(cat /run/kubelet.pid)")
+            cluster.forget_device_plugins(1)
+        else:
+            cluster.sh("exec", "--node", 1, "sh", "-c", "kill -9 $(cat /run/kubelet.pid)")
     if blow != "node object":
         eventually(lambda: agent.log.count("registered with the kubelet\n") > registrations)
     world.await_node(1)

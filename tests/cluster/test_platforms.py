@@ -3,8 +3,6 @@
 gpuctl runs from its manifests, every node's runtime is runc, and only the cards are emulated.
 """
 
-from pathlib import Path
-
 import pytest
 
 from gpuctl.kube import paths
@@ -32,23 +30,44 @@ def private_root(cluster, node):
         mount -t overlay overlay -o lowerdir=/$name,upperdir=upper,workdir=work /$name || exit
     done"""
     cluster.sh("exec", "--node", node, "sh", "-c", script)
-    return Path(f"/proc/{cluster.pid_of(f'node-{node}.init')}/root")
+    return cluster.root_of(node)
+
+
+def apply(cluster, *flags):
+    manifests = installed.manifests(cluster, "--emulate", "4xt4", "--replicas", 1, *flags)
+    cluster.kubectl("apply", "-f", "-", text=manifests.replace("4xt4", MACHINE))
 
 
 @pytest.fixture(scope="module")
-def cluster(new_cluster):
+def nodes(new_cluster):
     cluster = new_cluster(kubelets=len(LAYOUTS))
     installed.import_images(cluster)
     for node, lay_out in LAYOUTS.items():
         lay_out(root := private_root(cluster, node))
         hosts.write(root, MACHINE, "cards: [{model: T4, count: 2}, {model: A100 80GB, mig: true}]")
     cluster.kubectl("taint", "node", "node-1", "node-2", "nvidia.com/gpu=present:NoSchedule")
-    manifests = installed.manifests(cluster, "--emulate", "4xt4", "--replicas", 1)
-    cluster.kubectl("apply", "-f", "-", text=manifests.replace("4xt4", MACHINE))
+    apply(cluster)
     for node in LAYOUTS:
         cluster.gpuctl("node", "adopt", f"node-{node}")
     installed.rolled_out(cluster)
     return cluster
+
+
+@pytest.fixture(scope="module", params=["device-plugin", "dra"])
+def cluster(nodes, request):
+    """First with the default hand-off. Then the one setting moves every node to the other."""
+
+    def status(node):
+        return nodes.get(paths.gpunodes(f"node-{node}"))["status"]
+
+    if request.param == "dra":
+        nodes.kubectl("delete", "pods,configmaps", "--all")
+        apply(nodes, "--hand-off", "dra")
+        installed.rolled_out(nodes)
+        for node in LAYOUTS:
+            eventually(lambda node=node: status(node)["handOff"] == "dra")
+            nodes.forget_device_plugins(node)
+    return nodes
 
 
 def run(cluster, name, node, limits, annotations=None, **fields):

@@ -4,62 +4,38 @@ The manifests are applied without their pods: the replicas are processes, and th
 endpoints are written by hand, so the API server spreads its calls over both.
 """
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
 from gpuctl.kube import paths
 from tests.testbed import specs
+from tests.testbed.admission import apply_without_pods, replica
 from tests.testbed.cluster import ApiFailure
-from tests.testbed.installed import NAMESPACE, manifests
-from tests.testbed.processes import free_port
+from tests.testbed.installed import NAMESPACE
 from tests.testbed.waiting import eventually
 from tests.testbed.world import QUICK_AGENT
 
-CONTROL_PLANE = "192.0.2.1"  # in the cluster's private network; see cluster.sh
 GPUS = "requests.nvidia.com/gpu"
 
 
 @pytest.fixture(scope="module")
 def cluster(new_cluster):
     made = new_cluster(kubelets=1)
-    objects = [*yaml.safe_load_all(manifests(made, "--emulate", "4xt4"))]
-    objects = [each for each in objects if each["kind"] not in ("Deployment", "DaemonSet")]
-    del next(each for each in objects if each["kind"] == "Service")["spec"]["selector"]
-    made.kubectl("apply", "-f", "-", text=yaml.safe_dump_all(objects))
+    apply_without_pods(made)
     overhead = {"podFixed": {"cpu": "10m"}}
     runtime = {"metadata": {"name": "gpu"}, "handler": "runc", "overhead": overhead}
     made.post("/apis/node.k8s.io/v1/runtimeclasses", runtime)
     made.kubectl("taint", "node", "node-1", "nvidia.com/gpu=present:NoSchedule")
     made.agent(1, "4xt4", *QUICK_AGENT, "--state-dir", made.state / "agent")
     made.controller()
-    made.replicas = [replica(made, "a"), replica(made, "b", "--replica-name", "standby")]
+    made.replicas = [
+        replica(made, "a", "--pod-runtime-class", "gpu"),
+        replica(made, "b", "--pod-runtime-class", "gpu", "--replica-name", "standby"),
+    ]
     made.schedule_with(made.replicas[0])
     eventually(lambda: "Healthy" in made.kubectl("get", "gpus").stdout, every_s=1)
     return made
-
-
-def replica(cluster, name, *flags):
-    config = yaml.safe_load(cluster.kubeconfig.read_text())
-    token = cluster.kubectl("-n", NAMESPACE, "create", "token", "gpuctl-scheduler").stdout
-    config["users"][0]["user"] = {"token": token.strip()}
-    (kubeconfig := cluster.state / f"{name}.kubeconfig").write_text(json.dumps(config))
-    ports = {"webhook": free_port(), "usage": free_port()}
-    serve = cluster.serve(
-        *("--kubeconfig", kubeconfig, "--tls-secret", "gpuctl-tls", "--pod-runtime-class", "gpu"),
-        *(f"--{port}-listen={CONTROL_PLANE}:{number}" for port, number in ports.items()),
-        *flags,
-    )
-    endpoints = {
-        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "gpuctl"}},
-        "addressType": "IPv4",
-        "endpoints": [{"addresses": [CONTROL_PLANE]}],
-        "ports": [{"name": port, "port": number} for port, number in ports.items()],
-    }
-    cluster.post(paths.path("/apis/discovery.k8s.io/v1", "endpointslices", NAMESPACE), endpoints)
-    return serve
 
 
 def written(name, namespace, limits, **spec):

@@ -6,6 +6,7 @@ import contextlib
 from gpuctl.config.controller import ControllerSettings
 from gpuctl.controller.metrics import Metrics
 from gpuctl.controller.node_lifecycle import NodeLifecycle
+from gpuctl.controller.retries import Retries
 from gpuctl.controller.terminate import Terminator
 from gpuctl.kube.events import Events
 from gpuctl.objects.gpunodes import readiness
@@ -104,3 +105,19 @@ async def test_liveness_fails_once_work_has_hung():
         assert health.problem() is None
         await asyncio.sleep(200)
         assert health.problem() == "the work queue terminate has hung for 400 s"
+
+
+@on_virtual_time
+async def test_a_pod_is_touched_a_few_times_whenever_its_gpupod_asks():
+    api = FakeApi()
+    retries, path = Retries(api), "/api/v1/namespaces/default/pods/a"
+    api.create_pod(specs.pod("a"))
+    api.fail("PATCH", path, 500, times=1)
+    async with running(retries.queue.run()):
+        for retry, touches in ((False, 0), (True, 4), (True, 4), (False, 4), (True, 7)):
+            raw = encode_gpupod(
+                GpuPod(namespace="default", name="a", pod_uid="u", node="n", retry=retry)
+            )
+            retries.set_gpupod(typed(raw, Loose, ""))
+            await asyncio.sleep(60)
+            assert api.count("PATCH", path) == touches

@@ -97,6 +97,10 @@ CASES = {
         },
         "--kubernetes-version v1.34.1-gke.7 --runtime-class agents",
     ),
+    "DRA": (
+        {"settings": {"handOff": "dra", "delivery": "variable", "kubeletDir": "/data/kubelet/"}},
+        "--hand-off dra",
+    ),
     "other folders": (
         {
             "settings": {
@@ -202,3 +206,8 @@ def test_the_generated_files_are_current():
     command = [sys.executable, ROOT / "packaging/generate_chart.py", "--check"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_dra_is_refused_on_a_cluster_that_lacks_it():
+    done = helm("template", "--kube-version", "1.33.4", values={"settings": {"handOff": "dra"}})
+    assert done.returncode and "needs Kubernetes 1.34 or later" in done.stderr

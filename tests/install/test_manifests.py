@@ -191,3 +191,25 @@ def test_the_roles_for_people_change_nothing():
     for role in ("viewer", "tenant"):
         rules = objects[f"ClusterRole/gpuctl-{role}"]["rules"]
         assert {verb for rule in rules for verb in rule["verbs"]} <= {"get", "list", "watch"}
+
+
+def test_dra_adds_a_profile_and_the_rights_to_claims(tmp_path):
+    def profiles(*flags):
+        config = yaml.safe_load(run("manifests", "--only", "scheduler-config", *flags).stdout)
+        return {
+            each["schedulerName"]: "DynamicResources" in str(each) for each in config["profiles"]
+        }
+
+    settings = with_settings(tmp_path, {"handOff": "dra"})
+    assert profiles() == {"gpuctl": False}
+    assert profiles(*settings) == {"gpuctl": True, "gpuctl-claims": False}
+    for objects, allowed in ((printed(), False), (printed(*settings), True)):
+        assert may(objects, "ClusterRole/gpuctl-scheduler", "create", "resourceclaims") == allowed
+        assert may(objects, "ClusterRole/gpuctl-agent", "get", "resourceclaims") == allowed
+        assert not may(objects, "ClusterRole/gpuctl-agent", "patch", "resourceclaims/status")
+
+
+def test_dra_is_refused_on_a_cluster_that_lacks_it():
+    result = run("manifests", "--kubernetes-version", "1.33", "--hand-off", "dra")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "needs Kubernetes 1.34 or later" in result.stderr

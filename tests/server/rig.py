@@ -75,9 +75,9 @@ class Rig:
 
     # What the cluster does.
 
-    def add_node(self, name, cards, **written):
+    def add_node(self, name, cards, hand_off="device-plugin", **written):
         self.api.store(NODES, specs.node(name, cards, **written))
-        self.api.store(GPUNODES, specs.gpunode(name, cards))
+        self.api.store(GPUNODES, specs.gpunode(name, cards, handOff=hand_off))
 
     def add_budget(self, name, labels, allowed):
         metadata = {"name": name, "namespace": "default"}

@@ -71,7 +71,7 @@ def overbooked(pods, gpunodes):
 
 def _flat(containers):
     return sorted(
-        (name, d["uuid"], d["memoryMiB"], d["compute"], str(d.get("mig")))
+        (name, d["uuid"], d["memoryMiB"], d["compute"], json.dumps(d.get("mig"), sort_keys=True))
         for name, devices in containers.items()
         for d in devices
     )

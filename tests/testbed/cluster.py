@@ -122,6 +122,16 @@ class Cluster:
         """Node number `node`'s /var/lib/kubelet."""
         return self.state / f"node-{node}/lib/kubelet"
 
+    def root_of(self, node):
+        """That node's file system."""
+        return Path(f"/proc/{self.pid_of(f'node-{node}.init')}/root")
+
+    def forget_device_plugins(self, node):
+        """Spares a test the five minutes for which the kubelet remembers a plugin that stopped."""
+        self.sh("exec", "--node", node, "sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
+        (self.kubelet_folder(node) / "device-plugins/kubelet_internal_checkpoint").unlink()
+        self.sh("exec", "--node", node, "sh", "-c", "kill -9 $(cat /run/kubelet.pid)")
+
     def restart_kubelet(self, node):
         """Kills it. It is back about a second later."""
         self.sh("exec", "--node", node, "sh", "-c", "kill $(cat /run/kubelet.pid)")
@@ -157,13 +167,13 @@ class Cluster:
         command += ["--metrics-listen", f"127.0.0.1:{port}", *flags]
         return self.start(f"agent-{node}", command, node=node, port=port, env=env)
 
-    def scheduler_config(self, extender_url):
-        flags = ("--only", "scheduler-config", "--extender-url", extender_url)
+    def scheduler_config(self, extender_url, *flags):
+        flags = ("--only", "scheduler-config", "--extender-url", extender_url, *flags)
         return yaml.safe_load(self.gpuctl("manifests", *flags).stdout)
 
-    def schedule_with(self, serve):
+    def schedule_with(self, serve, *flags):
         """Restart kube-scheduler with the shipped configuration, beside the default profile."""
-        config = self.scheduler_config(serve.url)
+        config = self.scheduler_config(serve.url, *flags)
         config["profiles"].append({"schedulerName": "default-scheduler"})
         self.restart_scheduler(config)
         return serve

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from gpuctl.agent.deviceplugin import deviceplugin_pb2 as pb
-from gpuctl.agent.deviceplugin.rpc import SOCKET
+from gpuctl.agent.deviceplugin.plugin import SOCKET
 from gpuctl.objects import names
 
 _OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]

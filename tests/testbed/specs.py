@@ -1,5 +1,7 @@
 """API objects for tests, as plain JSON."""
 
+import secrets
+
 IMAGE = "localhost/busybox:testbed"
 SHOW_DEVICES = 'echo "$NVIDIA_VISIBLE_DEVICES/$GPUCTL_MEMORY_MIB"'
 
@@ -43,6 +45,19 @@ def pod(name, *containers, init=(), namespace="default", annotations=None, label
     }
 
 
+def with_claim(pod, name=None):
+    """The pod, with the claim that the webhook adds under `handOff: dra`."""
+    spec, name = pod["spec"], name or f"gpuctl-{secrets.token_hex(10)}"
+    spec["resourceClaims"] = [
+        *spec.get("resourceClaims", ()),
+        {"name": "gpuctl", "resourceClaimName": name},
+    ]
+    for each in (*spec.get("initContainers", ()), *spec["containers"]):
+        if "gpuctl.io/gpu" in each["resources"]["limits"]:
+            each["resources"]["claims"] = [{"name": "gpuctl", "request": each["name"]}]
+    return pod
+
+
 def devices(node, count=1, memory_mib=16384, model="Tesla T4"):
     """A GpuNode's `status.devices`."""
     card = {"model": model, "memoryMiB": memory_mib, "healthy": True}
@@ -72,12 +87,12 @@ def node(name, cards, *, cpu="64", labels=None, **spec):
     }
 
 
-def gpunode(name, cards):
+def gpunode(name, cards, **status):
     return {
         "apiVersion": "gpuctl.io/v1alpha1",
         "kind": "GpuNode",
         "metadata": {"name": name},
-        "status": {"conditions": [{"type": "Ready", "status": "True"}], "devices": cards},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}], "devices": cards, **status},
     }
 
 

@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuctl.kube import paths
 from tests.testbed import auditor
+from tests.testbed.specs import container, pod
 from tests.testbed.waiting import eventually
 
 QUICK_AGENT = ("--heartbeat-seconds", 1, "--sample-seconds", 0.3, "--recheck-seconds", 1)
 
 
 class World:
-    def __init__(self, cluster, machines, *agent_flags, grace_s=20):
+    def __init__(self, cluster, machines, *agent_flags, grace_s=20, serve=None):
+        """`serve` is one that kube-scheduler already calls."""
         self.cluster = cluster
         cluster.install_crds()
         self.agents = {
@@ -22,7 +24,7 @@ class World:
             for number, machine in enumerate(machines, 1)
         }
         self.controller = cluster.controller("--grace-seconds", grace_s)
-        self.serve = cluster.schedule_with(cluster.serve())
+        self.serve = serve or cluster.schedule_with(cluster.serve())
         for number in self.agents:
             self.await_node(number)
 
@@ -73,9 +75,23 @@ class World:
 
     def check_served(self, name):
         """Every GPU container prints exactly what its record says."""
-        for container, devices in self.cluster.record(name)["containers"].items():
+        for each, devices in self.cluster.record(name)["containers"].items():
             uuids = ",".join(device["uuid"] for device in devices)
-            assert self.cluster.output(name, container) == f"{uuids}/{devices[0]['memoryMiB']}"
+            assert self.cluster.output(name, each) == f"{uuids}/{devices[0]['memoryMiB']}"
+
+    def process_in(self, node, name, namespace="default"):
+        """A real process of the pod's first container, by the PID that the agent sees."""
+        cluster = self.cluster
+
+        def run():
+            statuses = cluster.pod(name, namespace)["status"].get("containerStatuses", [{}])
+            return statuses[0].get("containerID")
+
+        script = f"grep -l {eventually(run).rpartition('/')[2]} /proc/[0-9]*/cgroup"
+        found = eventually(
+            lambda: cluster.sh("exec", "--node", node, "sh", "-c", script, check=False).stdout
+        )
+        return int(found.split("/")[2])
 
     def gpupod(self, name):
         return self.cluster.get(paths.gpupods("default", name)).get("status", {})
@@ -104,6 +120,34 @@ def check_invariants(cluster, serve):
         return True
 
     eventually(agree)
+
+
+def mixed(number, **spec):
+    """Five shapes of pod. Each container has its own size, so that any mix-up shows."""
+    one, two = f"{500 + number}Mi", f"{700 + number}Mi"
+    init = container("init", memory=two, exits=True)
+    containers, inits = [
+        ([container(memory=one)], []),
+        ([container(memory=one), container("second", memory=two)], []),
+        ([container(memory=one)], [init]),
+        ([container(gpu=None)], [init]),
+        (
+            [container(gpu=None)],
+            [
+                container("first", memory=one, exits=True),
+                container("sidecar", memory=f"{900 + number}Mi", restartPolicy="Always"),
+                init,
+            ],
+        ),
+    ][number % 5]
+    return pod(f"mixed-{number}", *containers, init=inits, **spec)
+
+
+def runs(cluster, names):
+    statuses = {name: cluster.pod(name)["status"] for name in names}
+    return {
+        n: (s["phase"], s["containerStatuses"][0].get("containerID")) for n, s in statuses.items()
+    }
 
 
 def on_node(node):

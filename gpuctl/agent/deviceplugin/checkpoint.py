@@ -13,6 +13,8 @@ from gpuctl.agent.deviceplugin.deviceplugin_pb2 import Reply
 from gpuctl.errors import RunError
 from gpuctl.objects import names
 
+_FILE = "device-plugins/kubelet_internal_checkpoint"
+
 Key = tuple[str, str]
 """A pod's UID and a container's name."""
 
@@ -47,7 +49,7 @@ class _Wrapper(Struct, rename="pascal"):
 
 def read_checkpoint(kubelet_dir: Path) -> dict[Key, Entry]:
     """The entries for gpuctl's resource. Those of finished pods may linger."""
-    path = kubelet_dir / "device-plugins/kubelet_internal_checkpoint"
+    path = kubelet_dir / _FILE
     try:
         text = path.read_bytes()
         data = msgspec.json.decode(text, type=_Wrapper).data
@@ -64,6 +66,15 @@ def read_checkpoint(kubelet_dir: Path) -> dict[Key, Entry]:
             f"the kubelet's checkpoint {path} cannot be read ({error}); "
             "use a gpuctl that knows this Kubernetes version"
         ) from error
+
+
+def remembers_plugin(kubelet_dir: Path) -> bool:
+    """Whether the kubelet still counts gpuctl's resource among its device plugins'."""
+    try:
+        # In every known shape, the name is a key only in `RegisteredDevices`.
+        return f'"{names.GPU}":'.encode() in (kubelet_dir / _FILE).read_bytes()
+    except OSError:
+        return False
 
 
 def _entry(raw: _Entry) -> Entry:

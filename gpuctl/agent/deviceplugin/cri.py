@@ -10,9 +10,9 @@ import re
 from msgspec import Struct, field
 
 from gpuctl.agent.deviceplugin import cri_pb2 as pb
-from gpuctl.agent.deviceplugin.rpc import call
 from gpuctl.agent.devices.host import Host
 from gpuctl.agent.devices.routes import Runtime
+from gpuctl.agent.rpc import call
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube.decoding import decode
 from gpuctl.objects.meta import Json, Loose, Wire

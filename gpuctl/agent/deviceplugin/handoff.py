@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from gpuctl.agent.deviceplugin.checkpoint import Entry, Key, read_checkpoint
 from gpuctl.agent.deviceplugin.deviceplugin_pb2 import Reply
@@ -12,7 +11,7 @@ from gpuctl.agent.deviceplugin.holdings import holdings
 from gpuctl.agent.deviceplugin.identify import Reread, identify
 from gpuctl.agent.deviceplugin.replies import to_edits, to_reply
 from gpuctl.agent.deviceplugin.stamp import Stamp, read_stamp, stamp
-from gpuctl.agent.devices.front_end import LastReport
+from gpuctl.agent.devices.front_end import LastReport, persist
 from gpuctl.agent.devices.prepare import Outdated, Prepared, Preparer
 from gpuctl.agent.devices.records import checked_grants
 from gpuctl.agent.gpu.cards import Cards
@@ -25,7 +24,6 @@ from gpuctl.objects.gpupods import GpuPod
 from gpuctl.objects.pods import Pod
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 # `Allocate` blocks the whole kubelet, and the kubelet sets it no deadline.
 _IDENTIFY_S = 2.0
@@ -80,7 +78,7 @@ class Handoff:
             refused = any(each.refusal for (uid, _), each in stamps.items() if uid == pod.uid)
             return pod, name, [p for p in others if p.uid in holders or p.started], refused
 
-        pod, name, neighbours, refused = await _persist(look, _IDENTIFY_S)
+        pod, name, neighbours, refused = await persist(look, _IDENTIFY_S)
         # Once one of its containers has been refused, a pod is not worth the kubelet's time.
         patient = not refused or pod.started
 
@@ -97,7 +95,7 @@ class Handoff:
         except RunError:  # the kubelet's copies may be behind
             if not patient:
                 raise
-            grants = await _persist(fresh_grants, _RECORD_S)
+            grants = await persist(fresh_grants, _RECORD_S)
 
         def prepare() -> Awaitable[Prepared]:
             return self._preparer.prepare(
@@ -107,7 +105,7 @@ class Handoff:
                 variable_is_void=variables.pinned_to_nothing(pod.metadata.annotations, name),
             )
 
-        prepared = await _persist(prepare, _PREPARE_S if patient else 0.0)
+        prepared = await persist(prepare, _PREPARE_S if patient else 0.0)
         uuids = ",".join(each.mig_uuid or each.uuid for each in prepared.devices)
         log.info("served pod=%s container=%s devices=%s", pod.key, name, uuids)
         return stamp(to_reply(prepared.edits), Stamp(pod.uid, name, prepared.devices))
@@ -172,22 +170,3 @@ def _still_to_start(entries: Mapping[Key, Entry], pods: Mapping[str, Pod]) -> li
         return roles.get(key[1]) is Role.INIT and state.terminated is not None
 
     return [key for key in keys if not finished(key)] or keys
-
-
-async def _persist(attempt: Callable[[], Awaitable[T]], limit_s: float) -> T:
-    """Try once, and again while it raises `RunError`, but never for much longer than the limit."""
-    failure = RunError(f"the API server, kubelet or driver did not answer in {limit_s + 2:g} s")
-    clock = asyncio.get_running_loop().time
-    deadline = clock() + limit_s
-    try:
-        async with asyncio.timeout(limit_s + 2):  # an attempt under way may finish
-            while True:
-                try:
-                    return await attempt()
-                except RunError as error:
-                    if clock() >= deadline:
-                        raise
-                    failure = error
-                await asyncio.sleep(0.1)
-    except TimeoutError:
-        raise failure from None

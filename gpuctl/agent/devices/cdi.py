@@ -76,6 +76,20 @@ class SpecFile:
             raise RunError(f"cannot write {self._path}: {error.strerror}; check cdiDirs") from error
         return tuple(f"{KIND}={name}" for name in devices)
 
+    def edits_of(self, qualified_names: Sequence[str]) -> list[Json]:
+        """All that a runtime would apply for these devices. Raises `RunError` if one is missing."""
+        if not qualified_names:
+            return []
+        spec = read_json(self._path, _Spec)
+        by_name = {f"{KIND}={each.name}": each.container_edits for each in spec.devices}
+        if missing := [name for name in qualified_names if name not in by_name]:
+            raise RunError(f"{self._path} has lost the device {missing[0]}")
+        return [spec.container_edits, *(by_name[name] for name in qualified_names)]
+
+    def version(self) -> str:
+        """The version of CDI that a copy of those edits must state."""
+        return _newest(read_json(self._path, _Spec).cdi_version)
+
     def remove(self, name: str) -> None:
         self._own_file(name).unlink(missing_ok=True)
         spec = read_json(self._path, _Spec)

@@ -27,6 +27,7 @@ from gpuctl.core.model.inventory import Card, MigSlice
 from gpuctl.errors import RunError
 from gpuctl.objects import variables
 from gpuctl.objects.meta import Json
+from gpuctl.objects.resource_claims import DRA
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,8 @@ class Delivery:
     async def refresh(self, *, ask_again: bool = True) -> Choice:
         """Choose anew, since a driver or a spec may arrive after the agent. It changes nothing."""
         settings, host, spec = self._settings, self._host, self._spec()
-        if (spec or not settings.emulate) and (ask_again or self._runtime is None):
+        matters = spec or not settings.emulate or settings.hand_off == DRA
+        if matters and (ask_again or self._runtime is None):
             # A runtime that is restarting is taken to be as it was.
             self._runtime = await self._ask_runtime(host, settings.runtime_socket) or self._runtime
         runtime = self._runtime or self._presumed_runtime()

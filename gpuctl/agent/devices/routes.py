@@ -66,10 +66,16 @@ class Choice(Struct, frozen=True):
     """With its fix. Beside a route, it is a warning."""
     needs_runtime_class: bool = False
     """The route works only for pods that name NVIDIA's runtime."""
+    dra_problem: str = ""
+    """Why the node's runtime could not serve pods through DRA, with the fix."""
 
 
 def choose(setting: str, facts: Facts) -> Choice:
     """`setting` is the value of `delivery`."""
+    return replace(_route(setting, facts), dra_problem=_against_dra(setting, facts))
+
+
+def _route(setting: str, facts: Facts) -> Choice:
     if setting == "auto":
         choice = _automatic(facts)
         if facts.host_forbidden and not facts.emulated:
@@ -121,11 +127,25 @@ def _automatic(facts: Facts) -> Choice:
 
 
 def _against_cdi(facts: Facts) -> str:
-    runtime = facts.runtime
     if facts.wsl:
         return "under WSL a card has no device node of its own; use the variable"
     if not facts.spec:
         return f"there is no spec of NVIDIA's; {_MAKE_SPEC}"
+    if problem := _ignores_specs(facts):
+        return problem
+    if facts.spec_lacks:
+        return f"{facts.spec} names {facts.spec_lacks}, which is gone; {_MAKE_SPEC}"
+    return ""
+
+
+def _against_dra(setting: str, facts: Facts) -> str:
+    """Why a claim's devices would not arrive. They go in a spec of gpuctl's, whatever the route."""
+    unknown = facts.runtime is None or facts.runtime.honours_cdi is None
+    return "" if unknown and (setting == CDI or facts.emulated) else _ignores_specs(facts)
+
+
+def _ignores_specs(facts: Facts) -> str:
+    runtime = facts.runtime
     if runtime is None or runtime.honours_cdi is None:
         name = runtime.name if runtime else "the container runtime"
         return f"{name} does not say whether it honours CDI; set runtimeSocket, or delivery: cdi"
@@ -136,8 +156,6 @@ def _against_cdi(facts: Facts) -> str:
         return (
             f"{runtime.name} does not read {facts.unread_cdi_dir}; end cdiDirs with one of {theirs}"
         )
-    if facts.spec_lacks:
-        return f"{facts.spec} names {facts.spec_lacks}, which is gone; {_MAKE_SPEC}"
     return ""
 
 

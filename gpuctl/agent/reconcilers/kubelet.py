@@ -7,13 +7,14 @@ from pathlib import Path
 from gpuctl.agent import tenants
 from gpuctl.agent.deviceplugin.checkpoint import UnknownCheckpoint, read_checkpoint
 from gpuctl.agent.deviceplugin.conflicts import conflicts
+from gpuctl.agent.deviceplugin.plugin import DevicePlugin
 from gpuctl.agent.deviceplugin.podresources_pb2 import Allocatable, PodList
-from gpuctl.agent.deviceplugin.rpc import DevicePlugin
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.status.offer import Offer
 from gpuctl.config.agent import AgentSettings
 from gpuctl.errors import RunError
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.resource_claims import DRA
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,9 @@ class KubeletReconciler:
 
     async def advertise(self) -> None:
         """Tell the kubelet the slots. They are unhealthy only if no container can be identified."""
+        if self._offer.hand_off.current == DRA:
+            self._offer.checkpoint_problem = ""
+            return
         slots = len(self._cards.known) * self._settings.slots_per_card
         ids, problem = dict.fromkeys(f"slot-{number}" for number in range(slots)), ""
         try:
@@ -52,8 +56,10 @@ class KubeletReconciler:
     async def find_conflicts(self) -> None:
         """Note the cards that another system has. Until the kubelet answers, none is offered."""
         offer = self._offer
+        if not offer.hand_off.current:
+            return
         try:
-            if offer.conflicts is None:
+            if offer.conflicts is None and offer.hand_off.current != DRA:
                 await self._kubelet_pods()
             offered, held = await self._pod_resources(Path(self._settings.pod_resources_folder))
         except RunError as error:

@@ -13,6 +13,7 @@ from gpuctl.agent.status.offer import Offer
 from gpuctl.errors import RunError
 from gpuctl.kube.events import Events, node_reference
 from gpuctl.objects.meta import Loose
+from gpuctl.objects.resource_claims import DRA
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,16 @@ class NodeReconciler:
         self._node()
         if (choice := self._delivery.choice) and self._offer.complete():
             cards, links = self._offer.cards(), self._cards.links
-            gpunode = self._informers.gpunode()
-            await self._publisher.gpunode(gpunode, cards, links, len(self._slices), choice)
+            gpunode, slices = self._informers.gpunode(), len(self._slices)
+            hand_off = self._offer.hand_off
+            await self._publisher.gpunode(gpunode, cards, links, slices, choice, hand_off)
             await self._publisher.heartbeat()
 
     async def write_totals(self) -> None:
-        """Write the Node's memory and compute. They are a coarse check, so nothing waits for it."""
-        wanted = totals(list(self._cards.known.values()), tenants.live(self._informers.pods.items))
+        """Write the Node's totals. They are a coarse check, so nothing waits for it."""
+        cards, pods = list(self._cards.known.values()), tenants.live(self._informers.pods.items)
+        hand_off = self._offer.hand_off
+        wanted = totals(cards, pods, slots=hand_off.current == DRA and not hand_off.plugin_lingers)
         await self._publisher.node_totals(self._node(), wanted)
 
     async def choose_route(self) -> None:

@@ -36,7 +36,7 @@ class PodReconciler:
     def __init__(
         self,
         informers: Informers,
-        front_ends: Sequence[FrontEnd],
+        front_end: FrontEnd,
         cards: Cards,
         slices: Slices,
         preparer: Preparer,
@@ -47,7 +47,7 @@ class PodReconciler:
     ) -> None:
         self.reports: dict[str, GpuPod] = {}
         """By namespace and name."""
-        self._informers, self._front_ends = informers, front_ends
+        self._informers, self._front_end = informers, front_end
         self._cards, self._slices, self._preparer = cards, slices, preparer
         self._enforcers, self._usage = enforcers, usage
         self._gpupods, self._events = gpupods, events
@@ -64,11 +64,7 @@ class PodReconciler:
         """Work out each pod's report, and queue what may have to be done about it."""
         live = tenants.live(self._informers.pods.items)
         found = self._confirmed(
-            [
-                report
-                for each in self._front_ends
-                for report in each.holdings(live, lambda pod: self._gpupods.last(pod.key, pod.uid))
-            ]
+            self._front_end.holdings(live, lambda pod: self._gpupods.last(pod.key, pod.uid))
         )
         pods = [self._informers.pods.items[report.pod_uid] for report in found]
         earlier_owners, self._owners = self._owners, set(map(Owner.of, pods))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gpuctl.agent.devices.routes import Choice
+from gpuctl.agent.status.offer import HandOffState
 from gpuctl.agent.tenants import amount
 from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.booking import peak
@@ -24,8 +25,10 @@ from gpuctl.objects.records import lacks_record
 _LARGEST_TOTAL = 2**52
 
 
-def totals(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, int]:
+def totals(cards: Sequence[Card], pods: Iterable[Pod], *, slots: bool = False) -> dict[str, int]:
     """The Node's memory and compute: those of its cards, or what its pods request if that is more.
+
+    With `slots`, also the count that a device plugin would otherwise advertise.
 
     A restarting kubelet kills pods that no longer fit. A pod that was neither booked nor admitted
     is left out, so that the kubelet rejects one that asks for more than there is.
@@ -33,7 +36,7 @@ def totals(cards: Sequence[Card], pods: Iterable[Pod]) -> dict[str, int]:
     have = {
         names.MEMORY: sum(card.memory_mib for card in cards) * MIB,
         names.COMPUTE: len(cards) * FULL_COMPUTE,
-    }
+    } | ({names.GPU: sum(card.slots for card in cards)} if slots else {})
     asked = dict.fromkeys(have, 0)
     for pod in pods:
         for resource in have if pod.status.start_time or not lacks_record(pod) else ():
@@ -58,6 +61,7 @@ class Publisher:
         links: Links,
         own_slices: int,
         delivery: Choice,
+        hand_off: HandOffState,
     ) -> None:
         """Create the GpuNode if it is missing, and make the agent's part of its status current."""
         if current is None:
@@ -73,6 +77,9 @@ class Publisher:
             "ownSlices": own_slices or None,
             "delivery": delivery.route or "none",
             "deliveryMessage": "; ".join(filter(None, (delivery.evidence, delivery.problem))),
+            "handOff": hand_off.current,
+            "switchingTo": hand_off.switching_to or None,
+            "handOffRefusal": hand_off.refusal or None,
         }
         if current is None or any(current.status.get(key) != status[key] for key in status):
             await self._client.patch(f"{paths.gpunodes(self._name)}/status", {"status": status})

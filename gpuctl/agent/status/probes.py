@@ -12,6 +12,8 @@ _STUCK_S = 600.0  # every call has a timeout, and a few of them in a row are far
 
 def why_not_ready(offer: Offer, cards: Cards, *, registered: bool, published: bool) -> str | None:
     """Ready means that a pod sent here would be served, if a card is free."""
+    if offer.hand_off.switching_to:  # or a rollout would wait five minutes for each node
+        return None
     if problem := offer.node_problem():
         return problem
     if not registered:

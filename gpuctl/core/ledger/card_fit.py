@@ -36,6 +36,7 @@ class Kind(Struct, frozen=True):
     hard_limit: bool = False
     mig: Mig | None = None
     whole_only: bool = False
+    by_dra: bool = False
 
     @classmethod
     def of(cls, card: Card) -> "Kind":
@@ -46,6 +47,7 @@ class Kind(Struct, frozen=True):
             card.mig is not None or card.enforcement == "cgroup",
             card.mig and Mig(card.mig.profiles, (), card.mig.compute_slices),
             card.whole_only,
+            card.by_dra,
         )
 
 
@@ -69,6 +71,8 @@ def kind_fits(kind: Kind, ask: Ask, accepted: CardFilter) -> tuple[Code, int]:
     """Whether an empty card of this kind could take the ask, and the MiB that it would take."""
     if not accepted.accepts_model(kind.model):
         return Code.MODEL, 0
+    if kind.by_dra and accepted.no_claim:
+        return Code.HAND_OFF, 0
     if ask.mig is not None:
         profile = mig.profile_for(kind.mig, ask) if kind.mig else None
         if profile is None:

@@ -70,6 +70,8 @@ class Card(Struct, frozen=True, kw_only=True):
     """Memory in use by no compute process, as by a desktop. It bars no pod from the whole card."""
     whole_only: bool = False
     """It cannot be shared, as in exclusive-process compute mode."""
+    by_dra: bool = False
+    """Its node hands it over by DRA, so it serves only pods that have a claim."""
     closes_when_full: bool = False
     """Once all its compute is booked it takes no pod, not even one that asks for no compute."""
     enforcement: str = "watchdog"

@@ -38,6 +38,7 @@ _BRIEF = {
     Code.FITS: "fits",
     Code.SEARCH_LIMIT: "not searched to the end",
     Code.WHOLE_ONLY: "cards serve whole-card requests only",
+    Code.HAND_OFF: "cards serve only pods that have a DRA claim",
 }
 _RULES = {
     Code.POD_AFFINITY: "pod affinity not met",
@@ -98,6 +99,9 @@ def describe_node(refusal: Refusal) -> str:
             return f"needs {wanted} cards joined by NVLink, and {node} has no such group"
         case Code.NVLINK_BUSY:
             return f"needs {wanted} cards joined by NVLink, and the free cards of {node} are not"
+        case Code.HAND_OFF:
+            fix = "gpuctl's webhook adds one to each new pod that does not decline it"
+            return f"{node} hands its cards over by DRA, and the pod has no claim; {fix}"
         case Code.CORDONED:
             return f"{node} is cordoned"
         case Code.NODE_NOT_READY:

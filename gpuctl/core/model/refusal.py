@@ -55,6 +55,7 @@ class Code(enum.IntEnum):
     WHOLE_ONLY = 42
     GROUP = 43
     QUEUE = 44
+    HAND_OFF = 45
 
     @property
     def label(self) -> str:
@@ -94,6 +95,7 @@ _CAUSED_BY_NO_POD = (
     Code.TOO_FEW_CARDS,
     Code.MODEL,
     Code.CARD_EXCLUDED,
+    Code.HAND_OFF,
     Code.MIG_ONLY,
     Code.MIG_PROFILE,
     Code.WHOLE_ONLY,

@@ -71,6 +71,8 @@ class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
     nvlink: bool = False
     closed_models: tuple[str, ...] = ()
     """Internal. Cards' full names, on which the pod's queue has no headroom."""
+    no_claim: bool = False
+    """The pod has no claim of gpuctl's and will get none, so only a device plugin can serve it."""
 
     def accepts_model(self, model: str) -> bool:
         if model in self.closed_models:

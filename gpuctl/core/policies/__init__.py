@@ -1,9 +1,12 @@
 """Placement policies, by name."""
 
+import functools
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpuctl.core.ledger.ledger import Ledger
-from gpuctl.core.model.request import Request
+from gpuctl.core.model.request import Request, Shape
 from gpuctl.core.policies.base import Offer, Policy
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.core.policies.fgd import Fgd
@@ -62,6 +65,7 @@ class Policies:
 
     def observe(self, ledger: Ledger, request: Request) -> None:
         self.for_request(request)
+        request = _as_demand(request)
         for policy in self._instances.values():
             policy.observe(ledger, request)
 
@@ -69,5 +73,17 @@ class Policies:
         """Show the whole workload to the policies that are defined with it in view."""
         for request in requests:
             self.for_request(request)
+        requests = list(map(_as_demand, requests))
         for policy in self._instances.values():
             policy.foresee(requests)
+
+
+def _as_demand(request: Request) -> Request:
+    """That one pod lacks a claim says nothing of the next ones, which admission gives theirs."""
+    shape = request.shape
+    return replace(request, shape=_with_claim(shape)) if shape.cards.no_claim else request
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_claim(shape: Shape) -> Shape:
+    return replace(shape, cards=replace(shape.cards, no_claim=False))

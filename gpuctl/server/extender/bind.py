@@ -26,6 +26,7 @@ from gpuctl.scheduling.pods import Assumed, PodState, Stage
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.gatherer import Gatherer
 from gpuctl.server.holds import Holds
+from gpuctl.server.resource_claims import ClaimNotWritten, ClaimWriter
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,17 @@ class Binder:
     """The bind verb, and the only writer of new records. `why_not` names what forbids a write."""
 
     def __init__(
-        self, client: Client, state: ClusterState, holds: Holds, gatherer: Gatherer, why_not: Probe
+        self,
+        client: Client,
+        state: ClusterState,
+        holds: Holds,
+        gatherer: Gatherer,
+        why_not: Probe,
+        claims: ClaimWriter,
     ) -> None:
         self._gatherer = gatherer
         self._client, self._state, self._holds, self._why_not = client, state, holds, why_not
+        self._claims = claims
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> None:
         """Bind a pod to the node, or raise `RunError` or `InputError` with the reason why not."""
@@ -101,8 +109,12 @@ class Binder:
         state.assume(reservation)
         stage, confirm_in_s = Stage.RESERVED, 0.0
         try:
+            await self._claims.allocate(manifest, booking)
             await self._send(manifest, node, metadata)
             confirm_in_s = CONFIRM_S
+        except ClaimNotWritten:
+            stage, confirm_in_s = Stage.HELD, CONFIRM_S
+            raise
         except ApiError as error:
             if error.status == 429 or not error.transient:
                 # Refused outright. As a hold, the cards are still there for the next attempt.

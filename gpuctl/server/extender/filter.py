@@ -48,9 +48,11 @@ class Filter:
         early: EarlyNomination,
         gatherer: Gatherer,
         refused: Callable[[PodState, Verdict], object],
+        claim_refusal: Callable[[Pod], str],
     ) -> None:
         self._state, self._holds, self._early, self._refused = state, holds, early, refused
         self._gatherer = gatherer
+        self._claim_refusal = claim_refusal
 
     def filter(self, manifest: Pod, nodes: Sequence[str]) -> Verdict:
         """The one best node, every node that fits a pod with preferences, or each node's refusal.
@@ -70,6 +72,8 @@ class Filter:
             raise RunError(f"{pod.key} is already bound")
         if pod.problem is not None or (request := pod.request) is None:
             reason = pod.problem.reason if pod.problem else ""
+            return Verdict("invalid", unresolvable=dict.fromkeys(nodes, reason))
+        if reason := self._claim_refusal(manifest):
             return Verdict("invalid", unresolvable=dict.fromkeys(nodes, reason))
         if not request.shape.needs_gpu:
             return Verdict("placed", nodes)

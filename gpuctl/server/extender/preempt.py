@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.resource_claims import other_claims
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.plan import Plan, Workload
 from gpuctl.scheduling.pods import PodState, Stage
@@ -47,7 +48,7 @@ class Preempt:
             return as_proposed
 
         # Its victims may be there for a rule that the state cannot judge, so then they all stay.
-        is_modelled = not (manifest.spec.resource_claims or self._has_unknowns(request))
+        is_modelled = not (other_claims(manifest) or self._has_unknowns(request))
         required: Proposals = {} if is_modelled else proposals
         plan = self._plan(request, proposals, required)
         if plan is None or self._executor_does_better(pod, plan):

@@ -19,6 +19,7 @@ from gpuctl.kube.client import Client, tolerate
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.meta import Json
 from gpuctl.objects.requests import has_soft_preferences
+from gpuctl.objects.resource_claims import other_claims
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.admit import admit
 from gpuctl.scheduling.plan import Workload
@@ -134,7 +135,7 @@ class EarlyNomination:
             return False
         if manifest.status.nominated_node_name:
             return False
-        if state.rules.signature(pod.uid) is not None or manifest.spec.resource_claims:
+        if state.rules.signature(pod.uid) is not None or other_claims(manifest):
             return False
         if has_soft_preferences(manifest) or state.discourages(request):
             return False

@@ -26,7 +26,9 @@ _ANNOTATIONS = (
     names.NVLINK,
     names.HARD_LIMIT,
     names.REPLICAS_APART,
+    names.HAND_OFF,
 )
+_OWN_OR_NO_SCHEDULER = ("", "default-scheduler", names.SCHEDULER, names.CLAIMS_SCHEDULER)
 
 
 def containers(pod: Json) -> Iterator[Json]:
@@ -99,7 +101,7 @@ def admit(
             if names.is_foreign_gpu(name) and str(value) != "0":
                 raise InputError(f"it asks for GPUs through both gpuctl and {name}; keep one")
     warnings = []
-    if parsed.spec.scheduler_name not in ("", "default-scheduler", names.SCHEDULER):
+    if parsed.spec.scheduler_name not in _OWN_OR_NO_SCHEDULER:
         warnings.append(f"schedulerName is changed from {parsed.spec.scheduler_name} to gpuctl")
     pod["spec"]["schedulerName"] = names.SCHEDULER
     for key in dict.fromkeys(taints):

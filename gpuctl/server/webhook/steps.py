@@ -12,6 +12,7 @@ from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import mutation, translation
 from gpuctl.server.webhook.catalogue import Catalogue
+from gpuctl.server.webhook.claims import admit_claims
 from gpuctl.server.webhook.members import check_member
 from gpuctl.server.webhook.quotas import Quotas, mark
 from gpuctl.server.webhook.review import Admission, Step
@@ -41,6 +42,7 @@ class Webhook:
             taints=self._settings.tolerate_taints,
             runtime_class=self._settings.pod_runtime_class,
         )
+        admit_claims(asked.object, self._settings.hand_off)
         pod = typed(asked.object, Pod, "the pod")
         return warnings + check_member(self._groups, asked.namespace or pod.namespace, pod)
 

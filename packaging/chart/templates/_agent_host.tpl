@@ -3,12 +3,16 @@ What the agent's pod needs of its host, as in gpuctl/install/agent_host.py.
 Takes every setting, and gives YAML with volumes, mounts, env and annotations.
 */}}
 {{- define "gpuctl.agentHost" -}}
+{{- $podResources := .podResourcesDir | default (print .kubeletDir "/pod-resources") }}
+{{- $kubeletRoot := clean $podResources | dir }}
 {{- $folders := list
   (list "device-plugins" (print .kubeletDir "/device-plugins"))
-  (list "pod-resources" (.podResourcesDir | default (print .kubeletDir "/pod-resources")))
+  (list "pod-resources" $podResources)
+  (list "plugins-registry" (print $kubeletRoot "/plugins_registry" | clean))
+  (list "dra-plugin" (print $kubeletRoot "/plugins/gpuctl.io" | clean))
   (list "state" .stateDir)
   (list "cgroups" .cgroupRoot) }}
-{{- if has .delivery (list "auto" "cdi") }}
+{{- if or (has .delivery (list "auto" "cdi")) (eq .handOff "dra") }}
   {{- $folders = append $folders (list "cdi" (last .cdiDirs)) }}
 {{- end }}
 {{- $volumes := list }}

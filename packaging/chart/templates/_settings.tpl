@@ -28,6 +28,10 @@
 {{- if (include "gpuctl.settings" . | fromJson).usageListen }}yes{{ end }}
 {{- end }}
 
+{{- define "gpuctl.usesDra" -}}
+{{- if eq (include "gpuctl.settings" . | fromJson).handOff "dra" }}yes{{ end }}
+{{- end }}
+
 {{/* JSON: by name, the ports of the scheduler's pod. Every program has `metrics`. */}}
 {{- define "gpuctl.ports" -}}
 {{- $facts := include "gpuctl.facts" . | fromYaml }}
@@ -61,6 +65,9 @@
 {{- $minor := index $parts 1 }}
 {{- if lt (atoi $minor) (int $facts.oldestMinor) }}
   {{- fail (printf "Kubernetes is %s; gpuctl needs 1.%v or later. Check kubernetesVersion" $version $facts.oldestMinor) }}
+{{- end }}
+{{- if and (include "gpuctl.usesDra" .) (lt (atoi $minor) (int $facts.draMinor)) }}
+  {{- fail (printf "settings: handOff is dra, which needs Kubernetes 1.%v or later, and this is %s; use device-plugin" $facts.draMinor $version) }}
 {{- end }}
 {{- if or (eq (len $parts) 2) (and (not .Values.kubernetesVersion) (has $version $facts.badReleases)) }}
   {{- $version = printf "1.%s.%v" $minor (get $facts.goodPatches $minor | default 0) }}

@@ -8,6 +8,7 @@ defaults:
   logLevel: info
   logFormat: text
   metricsListen: ''
+  handOff: device-plugin
   tlsSecret: ''
   tlsLifetimeSeconds: 7776000
   tlsCertFile: ''
@@ -70,6 +71,7 @@ servicePorts:
 schedulerPort: 10259
 schedulerHostPort: 8877
 oldestMinor: 31
+draMinor: 34
 fineGrainedMinor: 33
 goodPatches:
   '31': 4
@@ -83,6 +85,42 @@ badReleases:
 - 1.34.1
 {{- end }}
 {{- define "gpuctl.schedulerConfig" -}}
+{{- if include "gpuctl.usesDra" . -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+clientConnection:
+  burst: 4000
+  qps: 2000
+extenders:
+- bindVerb: bind
+  filterVerb: filter
+  httpTimeout: 30s
+  ignorable: false
+  managedResources:
+  - ignoredByScheduler: false
+    name: gpuctl.io/gpu
+  - ignoredByScheduler: false
+    name: gpuctl.io/memory
+  - ignoredByScheduler: false
+    name: gpuctl.io/compute
+  nodeCacheCapable: true
+  preemptVerb: preempt
+  prioritizeVerb: prioritize
+  urlPrefix: http://{{ (include "gpuctl.settings" . | fromJson).listen }}/scheduler
+  weight: 1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceName: gpuctl-scheduler
+  resourceNamespace: {{ toYaml .Release.Namespace }}
+percentageOfNodesToScore: 100
+profiles:
+- plugins:
+    multiPoint:
+      disabled:
+      - name: DynamicResources
+  schedulerName: gpuctl
+- schedulerName: gpuctl-claims
+{{- else -}}
 apiVersion: kubescheduler.config.k8s.io/v1
 clientConnection:
   burst: 4000
@@ -112,4 +150,5 @@ leaderElection:
 percentageOfNodesToScore: 100
 profiles:
 - schedulerName: gpuctl
+{{- end }}
 {{- end }}

@@ -255,6 +255,8 @@ webhooks:
     expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
       c.?resources.?limits.orValue({}).exists(r, ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
       ["gpuctl.io/"].exists(p, r.startsWith(p)))) || 'gpuctl.io/group' in object.metadata.?labels.orValue({})
+      || object.spec.?resourceClaims.orValue([]).exists(c, c.?resourceClaimName.orValue('').matches('^gpuctl-[0-9a-f]{20}$')
+      || object.spec.?schedulerName.orValue('') == 'gpuctl')
 {{- if .Values.hideGpus }}
 - name: hide.gpuctl.io
   admissionReviewVersions:

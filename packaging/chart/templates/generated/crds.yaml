@@ -30,6 +30,9 @@ spec:
     - name: Delivery
       type: string
       jsonPath: .status.delivery
+    - name: Hand-off
+      type: string
+      jsonPath: .status.handOff
     - name: Fault
       type: string
       jsonPath: .status.devices[?(@.healthy==false)].fault
@@ -208,6 +211,15 @@ spec:
               deliveryMessage:
                 type: string
                 description: Why that route, and what to mend.
+              handOff:
+                type: string
+                description: 'How the kubelet reaches the agent: device-plugin or dra.'
+              switchingTo:
+                type: string
+                description: The hand-off for which the cards are withheld.
+              handOffRefusal:
+                type: string
+                description: Why it does not take the one that is asked for.
               ownSlices:
                 type: integer
                 description: MIG slices that gpuctl has made and not yet destroyed.
@@ -294,7 +306,10 @@ spec:
                 description: Waiting, Holding, Refused or Unserved.
               message:
                 type: string
-                description: Why it is Refused or Unserved.
+                description: Why it is Refused or Unserved, or still Waiting.
+              retry:
+                type: boolean
+                description: Asks the controller to have the kubelet try the pod again.
               containers:
                 type: array
                 description: Init containers first.

@@ -135,6 +135,23 @@ rules:
   verbs:
   - get
 - apiGroups:
+{{- if include "gpuctl.usesDra" . }}
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - create
+  - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims/status
+  - resourceclaims/binding
+  verbs:
+  - update
+  - patch
+- apiGroups:
+{{- end }}
   - authorization.k8s.io
   resources:
   - subjectaccessreviews
@@ -497,6 +514,14 @@ rules:
   - gpupods/status
   verbs:
   - patch
+{{- if include "gpuctl.usesDra" . }}
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - get
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
