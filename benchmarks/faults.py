@@ -25,21 +25,24 @@ REPORT = f"{specs.SHOW_DEVICES} >/dev/termination-log; sleep {{}}"
 
 
 class Run:
-    def __init__(self, cluster, api, seed):
+    def __init__(self, cluster, api, seed, hand_off):
         self.cluster, self.api, self.random = cluster, api, random.Random(seed)
         self.outcomes, self.struck, self.violations = Counter(), Counter(), set()
-        self.paused = None
+        self.paused, self.by_dra, flags = None, hand_off == "dra", ("--hand-off", hand_off)
         cluster.install_crds()
         cluster.add_namespace("gpuctl-system")
         self.agents = [
-            cluster.agent(n, "4xt4", *QUICK_AGENT, "--state-dir", cluster.state / f"agent-{n}")
+            cluster.agent(
+                n, "4xt4", *QUICK_AGENT, *flags, "--state-dir", cluster.state / f"agent-{n}"
+            )
             for n in (1, 2)
         ]
         self.controllers = [
             cluster.controller("--grace-seconds", 10, "--leader-lease-seconds", 4) for _ in range(2)
         ]
         self.replicas = [
-            Replica(cluster, name, "--kubeconfig", api.kubeconfig) for name in ("one", "two")
+            Replica(cluster, name, "--kubeconfig", api.kubeconfig, *flags, dra=self.by_dra)
+            for name in ("one", "two")
         ]
 
     def active(self):
@@ -127,12 +130,13 @@ class Run:
             return specs.container(name, **limits, command=["sh", "-c", REPORT.format(seconds)])
 
         inits = [container("init", 0)] if number % 5 == 0 else []
-        return specs.pod(
+        made = specs.pod(
             f"p{number}",
             container("main", draw.choice((0, 1, 2))),
             init=inits,
             restartPolicy="Never",
         )
+        return specs.with_claim(made) if self.by_dra else made
 
     def inspect(self):
         """Audit, and clear away the pods that have ended. Returns the others' names."""
@@ -158,6 +162,8 @@ class Run:
                     )
             cluster.delete(paths.pods("default", pod["metadata"]["name"]))
             self.outcomes[status.get("reason", status["phase"])] += 1
+            if self.by_dra and status["phase"] == "Failed" and "reason" in status:
+                self.violations.add(f"{auditor.key(pod)} was turned away: {status.get('message')}")
             if status["phase"] == "Failed" and "reason" not in status:
                 print(f"{auditor.key(pod)} failed: {status.get('containerStatuses')}", flush=True)
         return [pod["metadata"]["name"] for pod in pods if auditor.is_live(pod)]
@@ -195,9 +201,9 @@ class Run:
         eventually(lambda: serve.metric("gpuctl_card_pods") == 0, "every card to be free")
 
 
-def fault_run(cluster, seed, pods, faults):
+def fault_run(cluster, seed, pods, faults, hand_off="device-plugin"):
     with FaultyApi(cluster) as api:
-        run = Run(cluster, api, seed)
+        run = Run(cluster, api, seed, hand_off)
         run.run(seed, pods, faults)
     return run
 
@@ -207,6 +213,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--hand-off", choices=["device-plugin", "dra"], default="device-plugin")
     with Cluster(kubelets=2) as testbed:
         done = fault_run(testbed, **vars(parser.parse_args()))
     print(f"Faults: {dict(done.struck)}\nPods: {dict(done.outcomes)}")

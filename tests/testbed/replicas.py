@@ -15,7 +15,7 @@ _OWN_HOST_NAME = ["unshare", "--uts", *(["--map-root-user"] if os.geteuid() else
 
 
 class Replica:
-    def __init__(self, cluster, name, *flags):
+    def __init__(self, cluster, name, *flags, dra=False):
         port = free_port()
         command = [
             *GPUCTL,
@@ -27,7 +27,7 @@ class Replica:
             *flags,
         ]
         self.serve = cluster.start(f"serve-{name}", command, port=port)
-        config = scheduler_config(self.serve.url, lease_namespace=NAMESPACE)
+        config = scheduler_config(self.serve.url, lease_namespace=NAMESPACE, dra=dra)
         config["clientConnection"]["kubeconfig"] = str(cluster.kubeconfig)
         config["leaderElection"] |= {
             "leaseDuration": "6s",

@@ -1,0 +1,49 @@
+"""The burst of `benchmarks.burst` through each hand-off: ``python -m benchmarks.hand_offs``.
+
+Under DRA, `serve` starts with the scheduler, so it also creates the claims while it is timed.
+"""
+
+import copy
+
+from tabulate import tabulate
+
+from benchmarks.burst import each, furnish, pods_per_second, queue, read_options
+from gpuctl.kube import paths
+from tests.testbed import specs
+from tests.testbed.cluster import Cluster
+from tests.testbed.waiting import eventually
+
+
+def rate(cluster, nodes, pods, hand_off):
+    flags, status = ("--hand-off", hand_off), {"status": {"handOff": hand_off}}
+    each(lambda name: cluster.patch(f"{paths.gpunodes(name)}/status", status), nodes)
+    if hand_off == "dra":
+        pods = [specs.with_claim(pod) for pod in copy.deepcopy(pods)]
+    queue(cluster, pods)
+    config = cluster.scheduler_config("http://127.0.0.1:1", *flags)
+    serve = cluster.serve(*flags)
+    config["extenders"][0]["urlPrefix"] = f"{serve.url}/scheduler"
+    found = pods_per_second(cluster, config, len(pods))
+    serve.kill()
+    claims = cluster.items(paths.resource_claims())
+    assert sum(bool(c["status"].get("reservedFor")) for c in claims) == len(claims)
+    assert len(claims) == (len(pods) if hand_off == "dra" else 0)
+    queue(cluster, [])
+    # Or the next round would pay for this one's clearing up.
+    eventually(lambda: not cluster.items(f"{paths.resource_claims()}?limit=1"), limit_s=600)
+    return found
+
+
+if __name__ == "__main__":
+    options, rates = read_options(__doc__), {"device-plugin": [], "dra": []}
+    with Cluster() as testbed:
+        names, burst = furnish(testbed, options.nodes, options.pods)
+        for _ in range(options.rounds):
+            for name, found in rates.items():
+                found.append(rate(testbed, names, burst, name))
+    usual = sum(rates["device-plugin"])
+    rows = [
+        [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(found) / usual:.2f}"]
+        for name, found in rates.items()
+    ]
+    print(tabulate(rows, ["Hand-off", "Pods a second", "This / device-plugin"], tablefmt="rst"))
