@@ -55,6 +55,8 @@ class Cluster:
         self.state = Path(tempfile.mkdtemp(prefix="gpuctl-"))
         self.kubeconfig = self.state / "admin.kubeconfig"
         self.tools = tools.fetch(self.version)
+        if self.kubelets:
+            tools.helm()  # the private network has no route to fetch it by
         ambient = ("GPUCTL_", "KUBERNETES_")
         self.env = {
             name: value
