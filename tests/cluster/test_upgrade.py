@@ -54,7 +54,7 @@ def test_the_chart_takes_the_installation_over_without_a_restart(cluster):
         return [each["spec"] for path in workloads for each in cluster.items(path)]
 
     before = templates()
-    helm(cluster, "install", "--take-ownership")
+    helm(cluster, "install", "--take-ownership", "--server-side=false")
     assert templates() == before
     run_the_readmes_pod(cluster, "taken-over")
 
