@@ -145,11 +145,19 @@ def test_the_ports_follow_the_settings_and_the_api_service_is_optional(tmp_path)
     assert not any(name.startswith("APIService") for name in objects)
 
 
-def test_another_kubelet_root_moves_only_the_pod_resources_folder(tmp_path):
+def test_another_kubelet_root_moves_all_but_the_device_plugins_folder(tmp_path):
     folder = "/var/lib/k0s/kubelet/pod-resources"
     volumes = pod_of(printed(*with_settings(tmp_path, {"podResourcesDir": folder})), "agent")
     paths = {each["hostPath"]["path"] for each in volumes["volumes"] if "hostPath" in each}
     assert {folder, "/var/lib/kubelet/device-plugins"} <= paths
+    assert "/var/lib/k0s/kubelet/plugins_registry" in paths
+
+
+def test_only_the_cdi_folder_that_is_written_must_be_writable():
+    """Talos has a read-only /etc, where a mount that makes its folder fails the pod."""
+    volumes = pod_of(printed(), "agent")["volumes"]
+    paths = [each["hostPath"]["path"] for each in volumes if "hostPath" in each]
+    assert [path for path in paths if "cdi" in path] == ["/var/run/cdi"]
 
 
 def test_the_agent_is_critical_and_has_the_quota_that_gke_demands():

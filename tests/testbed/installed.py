@@ -44,8 +44,8 @@ def executable():
 
 def libraries_of(program):
     """The host's libraries that a program loads, by their paths inside an image."""
-    # kube-scheduler needs no library, but does name a loader, which `ldd` lists only for another.
-    listed = subprocess.check_output(["ldd", program, "/bin/true"], text=True)
+    # kube-scheduler is static, or names a loader that `ldd` lists only for another program.
+    listed = subprocess.run(["ldd", program, "/bin/true"], capture_output=True, text=True).stdout
     needed = re.findall(r"(/\S+) \(0x", listed)
     folder = next(Path(path).parent for path in needed if path.endswith("libc.so.6"))
     needed += [f"{folder}/{name}" for name in _GLIBC]
