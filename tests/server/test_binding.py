@@ -213,3 +213,15 @@ def _relist(rig):
         rig.state.remove_pod(uid)
     rig.api.backlog = [("pods", False, raw) for raw in rig.api.pods.values()]
     rig.api.deliver()
+
+
+@pytest.mark.parametrize(
+    "volume", [{"persistentVolumeClaim": {"claimName": "data"}}, {"ephemeral": {}}], ids=str
+)
+@on_virtual_time
+async def test_a_pod_keeps_its_card_while_its_volume_is_made(volume):
+    async with serving(a=(1,)) as rig:
+        assert rig.filter(rig.create("p", memory="10Gi", volumes=[{"name": "v"} | volume])).nodes
+        await asyncio.sleep(590)
+        assert not await rig.schedule(rig.create("later", memory="10Gi"))
+        assert await rig.bind("p", "a") is None
