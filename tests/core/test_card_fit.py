@@ -29,6 +29,7 @@ def question(draw, ledger, mig):
         CardFilter(models=("T4",)),
         CardFilter(excluded_uuids=(uuid,)),
         CardFilter(hard_limit=True),
+        CardFilter(no_claim=True),
     ]
     return ask, draw.choice([CardFilter()] * 5 + filters)
 
@@ -38,6 +39,8 @@ def test_the_arrays_and_the_rule_agree_on_every_card_and_on_the_reason():
     for seed in SEEDS:
         draw, mig = random.Random(seed), seed % 2 == 0
         ledger = brute_force.random_cluster(draw, 3, draw.randint(2, 20), mig=mig)
+        first = next(iter(ledger.nodes()))
+        ledger.set_node(replace(first, cards=tuple(replace(c, by_dra=True) for c in first.cards)))
         policy = make_policy("binpack")
         for _ in range(6):
             for pod in list(ledger.bookings()):  # a slice that leaves may leave a gap
