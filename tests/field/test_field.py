@@ -37,7 +37,7 @@ RIGHT = {
     "pod-affinity-a": (8, {"placed": 2, "topology-spread": 1}, ""),
     "bound-anti-affinity-a": (8, {"bound": 1, "pod-anti-affinity": 1}, ""),
     "move-anti-affinity-a": (8, {"bound": 1, "pod-anti-affinity": 1}, ""),
-    "gang-a": (2, {"placed": 2, "no-free-card": 1}, "team/pg-mnist is a gang"),
+    "gang-a": (2, {"group": 3}, ""),
     "runtimeclass-a": (8, {"node-selector": 1}, ""),
     "quota-a": (4, {"placed": 1, "quota": 2}, ""),
     "auto-toleration-a": (1, {"taint": 1}, ""),
