@@ -65,7 +65,9 @@ def main(seeds, as_groups):
     rows = []
     for seed in range(1, seeds + 1):
         found = {name: replay(seed, quota, as_groups) for name, quota in QUOTAS.items()}
-        on_time = [sum(q[k] for q in found["queues"]["queues"]) for k in ("onTime", "withinGuarantee")]
+        on_time = [
+            sum(q[k] for q in found["queues"]["queues"]) for k in ("onTime", "withinGuarantee")
+        ]
         hours = [each["usefulGpuHours"] for each in found.values()]
         rows.append([seed, *hours, found["queues"]["lostGpuHours"], *on_time])
     rows.append(["all", *map(sum, list(zip(*rows, strict=True))[1:])])

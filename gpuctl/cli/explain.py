@@ -31,6 +31,7 @@ def explain(
     """
     from gpuctl.diagnose import explain as diagnosis
     from gpuctl.diagnose import jobs
+    from gpuctl.diagnose.scale_up import scale_up
     from gpuctl.inputs.snapshots import snapshot_of
     from gpuctl.report import explanation
 
@@ -44,8 +45,14 @@ def explain(
         if (job := jobs.find_job(dump, snapshot, pod, namespace)) is None:
             raise
         answer, render = jobs.explain_job(snapshot, job, policy), explanation.render_job
+        pods = job.pods
     else:
         answer, render = diagnosis.explain(snapshot, entry, policy), explanation.render
+        pods = [entry]
+    settings = sources.serve_settings(flags["config"])
+    pools, tolerated = (settings.pools, settings.tolerate_taints) if settings else ((), ())
+    if said := scale_up(snapshot, pods, pools, tolerated):
+        answer["scaleUp"] = said
     if form == "json":
         output.show_json(answer)
     else:

@@ -17,6 +17,7 @@ _MODULES = {
     "explain": "explain",
     "status": "status",
     "audit": "audit",
+    "repack": "repack",
     "cordon": "cordon",
     "uncordon": "cordon",
     "drain": "cordon",

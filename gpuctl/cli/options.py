@@ -33,4 +33,6 @@ def _option(setting: Setting) -> Callable[[F], F]:
         return click.option(f"{flag}/--no-{flag[2:]}", setting.name, default=None, help=described)
     if "enum" in schema:
         return click.option(flag, type=click.Choice(schema["enum"]), help=described)
+    if schema.get("items", {}).get("type") == "object":
+        return click.option(flag, metavar="YAML", help=described)
     return click.option(flag, metavar=_METAVARS.get(schema.get("type", ""), "TEXT"), help=described)

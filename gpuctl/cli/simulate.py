@@ -67,21 +67,39 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     help="Added to each peak of --usage.  [default: 20]",
 )
 @click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
+@click.option(
+    "--node-start",
+    "node_start_s",
+    metavar="SECONDS",
+    type=click.IntRange(0, 86400),
+    default=300,
+    help="How long a pool's new node takes in --replay.  [default: 300]",
+)
 @click.option("--topology", metavar="NODE", help="Print only the links between this node's cards.")
-@click.option("--config", metavar="FILE", type=click.Path(), help="Settings file, for its policy.")
-def simulate(by: str, form: str, topology: str | None, config: str | None, **asked: Any) -> None:
+@click.option(
+    "--config", metavar="FILE", type=click.Path(), help="Settings file, for its policy and pools."
+)
+def simulate(
+    by: str, form: str, topology: str | None, config: str | None, node_start_s: int, **asked: Any
+) -> None:
     """Rebuild the ledger from dumps, place what is waiting, and report.
 
     A FILE is the output of `kubectl get nodes,gpunodes,pods -A -o json`, any other JSON or YAML of
     nodes, pods and workloads, a trace CSV, a folder of these, or - for standard input.
     """
-    from gpuctl.cli.sources import chosen_policy
+    from gpuctl.cli.sources import chosen_policy, serve_settings
     from gpuctl.simulator import main
 
     if not asked["files"] and not asked["nodes"]:
         raise click.UsageError("Give a FILE, such as the output of `kubectl get pods -A -o json`.")
     load_policy_plugins()
     asked["policy"] = chosen_policy(asked["policy"], config)
+    if asked["replay"] and (settings := serve_settings(config)) and settings.pools:
+        from gpuctl.objects.pools import read_pools
+        from gpuctl.simulator.autoscaling import Scaling
+
+        moves = settings.max_disruptions_per_hour * settings.consolidate
+        asked["scaling"] = Scaling(read_pools(settings.pools), node_start_s, moves)
     report, snapshot = main.simulate(
         main.Question(**asked), lambda policy: lambda pods: output.with_progress(pods, policy)
     )

@@ -12,6 +12,7 @@ from gpuctl.errors import InputError, RunError
 from gpuctl.text import printable
 
 if TYPE_CHECKING:
+    from gpuctl.config.serve import ServeSettings
     from gpuctl.inputs.dump import Dump
     from gpuctl.kube.client import Client
 
@@ -27,15 +28,21 @@ def from_option(command: F) -> F:
     )(command)
 
 
+def serve_settings(config: str | None, **flags: object) -> "ServeSettings | None":
+    """The schema is slow to load, so it is consulted only if there is something to check."""
+    if not (config or os.environ.get("GPUCTL_CONFIG") or os.environ.get("GPUCTL_POOLS")):
+        return None
+    from gpuctl.config.load import load
+    from gpuctl.config.serve import ServeSettings
+
+    return load(ServeSettings, {"config": config, **flags})
+
+
 def chosen_policy(flag: str | None, config: str | None) -> str:
-    """The schema is slow to load, so it is consulted only if there is a file to check."""
     from gpuctl.core.policies import DEFAULT_POLICY
 
-    if config or os.environ.get("GPUCTL_CONFIG"):
-        from gpuctl.config.load import load
-        from gpuctl.config.serve import ServeSettings
-
-        flag = load(ServeSettings, {"config": config, "policy": flag}).policy
+    if settings := serve_settings(config, policy=flag):
+        flag = settings.policy
     return flag or os.environ.get("GPUCTL_POLICY") or DEFAULT_POLICY
 
 

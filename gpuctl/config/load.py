@@ -75,6 +75,8 @@ def _parse(setting: Setting, text: str) -> object:
                 return float(text)
             case "boolean":
                 return _BOOLEANS.get(text.lower(), text)
+            case "array" if setting.schema["items"].get("type") == "object":
+                return yaml_value(text.encode(), setting.flag)
             case "array":
                 return [item.strip() for item in text.split(",") if item.strip()]
     return text

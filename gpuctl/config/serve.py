@@ -1,6 +1,6 @@
 """Settings of `gpuctl serve`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -32,3 +32,33 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
             "@hostname is this machine's."
         ),
     ] = ""
+    pools: Annotated[
+        tuple[dict[str, Any], ...],
+        Meta(
+            description="Node pools that an autoscaler can grow, in order of preference: "
+            "[{name, nodeSelector, tolerations, machine, maxNodes}]."
+        ),
+    ] = ()
+    scale_up_timeout_seconds: Annotated[
+        float, Meta(ge=1, le=86400, description="When a pool that delivers no node is backed off.")
+    ] = 1200.0
+    placeholder_image: Annotated[
+        str, Meta(min_length=1, description="The image of placeholder pods, which only sleep.")
+    ] = "registry.k8s.io/pause:3.10"
+    ready_for_autoscaler: Annotated[
+        bool,
+        Meta(description="Make adopted nodes look ready to Cluster Autoscaler, as pools do."),
+    ] = False
+    consolidate: Annotated[
+        bool, Meta(description="Move pods when that empties a node, or lets a waiting pod fit.")
+    ] = False
+    max_disruptions_per_hour: Annotated[
+        int, Meta(ge=1, le=10000, description="The most pods that consolidate moves in an hour.")
+    ] = 60
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pools:
+            from gpuctl.objects.pools import read_pools  # slow to load, and `--help` needs none
+
+            read_pools(self.pools)

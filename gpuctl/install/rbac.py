@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gpuctl.install.options import Options, resource
-from gpuctl.objects import installation, names
+from gpuctl.objects import installation, names, repack_lease
 from gpuctl.objects.groups import POD_GROUP_VERSIONS
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS, Kind
@@ -33,7 +33,8 @@ def rbac(options: Options) -> Iterator[Json]:
         "scheduler",
         everywhere=[
             events,
-            _rule("", "nodes", "list watch"),
+            _rule("", "nodes", f"{_READ} patch"),
+            _rule("", "nodes/status", "patch"),
             *_placement_rules(_READ, (kind for kind in KINDS if not kind.admission)),
             _rule("", "resourcequotas", "list"),
             _rule("", "pods", f"{_READ} patch"),
@@ -59,6 +60,8 @@ def rbac(options: Options) -> Iterator[Json]:
         at_home=[
             # The scheduler's, the agents', and one for each namespace whose quota is upheld.
             _rule(_LEASES, "leases", "create get update"),
+            _rule(_LEASES, "leases", "list watch patch", repack_lease.NAME),
+            _rule("", "pods", "create delete"),
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
             _on_openshift("nonroot-v2"),

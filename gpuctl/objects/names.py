@@ -36,6 +36,17 @@ GROUP_STATE = f"{PREFIX}group-state"
 RETRY = f"{PREFIX}retry"
 """Changed only to make kube-scheduler look at a waiting pod again."""
 
+SCALE_UP = f"{PREFIX}scale-up"
+"""On a waiting pod: that a node is coming for it, or why none is."""
+TENANT = f"{PREFIX}tenant"
+"""A label of bound GPU pods and of placeholders, while there are pools."""
+PLACEHOLDER = f"{PREFIX}placeholder"
+
+# On a Node.
+MARKS = f"{PREFIX}marks"
+"""Those of its annotations and resources that gpuctl has added, and so may remove."""
+REPACK_TAINT = f"{PREFIX}repack"
+
 CORDON_REASONS = f"{PREFIX}cordon-reasons"
 """On a GpuNode: a JSON object from each UUID in `spec.disabledDevices` to the operator's reason."""
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from gpuctl.objects import names
 from gpuctl.objects.groups import MARKERS
 from gpuctl.objects.meta import Owner
 from gpuctl.objects.pods import Pod
@@ -79,8 +80,13 @@ def replica_of(pod: Pod, owner: Owner | None) -> tuple[str, str] | None:
 
 
 def node_mark(annotations: Mapping[str, str]) -> str | None:
-    """The annotation that tells an autoscaler to keep a node, if it has one."""
-    return _mark(annotations, _NODE_MARKS)
+    """The annotation by which somebody other than gpuctl tells an autoscaler to keep a node."""
+    own = own_marks(annotations)
+    return _mark({k: v for k, v in annotations.items() if k not in own}, _NODE_MARKS)
+
+
+def own_marks(annotations: Mapping[str, str]) -> set[str]:
+    return set(annotations.get(names.MARKS, "").split(",")) - {""}
 
 
 def _mark(annotations: Mapping[str, str], marks: Mapping[str, str | None]) -> str | None:

@@ -6,10 +6,12 @@ from msgspec import field
 
 from gpuctl.kube.client import Client, tolerate
 from gpuctl.objects import names
+from gpuctl.objects.autoscalers import INERT_GPU, cloud_gpu_label
 from gpuctl.objects.dialects.nvidia import MIG_PREFIX
 from gpuctl.objects.meta import Json, Object, Wire
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.ties import own_marks
 from gpuctl.operations.tenants import resources_of
 from gpuctl.text import listed
 
@@ -73,6 +75,12 @@ def warnings(node: NodeObject, *, has_dra_driver: bool) -> Iterator[str]:
             f"its cards seem to be cut into MIG slices in advance ({listed(signs, 3)}), and gpuctl "
             f"offers only what is uncut; set {_MIG_CONFIG}=all-enabled, or destroy the slices "
             "with `nvidia-smi mig -dci` and `nvidia-smi mig -dgi`"
+        )
+    if (label := cloud_gpu_label(node)) and INERT_GPU not in own_marks(node.metadata.annotations):
+        yield (
+            f"it has the label {label} and will offer no nvidia.com/gpu, so Cluster Autoscaler "
+            "will take it for unready, which can halt scaling for the whole cluster; set "
+            "`readyForAutoscaler: true`, unless `pools` is set"
         )
     if has_dra_driver:
         yield (

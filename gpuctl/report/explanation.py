@@ -15,6 +15,7 @@ def render(answer: Json) -> str:
     lines, said = wrap(f"{grids.key(answer)} {_verdict(answer)}"), answer["scheduler"]
     if said and not any(said["message"] in (answer[k] or "") for k in ("reason", "obstacle")):
         lines += wrap(f"Its scheduler says: {said['message']}")
+    lines += _scale_up(answer)
     if nearest := answer["nearest"]:
         card = f" GPU {nearest['index']}" if nearest["index"] is not None else ""
         card += f" ({nearest['model']})" if nearest["model"] else ""
@@ -50,7 +51,7 @@ def render_job(answer: Json) -> str:
     unknown = (
         line for each in answer.get("unknown", ()) for line in wrap(phrases.settled_by(each))
     )
-    return "\n".join([*wrap(f"{name} {verdict}"), *unknown])
+    return "\n".join([*wrap(f"{name} {verdict}"), *_scale_up(answer), *unknown])
 
 
 def own_warnings(answer: Json) -> list[str]:
@@ -61,6 +62,11 @@ def own_warnings(answer: Json) -> list[str]:
         if not _ABOUT_PODS.match(warning)
         or re.search(rf"{re.escape(grids.key(answer))}[,: ]|takes no GPU pods", warning)
     ]
+
+
+def _scale_up(answer: Json) -> list[str]:
+    said = answer.get("scaleUp")
+    return wrap(f"{said[0].upper()}{said[1:]}.") if said else []
 
 
 def _verdict(answer: Json) -> str:

@@ -1,6 +1,6 @@
 """The sentences that the terminal report and the page share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuctl.objects.meta import Json
 from gpuctl.text import counted
@@ -36,6 +36,18 @@ def headline(report: Json) -> str:
     return f"{first}. {counted(summary['bound'], 'GPU pod')} bound{invalid}."
 
 
+def _replay_costs(replay: Json) -> Iterator[str]:
+    if "nodeHours" in replay:
+        bought = counted(sum(pool["bought"] for pool in replay["pools"]), "node")
+        yield (
+            f"Pools: {replay['nodeHours']:,.1f} node-hours; {bought} bought, and at most "
+            f"{replay['peakNodes']:,} at once."
+        )
+    if replay["evictions"] or "nodeHours" in replay:
+        lost = f", which lost {replay['lostGpuHours']:,.1f} GPU-hours" * bool(replay["lostGpuHours"])
+        yield f"{counted(replay['evictions'], 'eviction')}{lost}."
+
+
 def findings(report: Json) -> list[str]:
     summary, lines = report["summary"], []
     described = any(not node.get("inferred") for node in report["nodes"])
@@ -46,6 +58,7 @@ def findings(report: Json) -> list[str]:
             f"95th percentile {duration(waits['p95'])}, longest {duration(waits['max'])}.",
             f"Use over {duration(replay['spanSeconds'])}: mean {replay['meanGpusUsed']:,g} and "
             f"peak {replay['peakGpusUsed']:,g} of {counted(replay['gpus'], 'GPU')}.",
+            *_replay_costs(replay),
         ]
     if not described:
         return [f"Their records and requests show {counted(summary['gpus'], 'card')} in use."]

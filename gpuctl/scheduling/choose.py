@@ -30,14 +30,18 @@ def choose(
     shunned: Shunned | None = None,
     budget: WorkBudget | None = None,
 ) -> Placement | None:
-    """The best place, on cards that its queue is guaranteed if there is one, and else borrowed."""
+    """The best place, on cards that its queue is guaranteed if there is one, and else borrowed.
+
+    A `policy` that is given overrides both the pod's own and its wish to be apart.
+    """
+    keeps_apart = policy is None and bool(state.replicas)
     ledger, policy = state.ledger, policy or state.policies.for_request(request)
 
     def best(narrowed: Request) -> Placement | None:
         if shunned:
             return find_apart(ledger, narrowed, nodes, policy, shunned, excluded=excluded)
         found = find(ledger, narrowed, nodes, policy, excluded=excluded, budget=budget)
-        if found and state.replicas and (taken := _replicas_cards(state, request, found)):
+        if found and keeps_apart and (taken := _replicas_cards(state, request, found)):
             return find_apart(ledger, narrowed, nodes, policy, taken, excluded=excluded) or found
         return found
 

@@ -23,7 +23,7 @@ from gpuctl.scheduling.queues import Bound
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
 
-_BINPACK, _SPREAD = Binpack(), Spread()
+BINPACK, _SPREAD = Binpack(), Spread()
 _SEARCHED_MEMBERS = 24
 _SEARCH_PLACEMENTS = 1500
 _PLACES_PER_MEMBER = 16
@@ -32,7 +32,14 @@ _PLACES_PER_MEMBER = 16
 class Packer:
     """One call's attempts for one workload. The ledger is left as it was."""
 
-    def __init__(self, state: ClusterState, workload: Workload, bound: Bound = Bound.LIMIT) -> None:
+    def __init__(
+        self,
+        state: ClusterState,
+        workload: Workload,
+        bound: Bound = Bound.LIMIT,
+        policy: Policy | None = None,
+    ) -> None:
+        self._policy = policy
         self._state, self._workload, self._bound = state, workload, bound
         self._ordered = sorted(workload.requests, key=largest_first)
         self._budget = WorkBudget(PLACEMENT_STEPS + 200 * len(self._ordered))
@@ -86,7 +93,7 @@ class Packer:
             self._workload.nodes_for(request, scope),
             verdict.excluded,
             bound=self._bound,
-            policy=policy,
+            policy=policy or self._policy,
             shunned=shunned,
             budget=self._budget.part(PLACEMENT_STEPS),
         )
@@ -97,7 +104,7 @@ class Packer:
         if len(best) >= least or (self.is_plain and not self._workload.offered):
             return best
         for order in (self._ordered, self._ordered[::-1], self._workload.requests):
-            for policy in (_BINPACK, _SPREAD):
+            for policy in (BINPACK, _SPREAD):
                 if len(found := self._greedy(order, scope, policy, least)) >= least:
                     return found
         if len(self._ordered) > _SEARCHED_MEMBERS:
@@ -143,7 +150,7 @@ class Packer:
         for _ in range(_PLACES_PER_MEMBER):
             self._placements_left -= 1
             if self._placements_left < 0 or not (
-                found := self.put(request, scope, _BINPACK, shunned)
+                found := self.put(request, scope, BINPACK, shunned)
             ):
                 return
             shunned[found.node].update(grant.uuid for grant in found.grants)

@@ -1,5 +1,6 @@
 """Who is in each group, and how many more members must be placed together."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -66,7 +67,9 @@ class Group:
 
     @property
     def terms(self) -> Terms:
-        return _terms(self, self._groups.pod_groups.get(self.key), self._groups.complete)
+        said = tuple(each for each, count in self.said.items() if count)
+        stated, members = self._groups.pod_groups.get(self.key), len(self.members)
+        return _terms(said, stated, self._groups.complete, members == 1, members > 2 * MAX_MEMBERS)
 
     @property
     def lacking(self) -> int:
@@ -212,9 +215,11 @@ def _is_gated(pod: PodState) -> bool:
     return constraints is not None and bool(constraints.gates)
 
 
-def _terms(group: Group, stated: PodGroup | None, complete: bool) -> Terms:
-    said = [each for each, count in group.said.items() if count]
-    if len(group.members) > 2 * MAX_MEMBERS:
+@functools.lru_cache(maxsize=4096)
+def _terms(
+    said: tuple[Membership, ...], stated: PodGroup | None, complete: bool, alone: bool, huge: bool
+) -> Terms:
+    if huge:
         return Terms(problem=f"it has more than {2 * MAX_MEMBERS:,} pods; split it")
     minimums = {each.minimum for each in said if each.minimum is not None}
     withins, nears = {each.within for each in said} - {""}, {each.near for each in said} - {""}
@@ -241,7 +246,7 @@ def _terms(group: Group, stated: PodGroup | None, complete: bool) -> Terms:
     if complete:
         fix = f'create it, or add the annotation {names.GROUP_MIN}: "N" to each member'
         return Terms(problem=f"its PodGroup does not exist; {fix}")
-    if len(group.members) == 1 and first.api_group in (VOLCANO, KAI):
+    if alone and first.api_group in (VOLCANO, KAI):
         return Terms(1, within, near, unknown=(POD_GROUPS,))  # these give every pod a group
     problem = f"its PodGroup is missing from the input; add `{POD_GROUPS.command}`"
     return Terms(problem=problem, unknown=(POD_GROUPS,))

@@ -117,10 +117,13 @@ class Mover:
 
     def move_to(self, after: Booking) -> Move | None:
         """Make a move whose node and cards someone else chose, if it is allowed and fits."""
-        request = self._request(after.uid)
-        cards = replace(request.shape.cards, uuids=tuple(g.uuid for g in after.grants))
+        return self.move_onto(after.uid, after.node, tuple(grant.uuid for grant in after.grants))
+
+    def move_onto(self, uid: str, node: str, uuids: tuple[str, ...]) -> Move | None:
+        request = self._request(uid)
+        cards = replace(request.shape.cards, uuids=uuids)
         pinned = replace(request, shape=replace(request.shape, cards=cards))
-        return self._move(pinned, named_rows(self.state.ledger.table(), [after.node]), self.policy)
+        return self._move(pinned, named_rows(self.state.ledger.table(), [node]), self.policy)
 
     def why_not(self, uid: str, rows: Bools) -> Tie:
         """Why `move` found no place."""

@@ -121,15 +121,12 @@ def _running_units(
     state: ClusterState, evictions: Evictions, accepts: Callable[[PodState], bool]
 ) -> Iterator[list[PodState]]:
     """Each gang, and each other pod, that holds cards and is accepted whole."""
-    holders = (
-        pod.bound
-        for pod in state.pods.values()
-        if pod.bound and pod.bound.grants and pod.uid not in evictions.gone
-    )
+    pods = (state.pods.get(each.uid) for each in state.ledger.bookings() if each.grants)
+    holders = [p.bound for p in pods if p and p.bound and p.uid not in evictions.gone]
     for unit in units(state, holders):
-        pods = [state.pods[each.uid] for each in evictions.whole(unit)]
-        if all(is_evictable(p) and not belongs_to_node(p) and accepts(p) for p in pods):
-            yield pods
+        whole = [state.pods[each.uid] for each in evictions.whole(unit)]
+        if all(is_evictable(p) and not belongs_to_node(p) and accepts(p) for p in whole):
+            yield whole
 
 
 class _ByLoss(Clearing):

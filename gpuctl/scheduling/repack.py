@@ -68,18 +68,19 @@ def repack(
     assumed_run: bool = False,
     cards: bool = True,
     budget: WorkBudget | None = None,
+    most: int | None = None,
 ) -> Repack:
     """The moves that empty GPU nodes and then, with `cards`, cards. The state is left as it was.
 
     `kept` has the nodes that must not be emptied, each with its mark. `inferred` has the UIDs of
     the pods whose card is a guess, and no such card is emptied alone. `Mover` explains `resized`
-    and `assumed_run`. An idle GPU node takes no pod.
+    and `assumed_run`. An idle GPU node takes no pod. It stops after emptying `most` nodes.
     """
     budget = budget or WorkBudget(REPACK_STEPS)
     packer = _Packer(Mover(state, budget, resized=resized, assumed_run=assumed_run), kept or {})
     in_use = packer.cards_in_use()
     with state.ledger.trial():
-        packer.free_nodes()
+        packer.free_nodes(most)
         if cards:
             packer.free_cards(inferred)
         freed = in_use - packer.cards_in_use()
@@ -144,7 +145,7 @@ class _Packer:
         unmoved = (each for each in found if each[0].uid not in self._moved)
         return tuple(sorted(unmoved, key=lambda each: each[0].key))
 
-    def free_nodes(self) -> None:
+    def free_nodes(self, most: int | None) -> None:
         untried = []
         for node in self._in_use:
             pods = tenants(self._state, node.name)
@@ -159,7 +160,9 @@ class _Packer:
         while untried and not self._mover.budget.ran_out:
             # A move can lift a rule, such as a spread, that stopped an earlier node.
             before = len(self.steps)
-            untried = [name for name in untried if not self._empty_node(name)]
+            untried = [
+                name for name in untried if len(self.steps) != most and not self._empty_node(name)
+            ]
             if len(self.steps) == before:
                 break
         self._staying |= self._open

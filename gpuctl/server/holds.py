@@ -13,7 +13,6 @@ from gpuctl.scheduling.state import ClusterState
 # Between filter and bind, kube-scheduler waits this long for a pod's volumes to be made:
 # https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/apis/config/v1/defaults.go
 VOLUME_BINDING_S = 600.0
-_HOLDS = (Stage.PLANNED, Stage.HELD, Stage.GATHERED)
 
 
 def claim_names(pod: Pod) -> list[str]:
@@ -42,7 +41,7 @@ class Holds:
     def valid(self, pod: PodState) -> Booking | None:
         """The cards held for the pod, if nothing that they were chosen by has changed since."""
         held = pod.assumed
-        if held is None or pod.manifest is None or held.stage not in _HOLDS:
+        if held is None or pod.manifest is None or held.stage is Stage.RESERVED:
             return None
         node = self._state.ledger.books(held.booking.node)
         if held.basis != (node.node, _shape(pod)) or node.unsettled:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -37,7 +37,11 @@ class Informers:
 
     def __init__(self, client: Client, state: ClusterState, namespace: str) -> None:
         self._state = state
-        self._nodes: dict[str, NodeObject] = {}
+        self.nodes: dict[str, NodeObject] = {}
+        self.node_listeners: list[Callable[[str], object]] = []
+        """Called with the name of a Node that has changed in any way."""
+        self.ended_listeners: list[Callable[[Pod], object]] = []
+        """Called with a pod that has failed."""
         self._gpunodes: dict[str, Loose] = {}
         self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
         self.sharing = SharingWatches(client, state)
@@ -105,25 +109,29 @@ class Informers:
 
     def set_pod(self, pod: Pod) -> None:
         if pod.terminal:
-            self._dead_agents.pod_ended(pod)
+            for listener in (self._dead_agents.pod_ended, *self.ended_listeners):
+                listener(pod)
         if (
             pod.spec.node_name
             or pod.names_gpuctl
             or may_be_member(pod)
+            or names.PLACEHOLDER in pod.metadata.labels
             or pod.uid in self._state.pods
         ):
             self._state.set_pod(pod)
 
     def set_node(self, node: NodeObject) -> None:
-        self._nodes[node.metadata.name] = node
+        self.nodes[node.metadata.name] = node
         self._read_node(node.metadata.name)
+        for listener in self.node_listeners:
+            listener(node.metadata.name)
 
     def set_gpunode(self, gpunode: Loose) -> None:
         self._gpunodes[gpunode.metadata.name] = gpunode
         self._read_node(gpunode.metadata.name)
 
     def remove_node(self, name: str) -> None:
-        self._nodes.pop(name, None)
+        self.nodes.pop(name, None)
         self._state.remove_node(name)
 
     def remove_gpunode(self, name: str) -> None:
@@ -132,10 +140,10 @@ class Informers:
 
     def _read_node(self, name: str) -> None:
         """Raises `InputError`, for the watch to count. Unreadable cards are not offered."""
-        if name not in self._nodes:
+        if name not in self.nodes:
             return
         try:
-            node = read_node(self._nodes[name], self._gpunodes.get(name))
+            node = read_node(self.nodes[name], self._gpunodes.get(name))
         except InputError:
             self._state.remove_node(name)
             raise

@@ -43,7 +43,7 @@ async def main(settings: ServeSettings) -> None:
             return leadership.problem() or informers.problem()
 
         metrics = Metrics(state, why_not)
-        scheduler = Scheduler(settings, client, state, informers.sharing, metrics, why_not)
+        scheduler = Scheduler(settings, client, state, informers, metrics, why_not)
         health.queues = metrics.queues = (*scheduler.queues, *informers.queues)
         health.watches, metrics.watches = informers.vital, informers.watches
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()
@@ -70,6 +70,8 @@ async def main(settings: ServeSettings) -> None:
             listening(settings.metrics_listen, probes),
         ):
             group.create_task(leadership.run())
+            group.create_task(scheduler.repacker.run())
+            group.create_task(scheduler.repacker.watch.run())
             if uses_tls:
                 group.create_task(serve_tls(settings, client, state, metrics.registry, tls_open))
             for queue in health.queues:

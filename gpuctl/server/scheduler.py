@@ -10,6 +10,8 @@ from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.autoscaling.grower import Grower
+from gpuctl.server.autoscaling.node_marks import NodeMarks
 from gpuctl.server.evictor import Evictor
 from gpuctl.server.executor import Executor
 from gpuctl.server.extender.bind import Binder
@@ -17,6 +19,7 @@ from gpuctl.server.extender.filter import Filter, Verdict
 from gpuctl.server.extender.preempt import Preempt
 from gpuctl.server.gatherer import Gatherer
 from gpuctl.server.holds import Holds
+from gpuctl.server.informers import Informers
 from gpuctl.server.metrics import Metrics
 from gpuctl.server.reconcilers.direct_binds import DirectBinds
 from gpuctl.server.reconcilers.early_nomination import EarlyNomination
@@ -26,8 +29,9 @@ from gpuctl.server.reconcilers.queue_status import QueueStatus
 from gpuctl.server.reconcilers.reclaim import Reclaimer
 from gpuctl.server.reconcilers.requeue import Requeue
 from gpuctl.server.reconcilers.waiting_groups import WaitingGroups
+from gpuctl.server.repacking.chores import Chores
+from gpuctl.server.repacking.repacker import Repacker
 from gpuctl.server.resource_claims import ClaimWriter
-from gpuctl.server.sharing_watches import SharingWatches
 
 
 class Scheduler:
@@ -38,7 +42,7 @@ class Scheduler:
         settings: ServeSettings,
         client: Client,
         state: ClusterState,
-        sharing: SharingWatches,
+        informers: Informers,
         metrics: Metrics,
         why_not: Probe,
     ) -> None:
@@ -61,11 +65,19 @@ class Scheduler:
         self.filter = Filter(state, holds, early, gatherer, self._refused, claims.refusal)
         self.binder = Binder(client, state, holds, gatherer, why_not, claims)
         self.preempt = Preempt(state, executor, groups.refused)
+        sharing, nodes = informers.sharing, informers.nodes
+        grower = Grower(settings, client, state, events, requeue.wake, why_not)
+        marks = NodeMarks(settings, client, state, nodes, why_not)
+        informers.node_listeners.append(marks.follow)
+        informers.ended_listeners.append(grower.pod_ended)
+        chores = Chores(state, nodes, grower).next if settings.consolidate else None
+        self.repacker = Repacker(settings, client, state, marks, chores, requeue.wake, why_not)
         self.queues: Sequence[WorkQueue[Any]] = (
             *Expiry(client, state).queues,
             *requeue.queues,
             *self._executor.queues,
             *early.queues,
+            *(*grower.queues, marks.queue, *self.repacker.queues),
             *(gatherer.queue, groups.queue, self._reclaimer.queue),
             GroupRepair(client, state, evictor, why_not).queue,
             *QueueStatus(client, state, why_not, sharing.stored, sharing.problems).queues,

@@ -4,7 +4,7 @@ import asyncio
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from gpuctl.config.tls import TlsSettings
+from gpuctl.config.serve import ServeSettings
 from gpuctl.kube.client import Client
 from gpuctl.runtime.http import listening
 from gpuctl.runtime.tls.identity import Identity
@@ -17,7 +17,7 @@ from gpuctl.server.webhook.steps import Webhook
 
 
 async def serve_tls(
-    settings: TlsSettings,
+    settings: ServeSettings,
     client: Client,
     state: ClusterState,
     registry: CollectorRegistry,

@@ -10,6 +10,7 @@ from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document, summarise
 from gpuctl.simulator import changes
+from gpuctl.simulator.autoscaling import Scaling
 from gpuctl.simulator.peaks import read_peaks
 from gpuctl.simulator.placing import Progress, place_waiting
 from gpuctl.simulator.repack import repack
@@ -30,6 +31,7 @@ class Question:
     repack: bool = False
     usage: str | None = None
     headroom_percent: int = 20
+    scaling: Scaling | None = None
 
 
 def simulate(
@@ -50,7 +52,7 @@ def simulate(
 
     def run(on: Snapshot, policy: str) -> Json:
         if question.replay:
-            return {"replay": replay(on, policy, progress(policy))}
+            return {"replay": replay(on, policy, progress(policy), question.scaling)}
         place_waiting(on, policy, preempt=question.preempt, progress=progress(policy))
         return {}
 

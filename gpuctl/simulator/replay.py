@@ -10,6 +10,7 @@ from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.pods import PodState
+from gpuctl.simulator.autoscaling import Autoscaler, Scaling
 from gpuctl.simulator.placing import Progress
 from gpuctl.simulator.shared_timeline import GRACE_S, SharedTimeline
 from gpuctl.simulator.timeline import Timeline
@@ -17,7 +18,9 @@ from gpuctl.simulator.timeline import Timeline
 _POINTS = 100
 
 
-def replay(snapshot: Snapshot, policy_name: str, progress: Progress = iter) -> Json:
+def replay(
+    snapshot: Snapshot, policy_name: str, progress: Progress = iter, scaling: Scaling | None = None
+) -> Json:
     """The report's `replay`."""
     arrivals, outcome = snapshot.waiting(), snapshot.outcome
     untimed = next((pod for pod in arrivals if outcome(pod).created_s is None), None)
@@ -31,6 +34,7 @@ def replay(snapshot: Snapshot, policy_name: str, progress: Progress = iter) -> J
     impatient = any(outcome(pod).max_wait_s is not None for pod in arrivals)
     shared = snapshot.state.queues or snapshot.state.groups or impatient
     run = SharedTimeline(dry_run, arrivals) if shared else Timeline(dry_run)
+    autoscaler = (scaling.autoscaler or Autoscaler)(run, scaling) if scaling else None
     for pod in progress(sorted(arrivals, key=lambda each: outcome(each).created_s or 0)):
         run.arrive(pod)
     run.close()
@@ -45,6 +49,8 @@ def replay(snapshot: Snapshot, policy_name: str, progress: Progress = iter) -> J
     }
     if isinstance(run, SharedTimeline):
         figures |= {"gaveUp": run.gave_up, "queues": _by_queue(run, arrivals)}
+    if autoscaler is not None:
+        figures |= autoscaler.figures() | {"gpus": max(gpus, autoscaler.peak_cards)}
     return figures
 
 

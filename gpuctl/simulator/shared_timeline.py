@@ -14,6 +14,7 @@ from gpuctl.simulator.timeline import Timeline
 
 GRACE_S = 30
 """How long an evicted pod takes to stop: Kubernetes' default."""
+_KEEP_AGAIN_S = 600
 
 
 class SharedTimeline(Timeline):
@@ -25,6 +26,7 @@ class SharedTimeline(Timeline):
         """The UIDs of the pods that were within their queue's guarantee when they arrived."""
         self._waiting: dict[str, int] = {}  # by UID, since when
         self._claims: dict[str, float] = {}  # by UID, when its victims may be evicted
+        self._kept_s = 0
         self._unborn = {pod.uid: pod.group for pod in arrivals if pod.group}
         for uid in self._unborn:  # a member counts only once it exists
             self.state.pods[uid].group = None
@@ -161,7 +163,11 @@ class SharedTimeline(Timeline):
     def _keep(self) -> None:
         """The group that has waited longest, and long enough, keeps the cards that fall free."""
         state, seen = self.state, set[Group]()
-        for uid in [uid for uid, each in state.nominations.items() if each.stage is Stage.KEPT]:
+        kept = [uid for uid, each in state.nominations.items() if each.stage is Stage.KEPT]
+        if kept and self.now_s < self._kept_s + _KEEP_AGAIN_S:
+            return
+        self._kept_s = self.now_s
+        for uid in kept:
             state.forget(uid)
         for uid, since_s in self._waiting.items():
             if self.now_s - since_s < STARVING_S:

@@ -49,7 +49,7 @@ class Rig:
         self.informers = informers = Informers(api, state, "gpuctl-system")
         self.metrics = Metrics(state, lambda: self.why_not)
         self.serve = Scheduler(
-            self.settings, api, state, informers.sharing, self.metrics, lambda: self.why_not
+            self.settings, api, state, informers, self.metrics, lambda: self.why_not
         )
         api.backlog.clear()
         api.follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
@@ -64,9 +64,17 @@ class Rig:
         sharing = informers.sharing
         api.follow("gpuqueues", Loose, sharing.set_gpuqueue, _by_name(sharing.remove_gpuqueue))
         api.follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
+        repacker = self.serve.repacker
+        api.follow(
+            "leases",
+            Loose,
+            lambda each: each.metadata.name != "gpuctl-repack" or repacker.set_lease(each),
+            lambda _: None,
+        )
         state.mark_synced()
         self.queues = (*self.serve.queues, *informers.queues)
         self._tasks = [asyncio.create_task(queue.run()) for queue in self.queues]
+        self._tasks.append(asyncio.create_task(repacker.run()))
 
     async def stop(self):
         for task in self._tasks:

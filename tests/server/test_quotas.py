@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuctl.config.tls import TlsSettings
+from gpuctl.config.serve import ServeSettings
 from gpuctl.kube import paths
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import quotas
@@ -60,7 +60,7 @@ class Api(FakeApi):
 
 @contextlib.asynccontextmanager
 async def replicas(api, count=1):
-    webhooks = [Webhook(TlsSettings(), api, ClusterState()) for _ in range(count)]
+    webhooks = [Webhook(ServeSettings(), api, ClusterState()) for _ in range(count)]
     async with running(*(each.quotas.run() for each in webhooks)):
         yield webhooks
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
-from gpuctl.config.tls import TlsSettings
+from gpuctl.config.serve import ServeSettings
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import review
 from gpuctl.server.webhook.steps import Webhook
@@ -23,7 +23,7 @@ def answers(bodies, path):
     """The status and the text of the reply to each."""
 
     async def ask():
-        app, steps = web.Application(), Webhook(TlsSettings(), FakeApi(), ClusterState()).steps()
+        app, steps = web.Application(), Webhook(ServeSettings(), FakeApi(), ClusterState()).steps()
         app.add_routes(review.routes(steps, CollectorRegistry()))
         async with TestClient(TestServer(app)) as client:
             replies = [await client.post(path, data=body) for body in bodies]

@@ -87,7 +87,8 @@ class Filter:
             verdict = Verdict(answer.code, unresolvable=dict.fromkeys(nodes, answer.reason))
             self._refused(pod, verdict)
             return verdict
-        if pod.stage is Stage.PLANNED and (held := self._holds.valid(pod)) and held.node in nodes:
+        is_told = pod.stage in (Stage.PLANNED, Stage.NOMINATED)  # as a moved pod's replacement is
+        if is_told and (held := self._holds.valid(pod)) and held.node in nodes:
             self._holds.hold(manifest, held)
             return Verdict("placed", [held.node])
         state.observe(pod)

@@ -10,6 +10,7 @@ from gpuctl.core.model.request import Ask
 from gpuctl.errors import InputError
 from gpuctl.objects import names, variables
 from gpuctl.objects.asks import keeps_apart
+from gpuctl.objects.autoscalers import NO_SCALE_UP
 from gpuctl.objects.dialects import instaslice
 from gpuctl.objects.groups import read_membership
 from gpuctl.objects.meta import Json, typed
@@ -18,7 +19,13 @@ from gpuctl.objects.requests import read_request
 from gpuctl.server.webhook.translation import translate
 from gpuctl.text import quoted
 
-_WRITTEN_LATER = (names.ALLOCATION, names.RETRY, names.GROUP_STATE, *variables.PINS.values())
+_WRITTEN_LATER = (
+    names.ALLOCATION,
+    names.RETRY,
+    names.GROUP_STATE,
+    names.SCALE_UP,
+    *variables.PINS.values(),
+)
 _ANNOTATIONS = (
     names.MODEL,
     names.MIG,
@@ -118,6 +125,13 @@ def admit(
             _set_limits(container, {n: v for n, v in _implied(ask, slice_mib) if n not in written})
             warnings += _guard_variables(container, annotations)
     return warnings
+
+
+def hide_from_autoscaler(pod: Json) -> None:
+    """A placeholder will ask for its node. The label is for bound pods, and a copy may have it."""
+    annotations = _annotations(pod)
+    annotations.update(NO_SCALE_UP | annotations)
+    pod["metadata"].get("labels", {}).pop(names.TENANT, None)
 
 
 def _limit_names(pod: Pod) -> Iterator[str]:

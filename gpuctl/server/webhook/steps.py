@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpuctl.config.tls import TlsSettings
+from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
@@ -23,7 +23,7 @@ _PATIENCE_S = 8.0  # the API server waits 10 s, and then says nothing of the cau
 class Webhook:
     """Its `quotas` must be run beside it."""
 
-    def __init__(self, settings: TlsSettings, client: Client, state: ClusterState) -> None:
+    def __init__(self, settings: ServeSettings, client: Client, state: ClusterState) -> None:
         self.quotas = Quotas(client, settings.namespace)
         self._settings, self._client, self._catalogue = settings, client, Catalogue(state.ledger)
         self._groups = state.groups
@@ -44,6 +44,8 @@ class Webhook:
         )
         admit_claims(asked.object, self._settings.hand_off)
         pod = typed(asked.object, Pod, "the pod")
+        if self._settings.pools and pod.names_gpuctl:
+            mutation.hide_from_autoscaler(asked.object)
         return warnings + check_member(self._groups, asked.namespace or pod.namespace, pod)
 
     async def _hide(self, asked: Admission) -> list[str]:

@@ -1,0 +1,1 @@
+"""Telling an autoscaler which nodes to add and which to keep."""

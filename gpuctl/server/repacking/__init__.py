@@ -1,0 +1,1 @@
+"""Moving pods: on an order of `gpuctl repack --apply`, or under `consolidate`."""
