@@ -1,4 +1,4 @@
-"""Node-hours under an autoscaler, against a lower bound: ``python -m benchmarks.autoscaling TRACE``.
+"""Node-hours when autoscaled, against a bound: ``python -m benchmarks.autoscaling TRACE``.
 
 Pods have the one-card sizes of an Alibaba pod list. They arrive at a rate that swings by 60% either
 way each day, last 4 hours on average, and need about 50 nodes of eight cards.
@@ -54,13 +54,17 @@ class CardPatterns:
             prices, best = self._lp.getSolution().row_dual, [(0.0, ())] * 101
             for room in range(1, 101):
                 fitting = ((n, best[room - s]) for n, s in enumerate(self.sizes) if s <= room)
-                best[room] = max([best[room - 1], *((v + prices[n], (*p, n)) for n, (v, p) in fitting)])
+                best[room] = max(
+                    [best[room - 1], *((v + prices[n], (*p, n)) for n, (v, p) in fitting)]
+                )
             if best[100][0] < 1 + 1e-7:
                 return self._lp.getObjectiveValue()
             self._add(Counter(best[100][1]))
 
     def _add(self, pattern):
-        self._lp.addCol(1, 0, highspy.kHighsInf, len(pattern), list(pattern), list(pattern.values()))
+        self._lp.addCol(
+            1, 0, highspy.kHighsInf, len(pattern), list(pattern), list(pattern.values())
+        )
 
 
 def bound_hours(arrivals):
@@ -111,7 +115,16 @@ def main(trace, days, seed):
         found = replay(asked, scaling)
         waits_s, hours = found["waitSeconds"], found["nodeHours"]
         evictions = round(found["evictions"] / len(asked), 3)
-        rows.append([name, round(hours), f"{hours / bound - 1:+.1%}", evictions, waits_s["p99"], waits_s["max"]])
+        rows.append(
+            [
+                name,
+                round(hours),
+                f"{hours / bound - 1:+.1%}",
+                evictions,
+                waits_s["p99"],
+                waits_s["max"],
+            ]
+        )
     print(f"{len(arrivals):,} pods; the bound is {bound:,.0f} node-hours")
     header = ["With", "Node-hours", "Above bound", "Evictions a pod", "p99 wait s", "Longest s"]
     print(tabulate(rows, header, tablefmt="rst"))

@@ -131,6 +131,7 @@ class FakeApi(Client):
         elif method == "POST":
             if f"{path}/{body['metadata']['name']}" in self.objects:
                 raise ApiError(409, "exists")
+            body.setdefault("spec", {})
             return self.store(path, body)
         if path not in self.objects:
             if method == "GET" and last in ("pods", "gpupods"):

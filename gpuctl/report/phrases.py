@@ -44,7 +44,9 @@ def _replay_costs(replay: Json) -> Iterator[str]:
             f"{replay['peakNodes']:,} at once."
         )
     if replay["evictions"] or "nodeHours" in replay:
-        lost = f", which lost {replay['lostGpuHours']:,.1f} GPU-hours" * bool(replay["lostGpuHours"])
+        lost = f", which lost {replay['lostGpuHours']:,.1f} GPU-hours" * bool(
+            replay["lostGpuHours"]
+        )
         yield f"{counted(replay['evictions'], 'eviction')}{lost}."
 
 

@@ -134,7 +134,7 @@ def test_an_owner_reclaims_on_a_full_cluster_up_to_its_guarantee(cluster, serve)
 
 
 def test_the_api_server_refuses_a_queue_that_cannot_be_meant(cluster, serve):
-    for each in admission(Options()):
+    for each in admission(Options(image="any")):
         if each["metadata"]["name"] == "gpuctl-queues":
             cluster.kubectl("apply", "-f", "-", text=json.dumps(each))
     cluster.post(paths.gpuqueues(), specs.gpuqueue("red", {"guaranteed": 0.5, "limit": 1}))

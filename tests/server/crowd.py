@@ -2,8 +2,8 @@
 
 As in https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/schedule_one.go, pods are
 filtered one at a time and bound in the background. A pod that fits no node's totals never reaches
-the extender's filter. A refused pod is tried again only when it is touched or some pod is deleted,
-and one whose bind failed, after a second.
+the extender's filter. A refused pod is tried again only when it is touched, a pod is deleted or
+a node opens, and one whose bind failed, after a second.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import contextlib
 
 from gpuctl.errors import RunError
 from gpuctl.objects.records import read_record
-from tests.server.rig import serving
+from tests.server.rig import NODES, serving
 from tests.virtual_time import now_s
 
 _UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "status": "False"}]}
@@ -78,14 +78,22 @@ class Crowd:
         self.rig.delete(*names)
 
     def _is_due(self, name, raw):
-        waits = not raw["spec"].get("nodeName") and not raw["spec"].get("schedulingGates")
+        spec = raw["spec"]
+        waits = spec.get("schedulerName") and not (
+            spec.get("nodeName") or spec.get("schedulingGates")
+        )
         if not waits or raw.get("status", {}).get("phase") or name in self._binds or self._is_down:
             return False
         return self._tried.get(name) != self._mark(name)
 
     def _mark(self, name):
         metadata = self.rig.api.pods[name]["metadata"]
-        return metadata["uid"], self.rig.touches(name), self._deletions
+        return metadata["uid"], self.rig.touches(name), self._deletions, self._open_nodes()
+
+    def _open_nodes(self):
+        return [
+            raw["metadata"]["name"] for raw in self.rig.all(NODES) if not raw["spec"].get("taints")
+        ]
 
     def _cycle(self, name):
         rig, self._tried[name] = self.rig, self._mark(name)
@@ -116,8 +124,14 @@ class Crowd:
             rig.change(name, status=_UNSCHEDULABLE)
 
     def _compute_left(self, node):
+        if self.rig.api.objects[f"/api/v1/nodes/{node}"]["spec"].get("taints"):
+            return -1
         pods = (raw for raw in self.rig.api.pods.values() if raw["spec"].get("nodeName") == node)
-        limits = (c["resources"]["limits"] for raw in pods for c in raw["spec"]["containers"])
+        limits = (
+            c.get("resources", {}).get("limits", {})
+            for raw in pods
+            for c in raw["spec"]["containers"]
+        )
         total = int(
             self.rig.api.objects[f"/api/v1/nodes/{node}"]["status"]["capacity"]["gpuctl.io/compute"]
         )

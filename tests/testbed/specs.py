@@ -121,3 +121,14 @@ def kubeconfig(server):
         "users": [{"name": "u", "user": {}}],
         "current-context": "c",
     }
+
+
+def pool(name, **written):
+    """An entry of the setting `pools`, for nodes of two of `devices`' cards."""
+    machine = {"model": "Tesla T4", "count": 2, "memoryMiB": 16384}
+    return {
+        "name": name,
+        "nodeSelector": {"pool": name},
+        "machine": machine,
+        "maxNodes": 9,
+    } | written

@@ -66,7 +66,7 @@ class NodeMarks:
             if not autoscalers.shows_gpus(node):
                 capacity[autoscalers.INERT_GPU] = str(cards)
             wanted |= {autoscalers.INERT_GPU} if capacity or autoscalers.INERT_GPU in own else set()
-        elif autoscalers.INERT_GPU in own and self._state.synced and known is not None:
+        elif autoscalers.INERT_GPU in own and known is not None:
             capacity[autoscalers.INERT_GPU] = None
         else:
             wanted |= own & {autoscalers.INERT_GPU}

@@ -25,6 +25,12 @@ defaults:
   preemption: true
   planAhead: true
   replicaName: ''
+  pools: []
+  scaleUpTimeoutSeconds: 1200.0
+  placeholderImage: registry.k8s.io/pause:3.10
+  readyForAutoscaler: false
+  consolidate: false
+  maxDisruptionsPerHour: 60
   heartbeatSeconds: 10.0
   emulate: ''
   slotsPerCard: 32

@@ -28,8 +28,16 @@ rules:
   resources:
   - nodes
   verbs:
+  - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - nodes/status
+  verbs:
+  - patch
 - apiGroups:
   - policy
   resources:
@@ -213,6 +221,23 @@ rules:
   - create
   - get
   - update
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - list
+  - watch
+  - patch
+  resourceNames:
+  - gpuctl-repack
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - create
+  - delete
 - apiGroups:
   - ''
   resources:
