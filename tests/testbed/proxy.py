@@ -86,6 +86,10 @@ class FaultyApi:
     async def _close(self):
         await self._runner.cleanup()
         await self._session.close()
+        # A cancelled watch's TLS connection would wait for the server's goodbye, and so be leaked.
+        for transport in list(self._loop._transports.values()):
+            transport.abort()
+        await asyncio.sleep(0)
 
     async def _send(self, method, path, options):
         with contextlib.suppress(aiohttp.ClientError):
