@@ -55,29 +55,41 @@ def start_null(cluster):
     return cluster.start("null", command, port=port).ready()
 
 
-def rate(nodes, count, rounds):
+def start_baseline(cluster, checkout):
+    """`serve` as another version has it."""
+    port = free_port()
+    command = [sys.executable, "-P", "-m", "gpuctl", "serve", "--listen", f"127.0.0.1:{port}"]
+    return cluster.start("baseline", command, port=port, env={"PYTHONPATH": checkout}).ready()
+
+
+def with_priorities(cluster, pods):
+    """The same pods, in three classes."""
+    for value in range(3):
+        priority = {"metadata": {"name": f"p{value}"}, "value": value}
+        cluster.post("/apis/scheduling.k8s.io/v1/priorityclasses", priority)
+    classes = ({"priorityClassName": f"p{number % 3}"} for number in range(len(pods)))
+    return [pod | {"spec": pod["spec"] | each} for pod, each in zip(pods, classes, strict=True)]
+
+
+def rate(nodes, count, rounds, baseline):
     with Cluster() as cluster:
-        _, pods = furnish(cluster, nodes, count)
-        rates, refused, nominated = {"stock": [], "null": [], "gpuctl": []}, 0, 0
+        pods = with_priorities(cluster, furnish(cluster, nodes, count)[1])
+        others = {"stock": lambda: None, "null": lambda: start_null(cluster)}
+        if baseline:
+            others = {"baseline": lambda: start_baseline(cluster, baseline)}
+        starts = others | {"gpuctl": cluster.serve}
+        rates, refused, nominated = {name: [] for name in starts}, 0, 0
         for _ in range(rounds):
-            queue(cluster, pods)
-            rates["stock"].append(
-                pods_per_second(cluster, {"profiles": [{"schedulerName": "gpuctl"}]}, count)
-            )
-            queue(cluster, pods)
-            null = start_null(cluster)
-            rates["null"].append(
-                pods_per_second(cluster, cluster.scheduler_config(null.url), count)
-            )
-            null.kill()
-            queue(cluster, pods)
-            serve = cluster.serve()
-            rates["gpuctl"].append(
-                pods_per_second(cluster, cluster.scheduler_config(serve.url), count)
-            )
-            refused += serve.metric("gpuctl_binds_total", result="refused")
-            nominated += serve.metric("gpuctl_planned_pods_total")
-            serve.kill()
+            for name, start in starts.items():
+                queue(cluster, pods)
+                config = {"profiles": [{"schedulerName": "gpuctl"}]}
+                if extender := start():
+                    config = cluster.scheduler_config(extender.url)
+                rates[name].append(pods_per_second(cluster, config, count))
+                if name == "gpuctl":
+                    refused += extender.metric("gpuctl_binds_total", result="refused")
+                    nominated += extender.metric("gpuctl_planned_pods_total")
+                cluster.kill_programs()
     rows = [
         [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(rates['gpuctl']) / sum(found):.2f}"]
         for name, found in rates.items()
@@ -127,10 +139,12 @@ def read_options(description):
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--baseline", help="a checkout of another version, to compare with alone")
     return parser.parse_args()
 
 
 if __name__ == "__main__":
     options = read_options(__doc__)
-    rate(options.nodes, options.pods, options.rounds)
-    packing()
+    rate(options.nodes, options.pods, options.rounds, options.baseline)
+    if not options.baseline:
+        packing()

@@ -9,7 +9,7 @@ import itertools
 import json
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from gpuctl.kube import paths
 from tests.testbed import auditor, specs
@@ -19,6 +19,7 @@ from tests.testbed.replicas import Replica
 from tests.testbed.waiting import eventually
 from tests.testbed.world import QUICK_AGENT, check_invariants
 
+OWNER, LIMIT, CARD_MIB = "owner", 3, 14972  # a team with a queue; all other pods only borrow
 IN_FLIGHT = 30  # more than the cards hold, so that some always wait
 # A container reports what it saw through its termination message, which outlasts its log.
 REPORT = f"{specs.SHOW_DEVICES} >/dev/termination-log; sleep {{}}"
@@ -30,7 +31,13 @@ class Run:
         self.outcomes, self.struck, self.violations = Counter(), Counter(), set()
         self.paused, self.by_dra, flags = None, hand_off == "dra", ("--hand-off", hand_off)
         cluster.install_crds()
-        cluster.add_namespace("gpuctl-system")
+        self.kills, self.last_kill = [], None
+        """For each agent kill: its node, the pods that were bound there, and those that failed."""
+        for name in ("gpuctl-system", OWNER):
+            cluster.add_namespace(name)
+        cluster.post(paths.gpuqueues(), specs.gpuqueue(OWNER, {"guaranteed": 2, "limit": LIMIT}))
+        urgent = {"metadata": {"name": "urgent"}, "value": 100}
+        cluster.post("/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
         self.agents = [
             cluster.agent(
                 n, "4xt4", *QUICK_AGENT, *flags, "--state-dir", cluster.state / f"agent-{n}"
@@ -89,9 +96,24 @@ class Run:
         self.cluster.sh("start", "apiserver")
 
     def kill_agent(self):
-        self.random.choice(self.agents).kill()
+        self.agents[(number := self.random.choice((1, 2))) - 1].kill()
+        on_node = f"{paths.pods()}?fieldSelector=spec.nodeName=node-{number}"
+        with contextlib.suppress(ApiFailure):
+            bound = sum(map(auditor.is_live, self.cluster.items(on_node)))
+            self.kills.append([f"node-{number}", bound, 0])
+            self.last_kill = self.kills[-1]
+
+    def delete_preemptors(self):
+        """They are gone by about the time that kube-scheduler asks about them."""
+        for pause_s in (0, 0.02, 0.1, 0.3):
+            pod = specs.pod("ghost", memory="14000Mi", priorityClassName="urgent")
+            with contextlib.suppress(ApiFailure):
+                self.cluster.create_pod(specs.with_claim(pod) if self.by_dra else pod)
+                time.sleep(pause_s)
+            eventually(lambda: not self.cluster.delete(paths.pods("default", "ghost")))
 
     def restart_kubelet(self):
+        self.last_kill = None  # a kubelet turns pods away too, until the agent has registered
         self.cluster.restart_kubelet(self.random.choice((1, 2)))
 
     def kill_controllers(self):
@@ -108,6 +130,7 @@ class Run:
     FAULTS = (
         *(kill_serve, kill_replica, pause_leader, late_bindings, api_errors, deaf_watches),
         *(restart_api_server, kill_agent, restart_kubelet, kill_controllers, card_fault),
+        delete_preemptors,
     )
 
     def heal(self):
@@ -130,11 +153,16 @@ class Run:
             return specs.container(name, **limits, command=["sh", "-c", REPORT.format(seconds)])
 
         inits = [container("init", 0)] if number % 5 == 0 else []
+        # Of every twenty pods, four are the owner's, and three of each team are a group.
+        written = {"namespace": OWNER} if number % 20 < 4 else {}
+        if number % 10 < 3:
+            written |= specs.member(f"g{number // 10}", 3)
         made = specs.pod(
             f"p{number}",
             container("main", draw.choice((0, 1, 2))),
             init=inits,
             restartPolicy="Never",
+            **written,
         )
         return specs.with_claim(made) if self.by_dra else made
 
@@ -142,7 +170,7 @@ class Run:
         """Audit, and clear away the pods that have ended. Returns the others' names."""
         cluster = self.cluster
         gpupods = cluster.items(paths.gpupods())  # first, so that their pods' records are there
-        pods = cluster.items(paths.pods("default"))
+        pods = cluster.items(paths.pods())
         described = [each for each in cluster.items(paths.gpunodes()) if "status" in each]
         self.violations.update(auditor.overbooked(pods, described))
         self.violations.update(auditor.mishanded(pods, gpupods))
@@ -160,13 +188,34 @@ class Run:
                     self.violations.add(
                         f"{auditor.key(pod)} saw {ended.get('message')!r}, not {wanted!r}"
                     )
-            cluster.delete(paths.pods("default", pod["metadata"]["name"]))
+            self.delete(pod)
+            if status.get("reason") == "UnexpectedAdmissionError" and self.last_kill:
+                self.last_kill[2] += pod["spec"]["nodeName"] == self.last_kill[0]
             self.outcomes[status.get("reason", status["phase"])] += 1
             if self.by_dra and status["phase"] == "Failed" and "reason" in status:
                 self.violations.add(f"{auditor.key(pod)} was turned away: {status.get('message')}")
             if status["phase"] == "Failed" and "reason" not in status:
                 print(f"{auditor.key(pod)} failed: {status.get('containerStatuses')}", flush=True)
-        return [pod["metadata"]["name"] for pod in pods if auditor.is_live(pod)]
+        live = list(filter(auditor.is_live, pods))
+        if (held := auditor.cards_held(live, OWNER, CARD_MIB)) > LIMIT + 1e-6:
+            self.violations.add(f"the queue {OWNER} holds {held} cards")
+        self.tend_groups(live)
+        return [pod["metadata"]["name"] for pod in live]
+
+    def tend_groups(self, pods):
+        """Give up a group that has lost a member before it could start, as its controller would."""
+        groups = defaultdict(list)
+        for pod in pods:
+            groups[pod["metadata"].get("labels", {}).get("gpuctl.io/group")].append(pod)
+        for name, members in groups.items():
+            waiting = [pod for pod in members if not pod["spec"].get("nodeName")]
+            if name and len(members) == len(waiting) < 3 and int(name[1:]) * 10 + 3 <= self.created:
+                self.outcomes["GroupGivenUp"] += len(waiting)
+                for pod in waiting:
+                    self.delete(pod)
+
+    def delete(self, pod):
+        self.cluster.delete(paths.pods(pod["metadata"]["namespace"], pod["metadata"]["name"]))
 
     def run(self, seed, pod_count, fault_count):
         order = random.Random(seed)
@@ -177,6 +226,7 @@ class Run:
         while created < pod_count or live or self.struck.total() < fault_count:
             self.revive()
             with contextlib.suppress(ApiFailure):
+                self.created = created
                 live = self.inspect()
                 for _ in range(min(IN_FLIGHT - len(live), pod_count - created)):
                     self.cluster.create_pod(self.pod(created, seed))
@@ -212,10 +262,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pods", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--faults", type=int, default=204)
     parser.add_argument("--hand-off", choices=["device-plugin", "dra"], default="device-plugin")
     with Cluster(kubelets=2) as testbed:
         done = fault_run(testbed, **vars(parser.parse_args()))
     print(f"Faults: {dict(done.struck)}\nPods: {dict(done.outcomes)}")
+    over = [each for each in done.kills if each[2] > each[1]]
+    print(f"Of {len(done.kills)} agent kills, these failed more pods than their node had: {over}")
     print(f"Violations: {sorted(done.violations)}")
     raise SystemExit(bool(done.violations))

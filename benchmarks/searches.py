@@ -6,6 +6,7 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from msgspec.structs import replace
 from tabulate import tabulate
@@ -19,7 +20,7 @@ from gpuctl.core.model.inventory import MigSlice
 from tests import making
 from tests.testbed import specs
 
-SLICE = {"gpuctl.io/mig": "1g.10gb"}
+SLICE = {"annotations": {"gpuctl.io/mig": "1g.10gb"}}
 
 
 def _tenant(name, node, card, memory_mib, priority, **more):
@@ -141,9 +142,9 @@ def _containers(*sizes_gib):
 
 
 def _decide(ledger, policy, *containers, **written):
-    """The CPU seconds from a pod's manifest to its place, its victims or its refusal."""
-    began = time.process_time()
+    """The CPU seconds that it takes to find a pod's place, its victims or its refusal."""
     request = making.request(*containers, priority=1, **written)
+    began = time.process_time()
     policy.observe(ledger, request)
     outcome = place(ledger, request, None, policy)
     if isinstance(outcome, Placement):
@@ -160,13 +161,7 @@ def worst():
         ("16 that nearly fill a node", partly_used, {"memory": "1Gi"}, close, {}),
         ("64 containers", partly_used, {"memory": "1Gi"}, _containers(*[7, 8, 9, 10] * 16), {}),
         ("8 whole cards", partly_used, {"memory": "1Gi"}, [], {"gpu": 8}),
-        (
-            "8 slices, of 7",
-            nearly_cut,
-            {"annotations": SLICE},
-            [],
-            {"gpu": 8, "annotations": SLICE},
-        ),
+        ("8 slices, of 7", nearly_cut, SLICE, [], SLICE | {"gpu": 8}),
     ]
     rows = []
     for name, cluster, ordinary, containers, written in cases:
@@ -176,7 +171,7 @@ def worst():
             index_victims(ledger)
             _decide(ledger, policy, **ordinary)
             with ledger.trial():
-                usual_s = sum(_decide(ledger, policy, **ordinary)[0] for _ in range(200)) / 200
+                usual_s = median(_decide(ledger, policy, **ordinary)[0] for _ in range(200))
             _decide(ledger, policy, gpu=9)  # the arrays catch up with the undoing
             hard_s, outcome = _decide(ledger, policy, *containers, **written)
             rows[-1] += [1000 * hard_s, round(hard_s / usual_s)]

@@ -92,10 +92,12 @@ def decode_page(body: bytes, kind: type[T], skipped: Skipped = log_skipped) -> P
 
 
 def identify(body: bytes | Raw, problem: str) -> Unreadable:
-    """Salvage the names of an object that could not be read."""
+    """Salvage the names and annotations of an object that could not be read."""
     fields = _members(body)
     metadata, spec = (_members(fields.get(key, b"")) for key in ("metadata", "spec"))
+    annotations = _members(metadata.get("annotations", b""))  # a pod's record is among them
     names = Metadata(
+        annotations={key: _text(annotations, key) for key in annotations},
         name=_text(metadata, "name"),
         namespace=_text(metadata, "namespace"),
         uid=_text(metadata, "uid"),

@@ -54,7 +54,7 @@ class Scheduler:
         )
         self._state, self._metrics = state, metrics
         evictor = Evictor(client, state, events, why_not, metrics.evictions.inc)
-        self._executor = executor = Executor(state, requeue, evictor, events, why_not)
+        self.executor = executor = Executor(state, requeue, evictor, events, why_not)
         gatherer = Gatherer(state, holds, requeue)
         groups = WaitingGroups(state, gatherer, executor, requeue, why_not, evicts=self._evicts)
         self._groups, self._reclaimer = groups, Reclaimer(state, gatherer, executor, why_not)
@@ -75,7 +75,7 @@ class Scheduler:
         self.queues: Sequence[WorkQueue[Any]] = (
             *Expiry(client, state).queues,
             *requeue.queues,
-            *self._executor.queues,
+            *self.executor.queues,
             *early.queues,
             *(*grower.queues, marks.queue, *self.repacker.queues),
             *(gatherer.queue, groups.queue, self._reclaimer.queue),
@@ -93,4 +93,4 @@ class Scheduler:
             return
         self.requeue.refused(pod)
         if self._evicts:
-            self._executor.refused(pod, verdict.failed.keys())
+            self.executor.refused(pod, verdict.failed.keys())

@@ -52,7 +52,7 @@ def restart(agent):
     agent.ready()
 
 
-def test_a_hundred_slice_pods_come_and_go_through_crashes_and_leave_nothing_42_43(world, cluster):
+def test_a_hundred_slice_pods_come_and_go_through_crashes_and_leave_nothing(world, cluster):
     agent = world.agents[MIG]
 
     def crash_during(call, sign):
@@ -102,7 +102,7 @@ def test_a_hundred_slice_pods_come_and_go_through_crashes_and_leave_nothing_42_4
     eventually(lambda: slices(world) == [] and "ownSlices" not in world.status(MIG))
 
 
-def test_foreign_and_busy_slices_count_as_occupied_44_46(world, cluster):
+def test_foreign_and_busy_slices_count_as_occupied(world, cluster):
     foreign = {"id": 2, "place": {"profile": "3g.40gb", "start": 0, "size": 4}, "compute": []}
     path = world.state(MIG) / "emulator/slices-0.json"
     path.parent.mkdir(exist_ok=True)
@@ -129,7 +129,7 @@ def test_foreign_and_busy_slices_count_as_occupied_44_46(world, cluster):
     path.unlink()
 
 
-def test_when_slices_are_wiped_a_pod_gets_a_working_one_or_is_failed_41(world, cluster):
+def test_when_slices_are_wiped_a_pod_gets_a_working_one_or_is_failed(world, cluster):
     script = 'echo "$NVIDIA_VISIBLE_DEVICES"; until rm /shared/stop 2>&-; do sleep 0.2; done'
     main = container(
         command=["sh", "-c", script], volumeMounts=[{"name": "s", "mountPath": "/shared"}]
@@ -171,7 +171,7 @@ def faults(world):
     return [card.get("fault", "") for card in world.cards(SHARED)]
 
 
-def test_xids_38_39(world, cluster):
+def test_xids(world, cluster):
     cluster.create_pod(pod("tenant", gpu=4, memory="4Gi"))
     world.check_served("tenant")
     # Xid 94 lasts a second here, and is told only to tenants that the agent has reported.
@@ -208,7 +208,7 @@ def test_xids_38_39(world, cluster):
     world.check_served("needs-all")
 
 
-def test_hung_lost_and_driverless_cards_do_not_hide_behind_the_heartbeat_22_40(world, cluster):
+def test_hung_lost_and_driverless_cards_do_not_hide_behind_the_heartbeat(world, cluster):
     def totals():
         allocatable = cluster.get(paths.nodes("node-2"))["status"]["allocatable"]
         return {name: value for name, value in allocatable.items() if name.startswith("gpuctl")}
@@ -229,7 +229,7 @@ def test_hung_lost_and_driverless_cards_do_not_hide_behind_the_heartbeat_22_40(w
     eventually(lambda: not any(faults(world)))
 
 
-def test_use_is_measured_and_overuse_is_named_then_evicted_65(world, cluster):
+def test_use_is_measured_and_overuse_is_named_then_evicted(world, cluster):
     cluster.add_namespace("lenient", {"gpuctl.io/overuse": "warn"})
     uses = {("default", "modest"): 900, ("default", "greedy"): 10240, ("lenient", "warned"): 2000}
     processes = []
@@ -278,7 +278,7 @@ def test_use_is_measured_and_overuse_is_named_then_evicted_65(world, cluster):
     cluster.delete(paths.pods("lenient"))
 
 
-def test_a_strangers_memory_is_not_offered_51(world, cluster):
+def test_a_strangers_memory_is_not_offered(world, cluster):
     world.inject(
         SHARED, {index: {"processes": [{"pid": 1, "memoryMiB": 8192}]} for index in (0, 1, 3)}
     )
@@ -315,9 +315,7 @@ def test_a_hard_limit_waits_for_a_driver_that_has_one_and_is_read_back(world, cl
     eventually(lambda: enforcement() == "watchdog" and cluster.events("strict", "GpuLimitNotSet"))
 
 
-def test_a_pod_that_starts_unserved_is_failed_and_a_silent_node_keeps_its_books_19_23(
-    world, cluster
-):
+def test_a_pod_that_starts_unserved_is_failed_and_a_silent_node_keeps_its_books(world, cluster):
     cluster.create_pod(pod("old", memory="1Gi"))
     eventually(
         lambda: (

@@ -105,7 +105,7 @@ def test_a_soft_preference_is_honoured(cluster, serve):
     )
 
 
-def test_room_that_only_gpuctl_sees_wakes_the_pod_once_15(cluster, serve):
+def test_room_that_only_gpuctl_sees_wakes_the_pod_once(cluster, serve):
     add_nodes(cluster, serve, a=(1,))
     cluster.gpuctl("cordon", "a", "--gpu", 0, "--reason", "fan is loud")
     eventually(lambda: serve.metric("gpuctl_card_in_service") == 0)
@@ -124,7 +124,7 @@ def test_an_abandoned_hold_lapses(cluster, serve):
     assert run_pod(cluster, "real") == "GPU-a-0"
 
 
-def test_errors_travel_in_the_body_54_56(cluster, serve):
+def test_errors_travel_in_the_body(cluster, serve):
     add_nodes(cluster, serve, a=(1,))
     reply = call(serve, "bind", PodName="none", PodNamespace="default", PodUID="u", Node="a")
     assert reply == {"Error": "pod default/none is gone"}
@@ -145,7 +145,7 @@ def test_a_binding_that_fails_or_lands_late_neither_leaks_nor_doubles(cluster, a
     assert api.release_held() == [409] * (fault == "held")
 
 
-def test_a_deletion_in_a_gap_of_the_watch_is_noticed_35(cluster, api, serve):
+def test_a_deletion_in_a_gap_of_the_watch_is_noticed(cluster, api, serve):
     add_nodes(cluster, serve, a=(1,))
     run_pod(cluster, "old")
     check_invariants(cluster, serve)
@@ -158,7 +158,7 @@ def test_a_deletion_in_a_gap_of_the_watch_is_noticed_35(cluster, api, serve):
     cluster.record("new")
 
 
-def test_a_restart_loses_nothing_and_voids_bindings_in_flight_16(cluster, api, serve):
+def test_a_restart_loses_nothing_and_voids_bindings_in_flight(cluster, api, serve):
     add_nodes(cluster, serve, a=(2,))
     run_pod(cluster, "kept", memory="10Gi")
     late = cluster.create_pod(pod("late", memory="10Gi", schedulerName="nobody"))["metadata"]
@@ -244,7 +244,7 @@ def test_preemption_respects_budgets_and_never(cluster, serve):
     cluster.record("urgent-2")
 
 
-def test_the_preempt_verb_takes_its_victims_from_one_card_56(cluster, serve):
+def test_the_preempt_verb_takes_its_victims_from_one_card(cluster, serve):
     add_nodes(cluster, serve, a=(2,))
     cards = {
         f"v{n}": run_pod(cluster, f"v{n}", memory="8Gi", terminationGracePeriodSeconds=600)
@@ -281,7 +281,7 @@ def test_the_preempt_verb_takes_its_victims_from_one_card_56(cluster, serve):
     assert leaving(cluster) == []
 
 
-def test_the_one_free_card_among_500_nodes_is_found_at_once_57(cluster, serve):
+def test_the_one_free_card_among_500_nodes_is_found_at_once(cluster, serve):
     add_nodes(cluster, serve, **{f"n{n}": (2, 16384 if n == 377 else 8192) for n in range(500)})
     eventually(
         lambda: run_pod(
@@ -308,7 +308,7 @@ def test_a_burst_is_told_its_nodes_early_and_a_wrong_guess_refuses_nobody(cluste
     assert cluster.events(names[-1], "FailedScheduling") == []
 
 
-def test_the_controller_judges_by_its_own_clock_and_a_standby_takes_over_19_33(cluster, serve):
+def test_the_controller_judges_by_its_own_clock_and_a_standby_takes_over(cluster, serve):
     quick = ("--grace-seconds", 2, "--leader-lease-seconds", 3)
     controllers = [cluster.controller(*quick).ready() for _ in range(2)]
     eventually(lambda: sum(each.metric("gpuctl_controller_leading") for each in controllers) == 1)
@@ -338,7 +338,7 @@ def test_the_controller_judges_by_its_own_clock_and_a_standby_takes_over_19_33(c
     assert [each.stop() for each in controllers if each.running] == [0]
 
 
-def test_a_paused_leader_that_wakes_binds_nothing_18(cluster, serve):
+def test_a_paused_leader_that_wakes_binds_nothing(cluster, serve):
     add_nodes(cluster, serve, a=(1,))
     assert serve.stop() == 0
     cluster.restart_scheduler({})

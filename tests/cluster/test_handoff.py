@@ -75,7 +75,7 @@ def test_whole_cards_are_linked_and_shares_get_hints(world, cluster):
     assert world.status(2)["links"][one][other] == "NV2"
 
 
-def test_pods_that_the_kubelet_rejects_or_loses_mislead_nobody_13_28(world, cluster):
+def test_pods_that_the_kubelet_rejects_or_loses_mislead_nobody(world, cluster):
     pods = [mixed(number, **on_node(1)) for number in range(10)]
     for number in range(6):
         pods.insert(2 * number, pod(f"greedy-{number}", memory="1Gi", cpu="999", nodeName="node-1"))
@@ -90,7 +90,7 @@ def test_pods_that_the_kubelet_rejects_or_loses_mislead_nobody_13_28(world, clus
     eventually(lambda: all(world.phase(f"greedy-{number}") == "Failed" for number in range(6)))
 
 
-def test_a_frozen_agent_holds_up_only_its_node_and_mixes_up_nothing_7_12(world, cluster):
+def test_a_frozen_agent_holds_up_only_its_node_and_mixes_up_nothing(world, cluster):
     world.agents[1].signal(signal.SIGSTOP)
     try:
         for name, memory, node in (("a", "1000Mi", 1), ("b", "3000Mi", 1), ("c", "500Mi", 2)):
@@ -174,7 +174,7 @@ def test_an_agent_that_is_replaced_cleanly_fails_no_pod(world, cluster):
         world.check_served(f"mixed-{number}")
 
 
-def test_a_record_that_overbooks_or_names_a_foreign_card_never_starts_8_9(world, cluster):
+def test_a_record_that_overbooks_or_names_a_foreign_card_never_starts(world, cluster):
     cluster.create_pod(pod("honest", memory="12Gi", **on_node(1)))
     world.check_served("honest")
     taken = cluster.record("honest")["containers"]["main"][0]["uuid"]
@@ -188,7 +188,7 @@ def test_a_record_that_overbooks_or_names_a_foreign_card_never_starts_8_9(world,
     assert world.phase("honest") == "Running"
 
 
-def test_a_pod_with_a_node_name_is_booked_if_it_fits_and_replaced_if_not_50(world, cluster):
+def test_a_pod_with_a_node_name_is_booked_if_it_fits_and_replaced_if_not(world, cluster):
     cluster.create_pod(pod("pinned", memory="2Gi", nodeName="node-1"))
     world.check_served("pinned")
     owner = cluster.post(
@@ -223,7 +223,7 @@ def test_a_running_pods_lost_record_is_restored(world, cluster):
 
 
 @pytest.mark.parametrize("blow", ["agent", "kubelet", "checkpoint", "node object"])
-def test_running_pods_survive_and_the_node_returns_unaided_20_21_24(world, cluster, blow):
+def test_running_pods_survive_and_the_node_returns_unaided(world, cluster, blow):
     names = ["mixed-0", "mixed-1", "mixed-2"]
     world.create(mixed(number, **on_node(1)) for number in range(3))
     eventually(lambda: all(world.phase(name) == "Running" for name in names))

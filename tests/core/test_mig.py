@@ -24,7 +24,7 @@ def test_small_slices_leave_room_for_the_large(profiles):
     assert {code(offer(ledger, slice_of(name), "lookahead")) for name in profiles} == {"fits"}
 
 
-def test_fragmentation_is_named_and_avoided_45():
+def test_fragmentation_is_named_and_avoided():
     host = one_card("2xa100-mig")
     ledger = Ledger([host])
     for start in (0, 1, 5):

@@ -17,7 +17,7 @@ def used_mib(ledger, name="n"):
     return [ledger.books(name).use(card.uuid).memory_mib for card in ledger.node(name).cards]
 
 
-def test_accounting_is_exact_2():
+def test_accounting_is_exact():
     ledger = Ledger([node("n", 23068)])
     assert [code(offer(ledger, request(memory="1000Mi"))) for _ in range(24)] == ["fits"] * 23 + [
         "gpu-memory"
@@ -25,7 +25,7 @@ def test_accounting_is_exact_2():
     assert used_mib(ledger) == [23000]
 
 
-def test_each_container_takes_a_slot_4():
+def test_each_container_takes_a_slot():
     ledger = Ledger([node("n", 16 * GIB, slots=2)])
     assert (
         code(offer(ledger, request(container(memory="1Gi"), container("b", memory="1Gi"))))
@@ -37,7 +37,7 @@ def test_each_container_takes_a_slot_4():
 @pytest.mark.parametrize(
     ("order", "peak_gib"), [(("sidecar", "init"), 10), (("init", "sidecar"), 8)]
 )
-def test_a_pod_is_charged_its_peak_25(order, peak_gib):
+def test_a_pod_is_charged_its_peak(order, peak_gib):
     inits = {
         "sidecar": container("sidecar", memory="4Gi", restartPolicy="Always"),
         "init": container("init", memory="6Gi"),
@@ -47,14 +47,14 @@ def test_a_pod_is_charged_its_peak_25(order, peak_gib):
     assert used_mib(ledger) == [peak_gib * GIB]
 
 
-def test_an_init_container_shares_the_apps_room_26():
+def test_an_init_container_shares_the_apps_room():
     ledger = Ledger([node("n", 16 * GIB)])
     offer(ledger, request(memory="10Gi", init=[container("init", memory="10Gi")]))
     assert used_mib(ledger) == [10 * GIB]
 
 
 @pytest.mark.parametrize("position", range(3))
-def test_containers_without_a_gpu_change_nothing_27(position):
+def test_containers_without_a_gpu_change_nothing(position):
     containers = [container("a", memory="10Gi"), container("b", memory="9Gi")]
     ledger = Ledger([node("n", 16 * GIB, 16 * GIB)])
     plain = place(ledger, request(*containers))
@@ -82,7 +82,7 @@ def test_containers_without_a_gpu_change_nothing_27(position):
         ({"gpu": "0.5"}, "whole"),
     ],
 )
-def test_an_amount_has_one_meaning_or_is_refused_with_the_fix_29_31_32(written, expected):
+def test_an_amount_has_one_meaning_or_is_refused_with_the_fix(written, expected):
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             request(**written)
@@ -100,7 +100,7 @@ def test_a_whole_card_is_never_shared():
     assert code(offer(ledger, request(memory="1Mi"))) != "fits"
 
 
-def test_mixed_cards_58():
+def test_mixed_cards():
     ledger = Ledger([node("n", 12 * GIB, 16 * GIB)])
     assert code(place(ledger, request(memory="20Gi"))) == "too-large"
     assert indexes(ledger, place(ledger, request(memory="14Gi"))) == [1]
@@ -109,7 +109,7 @@ def test_mixed_cards_58():
 @pytest.mark.parametrize(
     ("wanted", "present"), [("A10", "A100-SXM4-80GB"), ("H20", "H200"), ("L4", "L40S")]
 )
-def test_a_model_is_matched_by_whole_words_59(wanted, present):
+def test_a_model_is_matched_by_whole_words(wanted, present):
     ledger = Ledger([node("n", 16 * GIB, model=f"NVIDIA {present}")])
     refused = place(ledger, request(annotations={"gpuctl.io/model": wanted}))
     assert f"NVIDIA {present}" in describe(refused)
@@ -117,13 +117,13 @@ def test_a_model_is_matched_by_whole_words_59(wanted, present):
     assert code(place(ledger, request(annotations={"gpuctl.io/model": either}))) == "fits"
 
 
-def test_shares_of_two_cards_need_two_cards_60():
+def test_shares_of_two_cards_need_two_cards():
     ledger = Ledger([node("n", 16 * GIB, 16 * GIB)])
     offer(ledger, request(memory="16Gi"))
     assert code(offer(ledger, request(gpu=2, memory="2Gi"))) != "fits"
 
 
-def test_the_drivers_reserve_is_not_offered_and_is_explained_63_64():
+def test_the_drivers_reserve_is_not_offered_and_is_explained():
     card = replace(node("n", 14910).cards[0], reserved_mib=450)
     for size, second in (("7680Mi", "gpu-memory"), ("7455Mi", "fits")):
         ledger = Ledger([replace(node("n"), cards=(card,))])
@@ -135,7 +135,7 @@ def test_the_drivers_reserve_is_not_offered_and_is_explained_63_64():
         assert {code(offer(ledger, request(memory=f"{size}Mi"))) for size in order} == {"fits"}
 
 
-def test_faulty_and_borrowed_cards_are_avoided_39_51():
+def test_faulty_and_borrowed_cards_are_avoided():
     one, other = node("n", 16 * GIB, 16 * GIB).cards
     cards = (
         replace(one, foreign_memory_mib=8 * GIB),

@@ -79,7 +79,7 @@ def test_sixteen_cards_are_searched_exactly():
     assert indexes(ledger, place(ledger, request(gpu=4))) == [3, 7, 11, 15]
 
 
-def test_links_that_differ_by_direction_count_as_the_weaker_62():
+def test_links_that_differ_by_direction_count_as_the_weaker():
     links = (("X", "NV4", "NV2"), ("NV1", "X", "SYS"), ("NV2", "SYS", "X"))
     ledger = Ledger([replace(node("n", 1, 1, 1), links=links)])
     assert indexes(ledger, place(ledger, request(gpu=2))) == [0, 2]

@@ -186,3 +186,14 @@ async def test_the_verb_leaves_it_to_a_cheaper_plan_elsewhere():
         assert rig.propose("urgent", b=["dear"]) == {}
         await asyncio.sleep(1)
         assert rig.api.evicted in (["a0"], ["a1"])
+
+
+@on_virtual_time
+async def test_the_verb_keeps_a_victim_whose_anti_affinity_bars_the_pod():
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "u"}}}
+    shuns = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    async with serving(a=(1,)) as rig:
+        await rig.run("holder")
+        rig.create("hermit", gpu=None, nodeName="a", affinity=shuns)
+        rig.create("urgent", labels={"app": "u"}, **URGENT)
+        assert rig.propose("urgent", a=["hermit", "holder"]) == {"a": ["hermit", "holder"]}

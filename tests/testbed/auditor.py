@@ -69,6 +69,16 @@ def overbooked(pods, gpunodes):
     return found
 
 
+def cards_held(pods, namespace, card_mib):
+    """What a namespace's pods cost their queue."""
+    return sum(
+        max(_most(pod, uuid, "memoryMiB") / card_mib, _most(pod, uuid, "compute") / 100)
+        for pod in pods
+        if pod["metadata"]["namespace"] == namespace
+        for uuid in {d["uuid"] for devices in record_of(pod).values() for d in devices}
+    )
+
+
 def _flat(containers):
     return sorted(
         (name, d["uuid"], d["memoryMiB"], d["compute"], json.dumps(d.get("mig"), sort_keys=True))

@@ -1,0 +1,78 @@
+"""Pods that nothing can help, on a real control plane: ``python -m benchmarks.hopeless``.
+
+Each card has a large pod that outranks them, and each node a small one that they outrank. Their
+sizes fit every node's totals and no card.
+"""
+
+import statistics
+import time
+
+from benchmarks.burst import each, with_priorities
+from tests.testbed import specs
+from tests.testbed.cluster import Cluster
+from tests.testbed.waiting import eventually
+
+NODES, PODS, WATCHED_S = 50, 5000, 30
+
+
+def bind_s(cluster, prefix):
+    """The median time from the creation of an ordinary pod until it is bound."""
+    took = []
+    for name in (f"{prefix}-{number}" for number in range(15)):
+        began_s = time.perf_counter()
+        cluster.create_pod(specs.pod(name, memory="100Mi"))
+        eventually(lambda name=name: cluster.pod(name)["spec"].get("nodeName"), every_s=0.005)
+        took.append(time.perf_counter() - began_s)
+    return statistics.median(took)
+
+
+def writes(cluster):
+    """To pods and events, as the API server counts them."""
+    lines = (
+        each for each in cluster.get("/metrics").splitlines() if "apiserver_request_total{" in each
+    )
+    about = (each for each in lines if 'resource="pods"' in each or 'resource="events"' in each)
+    reads = ('verb="GET"', 'verb="LIST"', 'verb="WATCH"')
+    return sum(float(each.split()[-1]) for each in about if not any(map(each.__contains__, reads)))
+
+
+def main(cluster):
+    cluster.install_crds()
+    nodes = [f"n{number}" for number in range(NODES)]
+    each(lambda name: cluster.add_node(name, specs.devices(name, 2)), nodes)
+    serve = cluster.schedule_with(cluster.serve())
+    sizes = (f"{9216 + number % 20 * 64}Mi" for number in range(PODS))
+    waiting = with_priorities(cluster, [specs.pod(f"w{n}", memory=m) for n, m in enumerate(sizes)])
+    for name in nodes:
+        there = {"nodeSelector": {"kubernetes.io/hostname": name}}
+        for card in range(2):
+            cluster.create_pod(
+                specs.pod(f"{name}-{card}", memory="9Gi", priorityClassName="p2", **there)
+            )
+        cluster.create_pod(specs.pod(f"{name}-small", memory="1Gi", **there))
+    eventually(lambda: serve.metric("gpuctl_card_pods") == 3 * NODES)
+    usual_s = bind_s(cluster, "before")
+    each(cluster.create_pod, waiting)
+
+    def refusals():
+        return serve.metric("gpuctl_filters_total", outcome="gpu-memory")
+
+    def has_settled():
+        before = writes(cluster)
+        time.sleep(3)
+        return refusals() >= PODS and writes(cluster) == before
+
+    eventually(has_settled, "every pod to be tried", limit_s=900)
+    cpu_s, written = serve.metric("process_cpu_seconds_total"), writes(cluster)
+    time.sleep(WATCHED_S)
+    busy = (serve.metric("process_cpu_seconds_total") - cpu_s) / WATCHED_S
+    print(
+        f"In {WATCHED_S} s: serve used {busy:.1%} of a core; {writes(cluster) - written:g} writes"
+    )
+    crowded_s = bind_s(cluster, "after")
+    print(f"An ordinary pod: {usual_s * 1000:.0f} ms before, {crowded_s * 1000:.0f} ms among them")
+
+
+if __name__ == "__main__":
+    with Cluster() as testbed:
+        main(testbed)

@@ -1,0 +1,30 @@
+"""The frozen sample of what groups, queues, pools and repacks store."""
+
+from pathlib import Path
+
+import yaml
+
+from gpuctl.objects import repack_lease
+from gpuctl.objects.gpuqueues import CARD, Quota, parse_gpuqueue
+from gpuctl.objects.groups import marked_as
+from gpuctl.objects.meta import Loose, typed
+from gpuctl.objects.pods import Pod
+from gpuctl.objects.ties import node_mark, own_marks
+
+
+def test_each_object_opens_whole():
+    queue, pod, node, lease = yaml.safe_load_all(
+        Path(__file__).with_name("sharing-1.yaml").read_text()
+    )
+    parsed = parse_gpuqueue(typed(queue, Loose, ""))
+    assert (parsed.namespaces, parsed.min_runtime_s) == (("research", "research-dev"), 300)
+    assert parsed.quotas == (Quota("H100", 16 * CARD, 32 * CARD), Quota("", CARD // 2))
+    assert marked_as(typed(pod, Pod, "")) == "started"
+    marks = node["metadata"]["annotations"]
+    assert (node_mark(marks), len(own_marks(marks))) == (None, 2)
+    lease = typed(lease, Loose, "")
+    assert repack_lease.read(lease, repack_lease.ORDER, repack_lease.Order).moves[0].cards == (
+        "GPU-b",
+    )
+    assert repack_lease.read(lease, repack_lease.PROGRESS, repack_lease.Progress).done
+    assert repack_lease.read(lease, repack_lease.EVICTIONS, list[float]) == [1767323045]
