@@ -20,6 +20,7 @@ from gpuctl.hardware.presets import PRESETS
 from gpuctl.install import flags, settings, versions
 from gpuctl.install.admission import admission
 from gpuctl.install.crds import crds
+from gpuctl.install.limit_library import COPIER
 from gpuctl.install.manifests import as_yaml
 from gpuctl.install.options import (
     METRICS_PORT,
@@ -117,6 +118,7 @@ def facts() -> Iterator[str]:
         "servicePorts": SERVICE_PORTS,
         "schedulerPort": SCHEDULER_PORT,
         "schedulerHostPort": SCHEDULER_HOST_PORT,
+        "copier": COPIER,
         "oldestMinor": versions.OLDEST_MINOR,
         "draMinor": resource_claims.OLDEST_MINOR,
         "fineGrainedMinor": versions.FINE_GRAINED_MINOR,

@@ -9,12 +9,15 @@ from gpuctl.agent.deviceplugin.kubelet_api import KubeletApi
 from gpuctl.agent.deviceplugin.plugin import DevicePlugin, pod_resources
 from gpuctl.agent.devices.delivery import Delivery
 from gpuctl.agent.devices.driver_files import nvml_library
+from gpuctl.agent.devices.host import Host
 from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.devices.prepare import Preparer
 from gpuctl.agent.dra.claims import Claims
 from gpuctl.agent.dra.plugin import DraPlugin
 from gpuctl.agent.enforcement import cgroups
+from gpuctl.agent.enforcement.base import Enforcer
 from gpuctl.agent.enforcement.cgroup_memory import CgroupMemory
+from gpuctl.agent.enforcement.library import LibraryLimit
 from gpuctl.agent.enforcement.usage import Usage
 from gpuctl.agent.enforcement.watchdog import Watchdog
 from gpuctl.agent.gpu.base import Driver
@@ -81,7 +84,12 @@ class Agent:
         delivery = Delivery(settings, ask_runtime, lambda: runtime_of(informers.node()))
         journal = Path(settings.state_dir, "slices.json")
         slices = Slices(journal, driver, workers, informers.is_live, delivery.forget_slice)
-        enforcers = [CgroupMemory(settings, cards, driver, workers, events)]
+        host = Host(Path(settings.host_root))
+        library = LibraryLimit(settings, host.local, cards, workers, events)
+        enforcers: list[Enforcer] = [
+            CgroupMemory(settings, cards, driver, workers, events),
+            library,
+        ]
         preparer = Preparer(
             cards, slices, delivery, enforcers, framework_hints=settings.framework_hints
         )
@@ -145,6 +153,7 @@ class Agent:
                 "cordons": Loop(lambda: node.follow_cordons(pods.reports), quick_s, on_change=True),
                 "pods": Loop(pods.survey, quick_s, on_change=True),
                 "watchdog": Loop(lambda: watchdog.check(pods.staying()), quick_s),
+                "library": Loop(lambda: library.tend(name, informers.pods.items), 5 * sample_s),
                 "card events": Loop(node.tell_of_faults, quick_s),
                 "pod events": Loop(pods.tell_of_faults, quick_s),
             },

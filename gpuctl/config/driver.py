@@ -1,4 +1,4 @@
-"""The agent's settings for cards, their health, their use and the watchdog."""
+"""The agent's settings for cards, their health, their use and their limits."""
 
 from typing import Annotated, Literal
 
@@ -76,3 +76,36 @@ class DriverSettings(HeartbeatSettings, frozen=True, kw_only=True):
             description="Memory that belongs to no booking is ignored below this many MiB a card.",
         ),
     ] = field(default=64, name="ignoredMemoryMiB")
+    limit_library_image: Annotated[
+        str,
+        Meta(
+            pattern=r"^\S*$",
+            description="HAMi's image, from which the installation copies HAMi-core to each node. "
+            "Shares are then limited by that library.",
+        ),
+    ] = ""
+    limit_library: Annotated[
+        str,
+        Meta(
+            pattern="^$|^/",
+            description="Host path of HAMi-core's libvgpu.so, to use instead of the image's.",
+        ),
+    ] = ""
+    limit_library_dir: Annotated[
+        str,
+        Meta(
+            pattern="^/[^/]",
+            description="Host folder for that library's files. It must not be mounted noexec.",
+        ),
+    ] = "/var/lib/gpuctl/library"
+
+    @property
+    def limit_library_file(self) -> str:
+        """Where the host has the library. Empty if shares are not to be limited by one."""
+        from_image = f"{self.limit_library_copy_dir}/libvgpu.so"
+        return self.limit_library or (from_image if self.limit_library_image else "")
+
+    @property
+    def limit_library_copy_dir(self) -> str:
+        """The one host folder that a container of HAMi's image may write."""
+        return f"{self.limit_library_dir}/image"

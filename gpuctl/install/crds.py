@@ -160,7 +160,9 @@ def _gpupods() -> Json:
         compute=_amount("Percent of the card booked."),
         mig=_slice(),
         migUUID=_field("string", "The driver's name for the slice."),
-        enforcement=_field("string", "What holds it to its memory: mig, cgroup or watchdog."),
+        enforcement=_field(
+            "string", "What holds it to its memory: mig, cgroup, library or watchdog."
+        ),
         usedMemoryMiB=_amount("Memory in use."),
         utilization=_amount("Percent of the card's time in use."),
     )

@@ -11,6 +11,7 @@ import yaml
 
 from gpuctl.config.schema import settings_of
 from gpuctl.install.agent_host import agent_host
+from gpuctl.install.limit_library import add_copier
 from gpuctl.install.options import SERVICE_PORTS, Options, resource
 from gpuctl.install.priority import AGENT_PRIORITY_CLASS, PRIORITY_CLASS
 from gpuctl.install.rbac import TLS_SECRET
@@ -209,6 +210,7 @@ def agent_pod(options: Options) -> Json:
     agent["volumeMounts"] += host.mounts
     template["spec"]["volumes"] += host.volumes
     template["metadata"]["annotations"] |= host.annotations
+    add_copier(template["spec"], options.agent)
     return template
 
 

@@ -19,8 +19,11 @@ from gpuctl.text import quoted
 MAX_COUNT = 1024
 _PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z.,]+)?")
 _AUTHORED = (
-    *(names.MODEL, names.MIG, names.POLICY, names.NVLINK, names.HARD_LIMIT, names.REPLICAS_APART),
-    *(names.GROUP_LABEL, names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR, names.HAND_OFF),
+    *names.CARD_ANNOTATIONS,
+    names.GROUP_LABEL,
+    names.GROUP_MIN,
+    names.GROUP_WITHIN,
+    names.GROUP_NEAR,
 )
 
 
@@ -44,6 +47,9 @@ def read_card_filter(pod: Pod) -> CardFilter:
     for key in annotations:
         if key.startswith(names.PREFIX) and key not in _AUTHORED and (meant := _near_miss(key)):
             raise InputError(f"there is no annotation {key}; write {meant}")
+    if (limit := annotations.get(names.LIBRARY_LIMIT, "true")) not in ("true", "memory", "false"):
+        fix = 'write "false" or "memory", or remove it'
+        raise InputError(f"annotation {names.LIBRARY_LIMIT} is {quoted(limit)}; {fix}")
     models: tuple[str, ...] = ()
     if (listed := annotations.get(names.MODEL)) is not None:
         models = tuple(name.strip() for name in listed.split(",") if name.strip(" \t\n-_"))

@@ -372,6 +372,18 @@ nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t d, nvmlGetMemoryLimits_v1
     return OK;
 }
 
+/* Older names, which HAMi-core calls. */
+#undef nvmlDeviceGetHandleByIndex
+nvmlReturn_t nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned i, nvmlDevice_t *d) { ON_CARD(i) *d = &c->device; return OK; }
+#undef nvmlDeviceGetComputeRunningProcesses
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t d, unsigned *n, nvmlProcessInfo_v1_t *out) {
+    nvmlProcessInfo_t all[ROOM];
+    nvmlReturn_t result = nvmlDeviceGetComputeRunningProcesses_v3(d, n, all);
+    for (unsigned i = 0; !result && i < *n; i++) out[i] = (nvmlProcessInfo_v1_t){all[i].pid, all[i].usedGpuMemory};
+    return result;
+}
+
 /* How many limits are in force on a card. */
 int double_limit_count(int index) {
     int count = 0;

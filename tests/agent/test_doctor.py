@@ -8,6 +8,7 @@ import pytest
 
 from gpuctl.agent.gpu.emulator import Workload
 from tests.agent.rigs import EmulatedRig, NvmlRig, cgroup_tree
+from tests.gpu import doubles
 from tests.running import run
 
 GKE_DRIVER = "home/kubernetes/bin/nvidia/lib64/libcuda.so.1"
@@ -212,3 +213,26 @@ def test_the_text_puts_the_fix_under_the_finding_and_keeps_the_drivers_words_as_
 def test_a_bad_setting_is_bad_usage():
     result = run("doctor", "--emulate", "4xt5")
     assert (result.exit_code, "4xt5" in result.stderr) == (2, True)
+
+
+def test_a_limit_library_is_loaded_once_and_a_broken_one_fails(patient):
+    patient.rig.poke(0, "limits", 0)
+    library, flags = patient.root / "libvgpu.so", ("--limit-library", "/libvgpu.so")
+
+    def checks():
+        found = patient.report(*flags)["checks"]
+        return {each["name"]: (each["status"], each["found"]) for each in found}
+
+    assert checks()["library"] == ("fail", "/libvgpu.so is missing")
+    whole = doubles.limit_library_double().read_bytes()
+    library.write_bytes(whole.replace(b"libc.so.6", b"libx.so.6"))
+    assert "does not load" in checks()["library"][1]
+    assert checks()["limits"][1].startswith("watchdog")
+    library.write_bytes(whole)
+    assert checks()["library"][0] == "ok"
+    assert checks()["limits"][1].startswith("library")
+
+
+def test_dra_fails_where_no_runtime_says_that_it_honours_cdi(patient):
+    status, subject, words = patient.complaint("--hand-off", "dra")
+    assert (status, subject) == ("fail", "dra") and "honours CDI" in words

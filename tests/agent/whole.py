@@ -149,9 +149,9 @@ class Node:
             await asyncio.sleep(3)
             yield agent
 
-    def bind(self, name, *, card=0, mig=None, memory_mib=1024, claim="", **written):
+    def bind(self, name, *, card=0, mig=None, memory_mib=1024, compute=0, claim="", **written):
         """A pod with one GPU container and its record. Its UID is its name."""
-        device = {"uuid": self.rig.uuids[card], "memoryMiB": memory_mib, "compute": 0}
+        device = {"uuid": self.rig.uuids[card], "memoryMiB": memory_mib, "compute": compute}
         device |= {"mig": mig} if mig else {}
         record = {"version": 1, "podUID": name, "node": NODE, "containers": {"main": [device]}}
         annotations = {"gpuctl.io/allocation": json.dumps(record), **written.pop("annotations", {})}

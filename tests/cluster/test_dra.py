@@ -10,7 +10,8 @@ import signal
 import pytest
 
 from gpuctl.kube import paths
-from tests.testbed import admission, auditor
+from tests.gpu import doubles
+from tests.testbed import admission, auditor, limit_library
 from tests.testbed.cluster import ApiFailure
 from tests.testbed.nic_driver import NicDriver
 from tests.testbed.proxy import FaultyApi
@@ -414,6 +415,28 @@ def test_use_is_measured_and_overuse_is_evicted(world, cluster):
     eventually(lambda: cluster.find(paths.pods("default", "greedy")) is None)
     assert "uses 5000 MiB" in cluster.events("greedy", "GpuMemoryOveruse")[0]
     assert ",1024,900," in cluster.gpuctl("status", "--by", "pod", "-o", "csv").stdout
+
+
+def test_the_library_refuses_what_passes_a_share(world, cluster):
+    limit_library.import_images(cluster)
+    with world.agent_with(DRA, "--limit-library", doubles.limit_library()):
+        world.await_node(DRA)
+        held = limit_library.allocating("held", 5000, 3000, 2000)
+        held["spec"] |= on_node(DRA)
+        cluster.create_pod(held)
+        eventually(lambda: "1 of 4096 MiB, 5000 refused, 3000 granted" in cluster.output("held"))
+        start_all(world, ["held"])
+        eventually(lambda: "'library'" in str(world.gpupod("held")))
+
+
+def test_a_group_starts_whole_across_both_kinds_of_node(world, cluster):
+    member = {"labels": {"gpuctl.io/group": "job"}, "annotations": {"gpuctl.io/group-min": "2"}}
+    cluster.create_pod(pod("first", gpu=4, **member))
+    assert "group" in cluster.why_waiting("first")
+    cluster.create_pod(pod("second", gpu=4, **member))
+    for name in ("first", "second"):
+        world.check_served(name)
+    assert {cluster.record(name)["node"] for name in ("first", "second")} == {"node-1", "node-2"}
 
 
 def test_an_agent_that_is_replaced_cleanly_fails_no_pod(world, cluster):

@@ -16,7 +16,7 @@ import yaml
 
 from gpuctl.kube import paths
 from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
-from tests.testbed import auditor
+from tests.testbed import auditor, limit_library
 from tests.testbed.cluster import ApiFailure
 from tests.testbed.installed import (
     NAMESPACE,
@@ -40,8 +40,9 @@ SERVE_USER = f"system:serviceaccount:{NAMESPACE}:gpuctl-scheduler"
 @pytest.fixture(scope="module")
 def installed(new_cluster, tmp_path_factory):
     settings = tmp_path_factory.mktemp("install") / "settings.yaml"
-    settings.write_text("tlsLifetimeSeconds: 45\n")
     cluster = new_cluster(kubelets=2)
+    settings.write_text(f"tlsLifetimeSeconds: 45\nlimitLibraryImage: {limit_library.HAMI_IMAGE}\n")
+    limit_library.import_images(cluster)
     install(cluster, "--emulate", "4xt4", "--hide-gpus", "--config", settings)
     return cluster
 
@@ -159,6 +160,24 @@ def test_no_pod_chooses_its_own_devices(cluster):
                     paths.pods("default", "sly") + path, {"metadata": {"annotations": {key: value}}}
                 )
     cluster.patch(paths.pods("default", "sly"), {"metadata": {"annotations": {"mine": "yes"}}})
+
+
+def test_the_library_refuses_what_passes_a_share_unless_the_pod_declines_it(cluster):
+    def level(name):
+        status = cluster.get(paths.gpupods("default", name))["status"]
+        return status["containers"][0]["devices"][0]["enforcement"]
+
+    def report(name):
+        return eventually(lambda: re.search(r"(?m)^\S+ of .*", cluster.output(name)))[0]
+
+    declining = {"gpuctl.io/library-limit": "false"}
+    cluster.create_pod(plain("static", {"gpuctl.io/memory": "4Gi"}))
+    cluster.create_pod(limit_library.allocating("free", 5000, annotations=declining))
+    cluster.create_pod(limit_library.allocating("held", 5000, 3000, 2000))
+    assert served(cluster, "static") == [(4096, 0)]
+    assert report("free") == "0.273577 of 14972 MiB, 5000 granted"
+    assert report("held") == "1 of 4096 MiB, 5000 refused, 3000 granted, 2000 refused"
+    eventually(lambda: [*map(level, ("held", "free", "static"))] == ["library", *["watchdog"] * 2])
 
 
 def test_kubectl_shows_and_watches_the_cards(cluster):

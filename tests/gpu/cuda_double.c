@@ -1,5 +1,6 @@
-/* A stand-in for libcuda.so.1, with just the calls of cuda_process.py. What a process uses goes to
- * the stand-in for NVML. The types have the sizes of those in NVIDIA's cuda.h. */
+/* A stand-in for libcuda.so.1, with the calls of cuda_process.py and those that HAMi-core adds.
+ * What a process uses goes to the stand-in for NVML.
+ * The types have the sizes of those in NVIDIA's cuda.h. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -25,11 +26,16 @@ static int use(int mib, int utilization) {
 }
 int cuInit(unsigned flags) {
     double_open(getenv("NVML_DOUBLE_STATE"));
-    while (card < CARDS && strcmp(double_field(card, "device.uuid"), getenv("CUDA_VISIBLE_DEVICES"))) card++;
+    const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
+    while (wanted && card < CARDS && strcmp(double_field(card, "device.uuid"), wanted)) card++;
     return card < CARDS ? OK : NO_DEVICE;
 }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_FROM_THE_STAND_IN"; return OK; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
+int cuDeviceGetCount(int *count) { *count = 1; return OK; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 1024; return OK; }
+int cuCtxGetDevice(int *device) { *device = 0; return OK; }
+int cuCtxGetCurrent(void **out) { *out = current; return OK; }
 int cuDevicePrimaryCtxRetain(void **out, int device) { *out = &context; return use(CONTEXT_MIB, 0); }
 int cuDevicePrimaryCtxRelease_v2(int device) { return use(-held_mib, 0); }
 int cuCtxSetCurrent(void *wanted) { REQUIRE(wanted == &context, INVALID_CONTEXT); current = wanted; return OK; }

@@ -1,7 +1,8 @@
 """A real CUDA process that needs only the driver: its API through ctypes, and a kernel as PTX.
 
-It reads one command a line and answers each: ``start``, ``allocate MIB``, ``total``, and ``spin``,
-which keeps the card busy until the next command, such as ``rest``.
+It reads one command a line and answers each: ``start``, ``allocate MIB``, ``total``, ``spin``
+and ``multiply``. The last two keep the card busy until the next command, such as ``rest`` or
+``products``, which says how many matrix products are done.
 """
 
 import ctypes
@@ -31,6 +32,39 @@ WAIT:
     @%again bra WAIT;
     ret;
 }
+// Three matrices of 1024 by 1024 floats lie in a row. Each thread makes one cell of the third.
+.visible .entry multiply(.param .u64 matrices)
+{
+    .reg .pred %again;
+    .reg .u32 %row, %column, %block, %thread, %k;
+    .reg .u64 %base, %left, %right, %cell, %down, %across;
+    .reg .f32 %a, %b, %sum;
+    ld.param.u64 %base, [matrices];
+    mov.u32 %block, %ctaid.y;
+    mov.u32 %thread, %tid.y;
+    mad.lo.u32 %row, %block, 16, %thread;
+    mov.u32 %block, %ctaid.x;
+    mov.u32 %thread, %tid.x;
+    mad.lo.u32 %column, %block, 16, %thread;
+    mul.wide.u32 %down, %row, 4096;
+    mul.wide.u32 %across, %column, 4;
+    add.u64 %left, %base, %down;
+    add.u64 %right, %base, %across;
+    add.u64 %cell, %left, %across;
+    mov.f32 %sum, 0f00000000;
+    mov.u32 %k, 0;
+NEXT:
+    ld.global.f32 %a, [%left];
+    ld.global.f32 %b, [%right+4194304];
+    fma.rn.f32 %sum, %a, %b, %sum;
+    add.u64 %left, %left, 4;
+    add.u64 %right, %right, 4096;
+    add.u32 %k, %k, 1;
+    setp.lt.u32 %again, %k, 1024;
+    @%again bra NEXT;
+    st.global.f32 [%cell+8388608], %sum;
+    ret;
+}
 """
 
 
@@ -39,7 +73,8 @@ class Cuda:
 
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
-        self.device, self.kernel = c_int(), c_void_p()
+        self.device, self.kernel, self.product = c_int(), c_void_p(), c_void_p()
+        self.matrices, self.products = c_uint64(), 0
         context, module = c_void_p(), c_void_p()
         self.call("cuInit", 0)
         self.call("cuDeviceGet", byref(self.device), 0)
@@ -47,6 +82,7 @@ class Cuda:
         self.call("cuCtxSetCurrent", context)
         self.call("cuModuleLoadData", byref(module), PTX)
         self.call("cuModuleGetFunction", byref(self.kernel), module, b"spin")
+        self.call("cuModuleGetFunction", byref(self.product), module, b"multiply")
         self.spin_once()  # so that whatever a first launch allocates is not counted later
 
     def call(self, name, *arguments, allowed=()):
@@ -71,10 +107,17 @@ class Cuda:
         return total.value // MIB
 
     def spin_once(self):
-        cycles = c_uint64(SPIN_CYCLES)
-        parameters = (c_void_p * 1)(ctypes.addressof(cycles))
-        grid, block = (256, 1, 1), (32, 1, 1)
-        self.call("cuLaunchKernel", self.kernel, *grid, *block, 0, None, parameters, None)
+        self._launch(self.kernel, (256, 1, 1), (32, 1, 1), c_uint64(SPIN_CYCLES))
+
+    def multiply_once(self):
+        if not self.matrices:
+            self.call("cuMemAlloc_v2", byref(self.matrices), c_size_t(12 * MIB))
+        self._launch(self.product, (64, 64, 1), (16, 16, 1), self.matrices)
+        self.products += 1
+
+    def _launch(self, kernel, grid, block, argument):
+        parameters = (c_void_p * 1)(ctypes.addressof(argument))
+        self.call("cuLaunchKernel", kernel, *grid, *block, 0, None, parameters, None)
         self.call("cuCtxSynchronize")
 
 
@@ -86,10 +129,13 @@ def main():
     while words := sys.stdin.readline().split():
         if words[0] == "allocate":
             print(cuda.allocate(int(words[1])), flush=True)
+        elif words[0] == "products":
+            print(cuda.products, flush=True)
         else:
             print(cuda.total_mib() if words[0] == "total" else "ok", flush=True)
-        while words[0] == "spin" and not select.select([sys.stdin], [], [], 0)[0]:
-            cuda.spin_once()
+        work = {"spin": cuda.spin_once, "multiply": cuda.multiply_once}.get(words[0])
+        while work and not select.select([sys.stdin], [], [], 0)[0]:
+            work()
     cuda.call("cuDevicePrimaryCtxRelease_v2", cuda.device)
 
 

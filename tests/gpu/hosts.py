@@ -16,7 +16,8 @@ import pytest
 from gpuctl.agent.doctor.host import read_kernel
 from gpuctl.agent.gpu.base import DriverError
 from gpuctl.core.model.inventory import MigSlice
-from tests.agent.rigs import NvmlRig, build_double, cgroup_tree
+from tests.agent.rigs import NvmlRig, cgroup_tree
+from tests.gpu import doubles
 from tests.running import ROOT
 
 HERE = Path(__file__).parent
@@ -34,6 +35,7 @@ class Host:
         self.cgroup_root = Path("/sys/fs/cgroup")
         self.may_make_cgroups = os.access(self.cgroup_root, os.W_OK) and not os.geteuid()
         self.has_host_pids = read_kernel(Path("/")).sees_host_pids
+        self.limit_library, self.contest_s = doubles.REAL_LIMIT_LIBRARY, 60
 
     def why_no_gpu(self):
         if not shutil.which("nvidia-smi"):
@@ -71,8 +73,8 @@ class Host:
             yield RemoteDriver(process)
 
     @contextlib.contextmanager
-    def cuda(self, uuid, cgroup=None):
-        environment = self.environment | {"CUDA_VISIBLE_DEVICES": uuid}
+    def cuda(self, uuid, cgroup=None, variables=None):
+        environment = self.environment | {"CUDA_VISIBLE_DEVICES": uuid} | (variables or {})
         with self._start("cuda_process.py", environment, text=True) as process:
             if cgroup:
                 (cgroup / "cgroup.procs").write_text(str(process.pid))
@@ -135,13 +137,10 @@ class StandIn(Host):
         driver.create_compute_instance(sliced, driver.create_instance(sliced, SLICE))
         _write_smi(directory, rig, driver.instances(sliced)[0].compute[0].uuid)
         driver.close(0)
-        nvml = build_double()
-        compile_ = ["cc", "-shared", "-fPIC", "-Wall", "-Werror", HERE / "cuda_double.c"]
-        linked = [nvml / "libnvidia-ml.so.1", "-o", directory / "libcuda.so.1"]
-        subprocess.run([*compile_, *linked], check=True)
+        self.limit_library, self.contest_s = str(doubles.limit_library()), 0.5
         self.environment |= {
             "PATH": f"{directory}:{os.environ['PATH']}",
-            "LD_LIBRARY_PATH": f"{directory}:{nvml}",
+            "LD_LIBRARY_PATH": str(doubles.cuda_library().parent),
             "NVML_DOUBLE_STATE": str(rig.state),
             "NVML_DOUBLE_DEVICE": str(directory / "proc/1/root/dev/nvidia0"),
         }

@@ -1,11 +1,12 @@
 """What only a real GPU can settle. Run it as root on the host: ``pytest tests/gpu -k real_host``.
 
 It needs no cluster, network or CUDA toolkit, and never changes a card's mode or settings. It takes
-up to 4 GiB of one card for a few seconds. Each test also runs on stand-ins, so that its own logic
-is known to work before it meets a GPU.
+up to 4 GiB of one card for a minute. Each test also runs on stand-ins, so that its own logic is
+known to work before it meets a GPU.
 """
 
 import asyncio
+import contextlib
 import json
 import re
 import sys
@@ -14,11 +15,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuctl.agent.enforcement import library_contract
 from gpuctl.agent.enforcement.usage import Usage
 from gpuctl.agent.gpu.base import DriverError
 from gpuctl.hardware.matrix import parse_matrix
 from tests import virtual_time
 from tests.agent.tenancy import FakeCluster, tenant
+from tests.gpu import doubles
 from tests.gpu.hosts import Host, StandIn
 from tests.testbed.waiting import eventually
 
@@ -192,6 +195,56 @@ def test_the_drivers_memory_limit_holds(host, driver, card):
                 assert cuda.ask("allocate 2048") == "ok"
         finally:
             driver.set_memory_limit(card.uuid, cgroup, None)
+
+
+@pytest.fixture
+def limited(host, card):
+    """Starts a CUDA process under the limit library. Those with one cache are one container."""
+    if not host.limit_library:
+        pytest.skip("set TESTBED_LIMIT_LIBRARY to the path of HAMi-core's libvgpu.so")
+    if doubles.REAL_LIMIT_LIBRARY:
+        Path(library_contract.LOCK_FOLDER).mkdir(exist_ok=True)
+    preload = dict.fromkeys(("LD_PRELOAD", "CUDA_REDIRECT"), host.limit_library)
+    with contextlib.ExitStack() as stack:
+
+        def start(cache, memory_mib, compute):
+            limits = library_contract.variables(1, memory_mib, compute, str(cache))
+            return stack.enter_context(host.cuda(card.uuid, variables=preload | limits))
+
+        yield start
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_library_holds_a_containers_processes_to_one_share(
+    driver, card, limited, tmp_path, count
+):
+    before, cache, step_mib = processes(driver, card), tmp_path / library_contract.CACHE, 128
+    started = [limited(cache, NEEDED_MIB, 0) for _ in range(count)]
+    answers = [
+        started[n % count].ask(f"allocate {step_mib}") for n in range(NEEDED_MIB // step_mib)
+    ]
+    assert (answers[0], answers[-1]) == ("ok", "out of memory")
+    assert int(started[0].ask("total")) == NEEDED_MIB
+    assert library_contract.stated_limits_mib(cache)[0] == NEEDED_MIB
+    assert all(library_contract.is_counted(each.pid, cache) for each in started)
+    peak_mib = sum(p.memory_mib for pid, p in processes(driver, card).items() if pid not in before)
+    assert NEEDED_MIB - 4 * step_mib <= peak_mib <= NEEDED_MIB, "the watchdog evicts above that"
+
+
+def test_the_librarys_compute_shares_are_recorded(host, limited, tmp_path, capsys):
+    """Its throttle is known to be loose, so the shares are printed and not judged."""
+    if isinstance(host, StandIn) and doubles.REAL_LIMIT_LIBRARY:
+        pytest.skip("HAMi-core would wait for ever for the stand-in's utilisation to fall")
+    rivals = {compute: limited(tmp_path / str(compute), 1024, compute) for compute in (30, 70)}
+    for each in rivals.values():
+        each.ask("multiply")
+    time.sleep(host.contest_s)
+    done = {compute: int(each.ask("products")) for compute, each in rivals.items()}
+    assert all(done.values()), done
+    if not isinstance(host, StandIn):
+        with capsys.disabled():
+            for compute, count in done.items():
+                print(f"\n{compute} compute: {count} products, {count / sum(done.values()):.0%}")
 
 
 def test_letting_go_closes_the_device_files(host):

@@ -93,6 +93,8 @@ CASES = {
                 "kubeletDir": "/data/kubelet",
                 "kubeletCaFile": "/etc/kubelet-ca.crt",
                 "hostRoot": "/host",
+                "limitLibraryImage": "example.com/hami:v2.10.0",
+                "limitLibraryDir": "/opt/gpuctl",
             },
         },
         "--kubernetes-version v1.34.1-gke.7 --runtime-class agents",

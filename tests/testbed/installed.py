@@ -94,11 +94,14 @@ def import_scheduler(cluster, version, *tags):
     import_image(cluster, [f"registry.k8s.io/kube-scheduler:v{version}", *tags], files)
 
 
+def busybox(cluster):
+    return next(cluster.tools.glob("debian/**/bin/busybox"))
+
+
 def import_images(cluster):
     """gpuctl as the Containerfile lays it out, with a shell and no Python; and kube-scheduler."""
     folder = executable().parent / "unpacked/gpuctl"
-    busybox = next(cluster.tools.glob("debian/**/bin/busybox"))
-    files = libraries_of(folder / "gpuctl") | {"/opt/gpuctl": folder, "/bin/sh": busybox}
+    files = libraries_of(folder / "gpuctl") | {"/opt/gpuctl": folder, "/bin/sh": busybox(cluster)}
     links = {"/usr/local/bin/gpuctl": "/opt/gpuctl/gpuctl"}
     import_image(cluster, [IMAGE, RELEASED_IMAGE], files, links)
     import_scheduler(cluster, cluster.version, SCHEDULER_IMAGE)

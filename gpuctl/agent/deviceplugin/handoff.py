@@ -101,6 +101,7 @@ class Handoff:
             return self._preparer.prepare(
                 Owner.of(pod),
                 grants,
+                annotations=pod.metadata.annotations,
                 has_runtime_class=bool(pod.spec.runtime_class_name),
                 variable_is_void=variables.pinned_to_nothing(pod.metadata.annotations, name),
             )

@@ -4,7 +4,7 @@ Each call can be repeated, also by a new process: what exists is read from the d
 disk. A front end finds out whose call it is, checks the record (`records.py`), and words the edits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.devices.routes import DRIVER_FOLDER, VARIABLE, VOLUME_MOUNTS
 from gpuctl.agent.edits import Edits
 from gpuctl.agent.enforcement.base import Enforcer
+from gpuctl.agent.enforcement.fraction import memory_fraction
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.tenants import Owner
 from gpuctl.core.model.booking import Grant
@@ -56,13 +57,14 @@ class Preparer:
         owner: Owner,
         grants: Sequence[Grant],
         *,
+        annotations: Mapping[str, str],
         has_runtime_class: bool = False,
         variable_is_void: bool = False,
     ) -> Prepared:
         """Ready one container's devices. After `RunError` try again; `InputError` is final.
 
-        `variable_is_void` says that the pod's own `env` overrides `NVIDIA_VISIBLE_DEVICES`, as
-        admission arranges for a slice's container that has `envFrom`.
+        `annotations` are the pod's. `variable_is_void` says that its own `env` overrides
+        `NVIDIA_VISIBLE_DEVICES`, as admission arranges for a slice's container that has `envFrom`.
         """
         choice = await self._delivery.refresh(ask_again=False)
         route = DRIVER_FOLDER if choice.route == VARIABLE and variable_is_void else choice.route
@@ -74,10 +76,14 @@ class Preparer:
                 "driver; give the pod its runtimeClassName, or install with --runtime-class"
             )
         devices = await self._devices(owner, grants)
-        edits = Edits(env={variables.MEMORY: str(min(grant.memory_mib for grant in grants))})
+        memory_mib = min(grant.memory_mib for grant in grants)
+        fraction = memory_fraction(zip(grants, (each.card for each in devices), strict=True))
+        edits = Edits(env={variables.MEMORY: str(memory_mib), variables.FRACTION: fraction})
         if all(grant.mig is None and grant.compute < FULL_COMPUTE for grant in grants):
             edits |= Edits(env=self._hints)
-        edits |= self._limits(owner, grants) | self._delivery.edits(route, devices)
+        for enforcer in self._enforcers:
+            edits |= await enforcer.prepare(owner, grants, annotations)
+        edits |= self._delivery.edits(route, devices)
         return Prepared(tuple(map(_held, grants, devices)), edits)
 
     async def prepare_again(self, owner: Owner, container: str, earlier: Prepared) -> None:
@@ -86,7 +92,8 @@ class Preparer:
         A reboot takes slices and specs with it. The container stays on the route that it had.
         """
         route, grants = route_of(earlier.edits), [d.grant(container) for d in earlier.devices]
-        self._limits(owner, grants)
+        for enforcer in self._enforcers:
+            await enforcer.prepare_again(owner, container, earlier.edits)
         by_uuid = route in (VARIABLE, VOLUME_MOUNTS)
         if by_uuid and not any(grant.mig for grant in grants):
             return
@@ -107,12 +114,6 @@ class Preparer:
         for enforcer in self._enforcers:
             enforcer.release(owner)
         await self._slices.release(owner)
-
-    def _limits(self, owner: Owner, grants: Sequence[Grant]) -> Edits:
-        edits = Edits()
-        for enforcer in self._enforcers:
-            edits |= enforcer.prepare(owner, grants)
-        return edits
 
     async def _devices(self, owner: Owner, grants: Sequence[Grant]) -> list[Device]:
         devices = []

@@ -29,6 +29,7 @@ _RESET = "drain all of the node's cards, run `nvidia-smi -r -i INDEX` or reboot,
 _LEVELS = {
     "mig": "MIG limits each slice's memory and compute",
     "cgroup": "the driver limits each container's memory",
+    "library": "HAMi-core limits each container that loads it, with the watchdog behind it",
 }
 
 
@@ -166,18 +167,21 @@ def links(listed: Sequence[Card], matrix: Links, report: DriverReport) -> Check:
     return Check("links", "ok" if found else "skip", found or "not known")
 
 
-def limits(inventory: Inventory, *, emulated: bool) -> Iterator[Check]:
+def limits(inventory: Inventory, *, emulated: bool, has_library: bool) -> Iterator[Check]:
     """What would hold a share to its memory: one check for each different answer."""
     indices: defaultdict[tuple[str, Advice | None], list[str]] = defaultdict(list)
     for uuid, card in inventory.cards.items():
-        indices[card.enforcement, inventory.unlimited.get(uuid)].append(str(card.index))
+        why = inventory.unlimited.get(uuid)
+        answer = ("library", None) if why and has_library else (card.enforcement, why)
+        indices[answer].append(str(card.index))
     for (level, why), which in indices.items():
         found = level + ("" if len(indices) == 1 else f" on GPU {', '.join(which)}")
         if why is None:
             yield Check("limits", "ok", f"{found}: {_LEVELS[level]}")
         else:
             found += f": overuse is evicted after the fact, because {why.problem}"
-            yield Check("limits", "ok" if emulated else "warn", found, why.fix)
+            fix = why.fix and f"{why.fix}, or set limitLibraryImage"
+            yield Check("limits", "ok" if emulated else "warn", found, fix)
 
 
 def processes(readings: Sequence[CardReading], kernel: Kernel) -> Check:
@@ -203,3 +207,10 @@ def route(choice: Choice) -> Check:
     by_class = "install with --runtime-class" if choice.needs_runtime_class else ""
     fix = choice.problem or by_class
     return Check("route", "warn" if fix else "ok", found, fix)
+
+
+def dra(choice: Choice) -> Check:
+    """Whether the container runtime would apply the spec that serves a claim."""
+    if choice.dra_problem:
+        return Check("dra", "fail", "the node would keep the device plugin", choice.dra_problem)
+    return Check("dra", "ok", "the container runtime would apply a claim's CDI spec")

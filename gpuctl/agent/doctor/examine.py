@@ -1,5 +1,6 @@
 """Reading the host as the agent would. It needs no cluster, and changes no setting of a card."""
 
+import asyncio
 import contextlib
 import importlib.metadata
 import platform
@@ -12,6 +13,7 @@ from gpuctl.agent.devices.delivery import Delivery
 from gpuctl.agent.devices.driver_files import nvml_library
 from gpuctl.agent.doctor import checks
 from gpuctl.agent.doctor.host import Kernel, read_kernel
+from gpuctl.agent.doctor.library import check_library
 from gpuctl.agent.doctor.report import CardFacts, Check, Report
 from gpuctl.agent.enforcement.cgroups import container_of
 from gpuctl.agent.gpu.base import Advice, Driver, DriverError
@@ -36,16 +38,24 @@ async def examine(settings: AgentSettings) -> Report:
     kernel = Kernel(None, None, None) if settings.emulate else read_kernel(Path(settings.host_root))
     driver = choose_driver(settings, settings.node_name or "node-1", nvml_library(settings))
     workers = Workers(settings.driver_timeout_seconds)
+    library = None
+    if settings.limit_library_file:
+        library = await asyncio.to_thread(check_library, settings)
     try:
-        await _Examination(settings, driver, workers, kernel).add_to(report)
+        examination = _Examination(settings, driver, workers, kernel)
+        await examination.add_to(report, has_library=bool(library and library.status == "ok"))
     except DriverError as error:
         report.add(checks.driver_failed(error, kernel))
         report.add(Check("cards", "skip", "they cannot be checked without the driver"))
     finally:
         workers.close()
+    if library:
+        report.add(library)
     choice = await Delivery(settings, ask_runtime).refresh()
     report.route = choice.route or None
     report.add(checks.route(choice))
+    if settings.hand_off == "dra":
+        report.add(checks.dra(choice))
     return report
 
 
@@ -58,7 +68,7 @@ class _Examination:
         self._settings, self._driver = settings, driver
         self._workers, self._kernel = workers, kernel
 
-    async def add_to(self, report: Report) -> None:
+    async def add_to(self, report: Report, *, has_library: bool) -> None:
         settings, driver, kernel = self._settings, self._driver, self._kernel
         inventory = await self._workers.call("survey", read_inventory, driver, settings)
         said, listed = driver.report(), list(inventory.cards.values())
@@ -78,7 +88,7 @@ class _Examination:
                 report.links = await self._workers.call("survey", driver.links, [*inventory.cards])
             report.add(checks.links(listed, report.links, said))
         if listed:
-            report.add(*checks.limits(inventory, emulated=report.emulated))
+            report.add(*checks.limits(inventory, emulated=report.emulated, has_library=has_library))
             report.add(checks.processes(readings, kernel))
         with contextlib.suppress(DriverError):
             await self._workers.call("survey", driver.close, 0)

@@ -19,7 +19,9 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "skip": None}
 class Check(Struct, frozen=True):
     """One line of the report. `name` is stable, and the prose is not."""
 
-    name: Literal["driver", "cards", "card", "links", "limits", "processes", "route"]
+    name: Literal[
+        "driver", "cards", "card", "links", "limits", "library", "processes", "route", "dra"
+    ]
     status: Status
     found: str
     fix: str = ""

@@ -258,7 +258,10 @@ class Claims:
             if len(grants) != count:
                 raise InputError(f"the record gives {name} {len(grants)} GPUs, not {count}")
             prepared[name] = await self._preparer.prepare(
-                Owner.of(pod), grants, has_runtime_class=bool(pod.spec.runtime_class_name)
+                Owner.of(pod),
+                grants,
+                annotations=pod.metadata.annotations,
+                has_runtime_class=bool(pod.spec.runtime_class_name),
             )
         self._specs.write(pod.uid, {name: each.edits for name, each in prepared.items()})
         tenant.devices = {name: each.devices for name, each in prepared.items()}

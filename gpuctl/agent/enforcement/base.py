@@ -1,6 +1,6 @@
 """What each kind of limit implements. MIG needs no enforcer, and the watchdog backs them all."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -27,8 +27,13 @@ class Enforcer(Protocol):
     level: str
     """What a GpuPod calls it, as in ``enforcement: cgroup``."""
 
-    def prepare(self, owner: Owner, grants: Sequence[Grant]) -> Edits:
-        """Before each start of a container: make any files, and say what it needs."""
+    async def prepare(
+        self, owner: Owner, grants: Sequence[Grant], annotations: Mapping[str, str]
+    ) -> Edits:
+        """Before a container's first start: make any files, and say what it needs."""
+
+    async def prepare_again(self, owner: Owner, container: str, earlier: Edits) -> None:
+        """Before a later start, which has the `earlier` edits: make what they need once more."""
 
     async def enforce(self, container: RunningContainer) -> None:
         """Every second while it runs: set the limit, or check it. It raises to be tried later."""

@@ -1,6 +1,6 @@
 """The driver's cgroup memory limits: set, read back and repaired."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,6 +18,7 @@ from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.errors import RunError
 from gpuctl.kube.events import Events, pod_reference
+from gpuctl.objects import variables
 from gpuctl.objects.gpupods import HeldDevice
 
 # A pod's status can say "running" for a few seconds after the container and its cgroup have gone.
@@ -62,7 +63,9 @@ class CgroupMemory:
         self._late = read_json(self._late_path, _Late)
         self._runs: dict[tuple[str, str], _Run] = {}  # by pod UID and container name
 
-    def prepare(self, owner: Owner, grants: Sequence[Grant]) -> Edits:
+    async def prepare(
+        self, owner: Owner, grants: Sequence[Grant], annotations: Mapping[str, str]
+    ) -> Edits:
         """The toolkit's hook applies these variables before the workload starts.
 
         It takes one figure for all cards; `enforce` then lowers each card's to its own.
@@ -70,9 +73,12 @@ class CgroupMemory:
         if not all(map(self._applies, grants)):
             return Edits()
         limit_mib = max(grant.memory_mib for grant in grants)
-        return Edits(
-            env={"NVIDIA_GPU_MEMORY_LIMIT": str(limit_mib), "NVIDIA_GPU_MEMORY_REQUEST": "0"}
-        )
+        limits = {"NVIDIA_GPU_MEMORY_LIMIT": str(limit_mib), "NVIDIA_GPU_MEMORY_REQUEST": "0"}
+        # The driver has CUDA report the limit as the card's size.
+        return Edits(env=limits | {variables.FRACTION: "1"})
+
+    async def prepare_again(self, owner: Owner, container: str, earlier: Edits) -> None:
+        """The variables are all that it needs."""
 
     async def enforce(self, container: RunningContainer) -> None:
         key = container.pod.uid, container.name

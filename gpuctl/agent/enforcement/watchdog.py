@@ -17,12 +17,14 @@ from gpuctl.objects.meta import Object
 
 log = logging.getLogger(__name__)
 
+_HELD = {"cgroup": "enforced by the driver", "library": "kept by a library that has missed some"}
+
 
 class Watchdog:
     """Warns a container that is over its share, and evicts its pod if that lasts.
 
-    It also watches containers under the driver's limit, which does not count what they took
-    before it was set.
+    It also watches limited containers: the driver does not count what they took before its limit
+    was set, and the library counts only what passes through it.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Watchdog:
             )
             about = pod_reference(pod.namespace, pod.name, pod.pod_uid)
             if tenancy not in earlier:
-                held = "enforced by the driver" if device.enforcement == "cgroup" else "advisory"
+                held = _HELD.get(device.enforcement, "advisory")
                 message = f"{facts}; the limit is {held}. Raise {names.MEMORY}, or use less."
                 await self._events.emit(about, "GpuMemoryOveruse", message)
             elif now - earlier[tenancy] >= self._settings.overuse_seconds:

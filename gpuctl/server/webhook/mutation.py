@@ -26,15 +26,6 @@ _WRITTEN_LATER = (
     names.SCALE_UP,
     *variables.PINS.values(),
 )
-_ANNOTATIONS = (
-    names.MODEL,
-    names.MIG,
-    names.POLICY,
-    names.NVLINK,
-    names.HARD_LIMIT,
-    names.REPLICAS_APART,
-    names.HAND_OFF,
-)
 _OWN_OR_NO_SCHEDULER = ("", "default-scheduler", names.SCHEDULER, names.CLAIMS_SCHEDULER)
 
 
@@ -148,7 +139,7 @@ def _refuse_misplaced(pod: Pod) -> None:
                     f"{key} is {quoted(written[key])} as {place}, where it has no effect; write it "
                     "under the container's resources.limits, in place of any other system's GPUs"
                 )
-    for key in _ANNOTATIONS:
+    for key in names.CARD_ANNOTATIONS:
         if key in labels and key not in annotations:
             raise InputError(
                 f"{key} is {quoted(labels[key])} as a label, where it has no effect; "

@@ -30,6 +30,10 @@ Takes every setting, and gives YAML with volumes, mounts, env and annotations.
 {{- if and .kubeletCaFile (not (hasPrefix "/var/run/secrets/" .kubeletCaFile)) }}
   {{- $volumes = append $volumes (dict "name" "kubelet-ca" "hostPath" (dict "path" .kubeletCaFile "type" "File")) }}
   {{- $mounts = append $mounts (dict "name" "kubelet-ca" "mountPath" .kubeletCaFile "readOnly" true) }}
+{{- end }}
+{{- if and .limitLibraryImage (not .limitLibrary) }}
+  {{- $folder := dict "path" (print .limitLibraryDir "/image") "type" "DirectoryOrCreate" }}
+  {{- $volumes = append $volumes (dict "name" "limit-library" "hostPath" $folder) }}
 {{- end -}}
 volumes: {{ toJson $volumes }}
 mounts: {{ toJson $mounts }}

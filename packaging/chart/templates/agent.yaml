@@ -48,3 +48,7 @@ spec:
         {{- toYaml $host.env | nindent 8 }}
         {{- include "gpuctl.mounts" . | nindent 8 }}
         {{- toYaml $host.mounts | nindent 8 }}
+      {{- $settings := include "gpuctl.settings" . | fromJson }}
+      {{- if and $settings.limitLibraryImage (not $settings.limitLibrary) }}
+      - {{ set (include "gpuctl.facts" . | fromYaml).copier "image" $settings.limitLibraryImage | toJson }}
+      {{- end }}

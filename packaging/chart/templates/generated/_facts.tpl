@@ -44,6 +44,9 @@ defaults:
   overuseSeconds: 30.0
   unifiedMemoryMiB: 0
   ignoredMemoryMiB: 64
+  limitLibraryImage: ''
+  limitLibrary: ''
+  limitLibraryDir: /var/lib/gpuctl/library
   nodeName: ''
   delivery: auto
   cdiDirs:
@@ -76,6 +79,32 @@ servicePorts:
   usage: 9444
 schedulerPort: 10259
 schedulerHostPort: 8877
+copier:
+  name: limit-library
+  command:
+  - sh
+  - -c
+  - set -e /k8s-vgpu/lib/nvidia/libvgpu.so*; cp $1 /host/draft; mv /host/draft /host/libvgpu.so; exec
+    sleep 2147483647
+  env:
+  - name: NVIDIA_VISIBLE_DEVICES
+    value: void
+  resources:
+    requests:
+      cpu: 1m
+      memory: 8Mi
+  securityContext:
+    allowPrivilegeEscalation: false
+    capabilities:
+      drop:
+      - ALL
+    readOnlyRootFilesystem: true
+    runAsUser: 0
+    seLinuxOptions:
+      type: spc_t
+  volumeMounts:
+  - name: limit-library
+    mountPath: /host
 oldestMinor: 31
 draMinor: 34
 fineGrainedMinor: 33

@@ -362,7 +362,7 @@ spec:
                             description: The driver's name for the slice.
                           enforcement:
                             type: string
-                            description: 'What holds it to its memory: mig, cgroup or watchdog.'
+                            description: 'What holds it to its memory: mig, cgroup, library or watchdog.'
                           usedMemoryMiB:
                             type: integer
                             description: Memory in use.
