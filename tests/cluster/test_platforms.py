@@ -103,3 +103,8 @@ def test_so_does_a_mig_pod_whatever_its_env_from_says(cluster, node, route, orig
         "/dev/nvidia-caps/nvidia-cap"
     ] * 2
     assert nodes.split()[2:] == [f"/dev/nvidia{index}", "/dev/nvidiactl"]
+
+
+def test_the_manuals_probe_proves_a_node(cluster):
+    said = cluster.gpuctl("node", "adopt", "node-1", "--probe").stdout
+    assert "node-1 works: a pod got 64 MiB" in said

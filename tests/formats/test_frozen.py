@@ -10,9 +10,13 @@ import yaml
 from gpuctl.agent.deviceplugin.checkpoint import UnknownCheckpoint, read_checkpoint
 from gpuctl.agent.deviceplugin.stamp import read_stamp
 from gpuctl.agent.devices.mig_instances import Slices
+from gpuctl.agent.dra.specs import ClaimSpecs, device_id
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.health import Health
 from gpuctl.config.driver import DriverSettings
+from gpuctl.objects import resource_claims
+from gpuctl.objects.meta import typed
+from gpuctl.objects.pods import Pod
 from tests.running import cards, run, simulate
 
 HERE = Path(__file__).parent
@@ -43,6 +47,25 @@ def test_the_record_the_gpunode_and_the_gpupod():
         }.items()
     )
     assert run("audit", "--from", HERE / "objects-1.yaml").exit_code == 0
+
+
+def test_a_pods_claim_and_its_cdi_spec():
+    report = simulate(HERE / "dra-1.yaml")
+    assert report["warnings"] == []
+    assert {pod["name"]: pod["code"] for pod in report["pods"]} == {
+        "p": None,
+        "no-claim": "hand-off",
+    }
+    _, _, pod, claim, *_ = yaml.safe_load_all((HERE / "dra-1.yaml").read_text())
+    pod, claim = typed(pod, Pod, ""), typed(claim, resource_claims.ResourceClaim, "")
+    resource_claims.check_references(pod, ["main"])
+    assert resource_claims.claim_name(pod) == claim.metadata.name
+    assert claim.was_made_for(pod) and claim.is_reserved_for(pod) and claim.has_results
+    # A kubelet keeps the device's name for as long as the pod lives.
+    assert (ClaimSpecs(HERE).pod_uids(), device_id("u", "main")) == (
+        ["u"],
+        "gpuctl.io/claim=u-main",
+    )
 
 
 def test_the_settings():
