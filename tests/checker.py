@@ -247,3 +247,38 @@ def check_repack(objects, report):
     for move in advice["moves"]:
         world.move(move)
     assert [name for node in advice["freedNodes"] for name in world.tenants(node)] == []
+
+
+def check_plan(objects, report):
+    """For `gpuctl plan`: nodes are added, pods move, nodes go, and the waiting pods come in."""
+    world, plan = World(objects, report), report["plan"]
+    for each in plan["add"]:
+        for name in each["nodes"]:
+            world.copy_node(name, each["like"])
+    for each in plan["resize"]:
+        namespace, kind, stem = each["workload"].split("/")
+        for name in world.pods:
+            if re.fullmatch(f"{namespace}/{stem}" + r"(-\w+){1,2}" * (kind != "Pod"), name):
+                if name in world.where:
+                    world.may_disturb(name)
+                world.resized[name] = each["memoryMiB"]
+    for move in plan["moves"]:  # the report has where it ends
+        world.cards[move["pod"]] = set(move["from"]["gpus"])
+    assert len({move["pod"] for move in plan["moves"]}) == len(plan["moves"]), "a pod moves twice"
+    for move in plan["moves"]:
+        world.move(move)
+    for node in plan["remove"]:
+        assert world.tenants(node) == [], f"{node} is not empty"
+        for name in world.on(node):
+            del world.where[name]
+        del world.nodes[node]
+    world.place_waiting()
+    assert world.nodes.keys() == {node["name"] for node in report["nodes"]}
+    assert all(
+        world.where.get(name) == each["node"]
+        for name, each in world.entries.items()
+        if name in world.pods
+    )
+    cost = plan["hourlyCost"]
+    assert abs(sum(node["hourly"] for node in report["nodes"]) - cost["planned"]) < 1e-4
+    assert cost["lowerBound"] <= cost["planned"]

@@ -35,3 +35,10 @@ def states(report):
 
 def cards(report):
     return [card for node in report["nodes"] for card in node["devices"]]
+
+
+def plan(*arguments, objects=None):
+    files = () if objects is None else ("-",)
+    result = run("plan", *files, *arguments, "-o", "json", stdin=objects and as_stdin(objects))
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)

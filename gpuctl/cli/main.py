@@ -14,6 +14,7 @@ from gpuctl.text import printable
 # Each command's module is loaded only when needed, and imports its program only when it runs.
 _MODULES = {
     "simulate": "simulate",
+    "plan": "plan",
     "explain": "explain",
     "status": "status",
     "audit": "audit",

@@ -1,9 +1,10 @@
 """Results go to stdout, and everything else to stderr."""
 
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import click
@@ -41,19 +42,26 @@ def warn(warnings: list[str], most: int | None = 20) -> None:
         click.echo(f"warning: and {len(warnings) - most:,} more, which -o json lists", err=True)
 
 
-def with_progress(items: list[T], label: str) -> Iterable[T]:
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
     """Nothing is shown for a quick run. A terminal gets one line that changes, a log a few."""
+    interactive, shown = sys.stderr.isatty(), False
+    due = time.monotonic() + (_QUIET_S if interactive else _LOG_EVERY_S)
 
-    def reporting() -> Iterator[T]:
-        interactive, shown = sys.stderr.isatty(), False
-        due = time.monotonic() + (_QUIET_S if interactive else _LOG_EVERY_S)
+    def tell(line: str) -> None:
+        nonlocal due, shown
+        if time.monotonic() > due:
+            click.echo(f"\r{line}\033[K" if interactive else line, err=True, nl=not interactive)
+            due, shown = time.monotonic() + (0.2 if interactive else _LOG_EVERY_S), True
+
+    yield tell
+    if shown and interactive:
+        click.echo("\r\033[K", err=True, nl=False)
+
+
+def with_progress(items: list[T], label: str) -> Iterable[T]:
+    with progress() as tell:
         for number, item in enumerate(items):
-            if not number % 64 and time.monotonic() > due:
-                line = f"{label}: {number:,} of {len(items):,} pods"
-                click.echo(f"\r{line}" if interactive else line, err=True, nl=not interactive)
-                due, shown = time.monotonic() + (0.2 if interactive else _LOG_EVERY_S), True
+            if not number % 64:
+                tell(f"{label}: {number:,} of {len(items):,} pods")
             yield item
-        if shown and interactive:
-            click.echo("\r\033[K", err=True, nl=False)
-
-    return reporting()

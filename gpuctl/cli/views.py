@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpuctl.inputs.model import Snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
+FORMS = ("table", "wide", "json", "csv", "html")
 _ROWS = ("card", "pod", "namespace", "pool", "zone", "model", "owner")
 
 
@@ -25,7 +26,7 @@ def rows_of(_: click.Context, __: click.Parameter, by: str) -> str:
 
 def view_options(command: F) -> F:
     """Adds `--by` and `--output`."""
-    forms = click.Choice(["table", "wide", "json", "csv", "html"])
+    forms = click.Choice(FORMS)
     described = "wide lists every card and pod, however many."
     form = click.option("-o", "--output", "form", type=forms, default="table", help=described)
     by = click.option(
@@ -53,7 +54,7 @@ def show_report(report: dict[str, Any], snapshot: "Snapshot", by: str, form: str
     elif form == "html":
         from gpuctl.report import page
 
-        output.show_page(page.render(report))
+        output.show_page(page.render(report, snapshot.origin))
     elif form == "csv":
         from gpuctl.report import spreadsheet
 

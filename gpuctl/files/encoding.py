@@ -87,17 +87,20 @@ def _recoded(raw: bytes, label: str, encodings: tuple[str, ...]) -> bytes:
 
     # Every byte must decode, but only the head is judged by its looks: further into a dump, a
     # sample can hit a certificate or escaped JSON. A `charset=` in an annotation is no declaration.
-    match = from_bytes(
+    matches = from_bytes(
         raw,
         cp_isolation=list(encodings),
         steps=1,
         chunk_size=2048,
         threshold=1.0,
         preemptive_behaviour=False,
-    ).best()
+    )
+    # Any UTF-8 also decodes as Windows-1252, and a short table with a euro sign looks better so.
+    is_utf8 = any(each.encoding == "utf_8" for each in matches)
+    match = next((m for m in matches if not (is_utf8 and m.encoding == "cp1252")), None)
     if match is None:
         raise InputError(f"{label} is not text; save the file again as UTF-8")
     text = raw if match.encoding == "utf_8" else match.output()
-    del match  # its decoded copy is as large as the file, or larger
+    del match, matches  # its decoded copy is as large as the file, or larger
     # Files that were joined with `cat` have a mark at the start of each part.
     return text if text.isascii() else text.replace("\ufeff".encode(), b"")

@@ -10,6 +10,14 @@ from gpuctl.report import phrases
 Cell = str | int | float | None
 
 
+class Money(float):
+    """A figure that is written with two decimals."""
+
+
+def written(figure: float | None) -> str:
+    return "" if figure is None else format(figure, ",.2f" if isinstance(figure, Money) else ",")
+
+
 class Grid(NamedTuple):
     title: str
     header: tuple[str, ...]
@@ -163,6 +171,28 @@ def by_model(report: Json) -> Grid:
         for model, cards in sorted(groups.items())
     ]
     return Grid("Cards by model", ("model", "cards", "booked", "empty", "stranded", "faulty"), rows)
+
+
+def by_place(report: Json, by: str) -> Grid:
+    """`by` is pool or zone. No rows if no node has one."""
+    groups: dict[str, list[Json]] = defaultdict(list)
+    for node in (node for node in report["nodes"] if node["devices"]):
+        groups[node[by] or "(none)"].append(node)
+    freed = set(report["repack"]["freedNodes"]) if "repack" in report else None
+    rows: list[tuple[Cell, ...]] = [
+        (
+            name,
+            len(nodes),
+            sum(node["idle"] for node in nodes),
+            sum(len(node["devices"]) for node in nodes),
+            round(sum(card["bookedShare"] for node in nodes for card in node["devices"]), 1),
+            *([] if freed is None else [sum(node["name"] not in freed for node in nodes)]),
+        )
+        for name, nodes in sorted(groups.items())
+        if groups.keys() != {"(none)"}
+    ]
+    after = () if freed is None else ("nodes after repacking",)
+    return Grid(f"By {by}", (by, "nodes", "idle", "cards", "booked", *after), rows)
 
 
 def changes(report: Json) -> list[Grid]:

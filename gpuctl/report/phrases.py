@@ -88,6 +88,11 @@ def findings(report: Json) -> list[str]:
         best["migProfile"] and f"a {best['migProfile']} slice",
     ]
     lines.append(f"Largest request that fits now: {', or '.join(x for x in fits if x) or 'none'}.")
+    return lines + savings(report)
+
+
+def savings(report: Json) -> list[str]:
+    lines = []
     if repack := report.get("repack"):
         resized = sum("heldBack" not in each for each in repack["resized"])
         sizing = f" after resizing {counted(resized, 'pod')}" * bool(resized)
@@ -138,6 +143,17 @@ def card_note(card: Json) -> str:
     if card.get("foreignMemoryMiB"):
         return f"{card['foreignMemoryMiB']:,} MiB held outside Kubernetes"
     return ""
+
+
+def card_lines(node: Json, card: Json) -> list[str]:
+    stranded = card["stranded"] and f"the rest is stranded {CAUSES[card['stranded']]}"
+    lines = [
+        f"{node['name']} GPU {card['index']}, {card['model'] or 'unknown model'}: "
+        f"{memory(card)} MiB, {card['usedCompute']} compute",
+        card_note(card) or node["unavailable"] or stranded,
+        " ".join(card["pods"]),
+    ]
+    return list(filter(None, lines))
 
 
 def memory(card: Json) -> str:

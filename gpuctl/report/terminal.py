@@ -9,7 +9,7 @@ import click
 from tabulate import tabulate
 
 from gpuctl.objects.meta import Json
-from gpuctl.report import grids, phrases
+from gpuctl.report import grids, phrases, planning
 from gpuctl.report.grids import Grid
 from gpuctl.text import counted, listed, printable
 
@@ -40,6 +40,31 @@ def render(report: Json, *, everything: bool = False) -> str:
     if not any(not node.get("inferred") for node in report["nodes"]) or everything:
         lines += table(grids.by_namespace(report), most)
     lines += table(grids.by_queue(report), most)
+    stuck = [(reason, pods, f" ({state})") for state, reason, pods in grids.stuck(report)]
+    lines += reasons("Not placed", stuck, most)
+    lines += not_known(report, most)
+    return "\n".join(lines)
+
+
+def render_plan(report: Json, *, everything: bool = False) -> str:
+    plan, most = report["plan"], None if everything else _MOST_ROWS
+    lines = [click.style(line, bold=True) for line in wrap(planning.headline(report))]
+    lines += [line for finding in planning.findings(report) for line in wrap(finding)]
+    for grid in (
+        planning.steps(plan),
+        planning.before_and_after(plan, "pool"),
+        planning.before_and_after(plan, "zone"),
+        planning.teams(plan),
+        planning.purchases(plan),
+        *planning.sizes(plan),
+        grids.moves(plan["moves"]),
+    ):
+        lines += table(grid, most)
+    if plan["remove"]:
+        lines += ["", click.style("Remove, after the moves", bold=True)]
+        lines += wrap(listed(plan["remove"], most), hanging="")
+    lines += reasons("Not saved from a loss", planning.unsaved(plan), most)
+    lines += reasons("Left where they are", grids.by_reason(plan["left"]), most)
     stuck = [(reason, pods, f" ({state})") for state, reason, pods in grids.stuck(report)]
     lines += reasons("Not placed", stuck, most)
     lines += not_known(report, most)
@@ -125,7 +150,7 @@ def _spelled_out(header: tuple[str, ...], row: list[str]) -> list[str]:
 def _cell(value: grids.Cell) -> str:
     if isinstance(value, str):
         return printable(value)
-    return "-" if value is None else f"{value:,}"
+    return grids.written(value) or "-"
 
 
 def _bar(share: float, colour: str) -> str:

@@ -6,10 +6,9 @@ taken to end, with the replacement ready, before the next begins: a disruption b
 one eviction thus allows them all.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import find, named_rows, place
 from gpuctl.core.ledger.arrays import Bools
@@ -22,7 +21,9 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy, make_policy
 from gpuctl.objects.selectors import SelectorIndex
 from gpuctl.objects.ties import PER_NODE, Tie
+from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.queues import Bound
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.rules.facts import Term
 from gpuctl.scheduling.state import ClusterState
@@ -113,17 +114,30 @@ class Mover:
 
     def move(self, uid: str, rows: Bools, policy: Policy | None = None) -> Move | None:
         """Book the pod at its best place among these rows of the table, or change nothing."""
-        return self._move(self._request(uid), rows, policy or self.policy)
+        ledger, request = self.state.ledger, self._request(uid)
+
+        def choose(excluded: Exclusions) -> Placement | None:
+            steps = self.budget.part(PLACEMENT_STEPS)
+            return find(
+                ledger, request, None, policy or self.policy, excluded=excluded, budget=steps
+            )
+
+        return self._move(request, rows, choose)
 
     def move_to(self, after: Booking) -> Move | None:
         """Make a move whose node and cards someone else chose, if it is allowed and fits."""
-        return self.move_onto(after.uid, after.node, tuple(grant.uuid for grant in after.grants))
+        return self.move_onto(after.uid, after.node, [grant.uuid for grant in after.grants])
 
-    def move_onto(self, uid: str, node: str, uuids: tuple[str, ...]) -> Move | None:
-        request = self._request(uid)
-        cards = replace(request.shape.cards, uuids=uuids)
-        pinned = replace(request, shape=replace(request.shape, cards=cards))
-        return self._move(pinned, named_rows(self.state.ledger.table(), [node]), self.policy)
+    def move_onto(self, uid: str, node: str, uuids: Collection[str] = ()) -> Move | None:
+        """As `move_to`. With no UUIDs, any of the node's cards will do."""
+        ledger, request = self.state.ledger, self._request(uid)
+        rows = named_rows(ledger.table(), [node])
+
+        def choose(excluded: Exclusions) -> Placement | None:
+            barred = not rows.any() or excluded.bars(ledger.table().rows[node])
+            return None if barred else place_on(ledger.books(node), request, uuids)
+
+        return self._move(request, rows, choose)
 
     def why_not(self, uid: str, rows: Bools) -> Tie:
         """Why `move` found no place."""
@@ -144,7 +158,9 @@ class Mover:
         assert request is not None
         return request
 
-    def _move(self, request: Request, rows: Bools, policy: Policy) -> Move | None:
+    def _move(
+        self, request: Request, rows: Bools, choose: Callable[[Exclusions], Placement | None]
+    ) -> Move | None:
         ledger = self.state.ledger
         if self.tie(request.uid) or not self.budget.spend(_MOVE_STEPS):
             return None
@@ -152,12 +168,11 @@ class Mover:
             before = ledger.release(request.uid)
             if before is None or isinstance(excluded := self._excluded(before, rows), Tie):
                 return None
-            steps = self.budget.part(PLACEMENT_STEPS)
-            if (
-                found := find(ledger, request, None, policy, excluded=excluded, budget=steps)
-            ) is None:
+            if (found := choose(excluded)) is None:
                 return None
             after = Booking.of(request, found)
+            if self.state.queues.passed(after, Bound.LIMIT):
+                return None
             ledger.book(after)
             trial.keep()
         return Move(before, after)

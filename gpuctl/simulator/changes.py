@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.inventory import GPUCTL, Card, Node, Taint
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
@@ -78,12 +79,18 @@ def add_copies(snapshot: Snapshot, dump: Dump, counts: Iterable[tuple[str, int]]
         if what.startswith(_LIKE):
             source = select(_described(snapshot), what.removeprefix(_LIKE), "--nodes like:")[0]
             for _ in range(count):
-                add_copy(snapshot, dump, source, names.next(f"like-{source.name}"))
+                name = names.next(f"like-{source.name}")
+                add_copy(snapshot, dump, snapshot.ledger.books(source.name), name)
 
 
-def add_copy(snapshot: Snapshot, dump: Dump, source: Node, name: str) -> None:
+def lasting_taints(node: Node) -> tuple[Taint, ...]:
+    return tuple(each for each in node.taints if not each.key.startswith(_PASSING_TAINTS))
+
+
+def add_copy(snapshot: Snapshot, dump: Dump, books: NodeState, name: str) -> None:
     """A new, healthy node with another's cards, labels, taints, volume limits and DaemonSets."""
-    state = snapshot.state
+    state, source = snapshot.state, books.node
+    assert source is not None
     uuids = {card.uuid: numbered(name, card.index) for card in source.cards}
     state.set_node(
         replace(
@@ -94,7 +101,7 @@ def add_copy(snapshot: Snapshot, dump: Dump, source: Node, name: str) -> None:
                 k: name if k == HOSTNAME or v == source.name else v
                 for k, v in source.labels.items()
             },
-            taints=tuple(t for t in source.taints if not t.key.startswith(_PASSING_TAINTS)),
+            taints=lasting_taints(source),
             cordoned=False,
             ready=True,
             cards_ready=True,
@@ -102,7 +109,7 @@ def add_copy(snapshot: Snapshot, dump: Dump, source: Node, name: str) -> None:
     )
     if csi_node := dump.others.get(("storage.k8s.io", "CSINode"), {}).get(source.name):
         state.rules.set_object("CSINode", csi_node | {"metadata": {"name": name}})
-    for booking in list(snapshot.ledger.books(source.name).bookings.values()):
+    for booking in list(books.bookings.values()):
         pod, manifest = state.pods[booking.uid], dump.pods.get(booking.key)
         if manifest is not None and belongs_to_node(pod) and not pod.terminating:
             metadata = replace(manifest.metadata, name=f"{pod.owner_name}-{name}", uid="")

@@ -29,7 +29,7 @@ def select(nodes: list[Node], written: str, flag: str) -> list[Node]:
     if re.fullmatch(_KEY, written):
         known = listed(sorted(node.name for node in nodes), _MOST_NAMED) or "none"
         raise InputError(f"{what}: the input has no such node; it has {known}")
-    hints = (_hint(nodes, each.key) for each in selector.requirements)
+    hints = (label_hint(nodes, each.key) for each in selector.requirements)
     raise InputError(f"{what} selects no node; {'; '.join(hints)}")
 
 
@@ -45,7 +45,7 @@ def _requirement(text: str, what: str) -> Requirement:
     )
 
 
-def _hint(nodes: list[Node], key: str) -> str:
+def label_hint(nodes: list[Node], key: str) -> str:
     if values := sorted({node.labels[key] for node in nodes if key in node.labels}):
         return f"the values of {key} are {listed(values, _MOST_NAMED)}"
     keys = sorted({each for node in nodes for each in node.labels})

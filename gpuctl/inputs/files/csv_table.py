@@ -36,6 +36,7 @@ class Table:
     """In lower case, with ``_`` between words: ``Peak (GB)`` is ``peak_gb``."""
     rows: Iterator[tuple[int, list[str]]]
     """Each row of data with its line number. It has a cell for every column."""
+    delimiter: str
 
 
 def is_csv(content: bytes) -> bool:
@@ -75,7 +76,9 @@ def read_table(content: bytes, label: str, is_header: Callable[[list[str]], bool
         raise InputError(
             f"{label}, line {number}: the column {quoted(twice)} appears twice; keep one"
         )
-    return Table(label, number, columns, _rows(stream, label, number, delimiter, columns))
+    return Table(
+        label, number, columns, _rows(stream, label, number, delimiter, columns), delimiter
+    )
 
 
 def _columns(line: str, delimiter: str) -> list[str]:

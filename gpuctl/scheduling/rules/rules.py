@@ -9,6 +9,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.constraints import NODE_NAME_FIELD
 from gpuctl.core.model.refusal import Code
 from gpuctl.objects.meta import Json
+from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.rules.admission import Admission
 from gpuctl.scheduling.rules.affinity import Repellers, judge_affinity, judge_anti_affinity
@@ -19,7 +20,7 @@ from gpuctl.scheduling.rules.creations import Creations
 from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, Term, read_facts
 from gpuctl.scheduling.rules.locality import Locality
 from gpuctl.scheduling.rules.nodes import Column, Nodes
-from gpuctl.scheduling.rules.peers import Peers, Query
+from gpuctl.scheduling.rules.peers import Peers, Query, selects
 from gpuctl.scheduling.rules.spread import judge_spread
 from gpuctl.scheduling.rules.storage import Storage
 from gpuctl.scheduling.rules.tallies import Holders, Tally
@@ -29,6 +30,20 @@ from gpuctl.scheduling.rules.verdict import UNTOUCHED, Findings, Unknown, Verdic
 class _Devices(NamedTuple):
     unknown: tuple[Unknown, ...]
     companions: tuple[str, ...]
+
+
+class Layout(NamedTuple):
+    """How a pod's rules shape a packing, for a search that cannot ask about each placement."""
+
+    keys: tuple[str, ...] = ()
+    """The node labels whose value decides whether its rules about other pods hold."""
+    apart: Hashable = None
+    """No two pods with the same such value can share a node."""
+    spread: tuple[Hashable, int] | None = None
+    """Pods with the same such value are spread over nodes, with that skew."""
+
+
+_FREE = Layout()
 
 
 class Rules:
@@ -256,6 +271,36 @@ class Rules:
             claims = tuple(uid if use.template else use.name for use in mounts.claims)
             parts += mounts.exclusives, mounts.disks, pod.namespace, claims
         return tuple(parts) or None
+
+    def layout(self, uid: str) -> Layout:
+        pod, within = self._pods.get(uid), self._locality.binds(uid)
+        if pod is None or not (pod.peers or pod.mounts or within):
+            return _FREE
+        own = pod.peers or PeerRules((), (), (), None)
+        terms = (*own.anti_affinity, *(rule.term for rule in own.spread))
+        keys = {t.topology_key for t in terms} - {HOSTNAME} | {t.topology_key for t in own.affinity}
+
+        def on_itself(term: Term) -> bool:
+            is_own = selects(self._catalog, term, pod, incoming=True)
+            return term.topology_key == HOSTNAME and bool(is_own)
+
+        held = pod.mounts.exclusives if pod.mounts else ()
+        ports = (each.holds for each in held if not set(each.holds).isdisjoint(each.shuns))
+        return Layout(
+            tuple(sorted(keys.union(within[1:] if within else ()))),
+            next(filter(on_itself, own.anti_affinity), None) or next(ports, None),
+            next(((rule.term, rule.max_skew) for rule in own.spread if on_itself(rule.term)), None),
+        )
+
+    def spread_keys(self, uid: str) -> list[str]:
+        """The labels over which a pod must be spread, with tainted nodes counting too."""
+        pod = self._pods.get(uid)
+        rules = pod.peers.spread if pod and pod.peers else ()
+        return [rule.term.topology_key for rule in rules if not rule.honors_taints]
+
+    def has_volumes(self, uid: str) -> bool:
+        pod = self._pods.get(uid)
+        return bool(pod and pod.mounts and pod.mounts.claims)
 
     def affinity_of(self, uid: str) -> tuple[Term, ...]:
         """The terms of a pod's required affinity to other pods."""

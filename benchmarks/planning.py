@@ -1,0 +1,85 @@
+"""How near the best `gpuctl plan` comes, and how fast: ``python -m benchmarks.planning TRACES``."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from tabulate import tabulate
+
+from benchmarks import protocol
+from benchmarks.offline import timed_afresh
+from tests import checker, cut_fleets
+from tests.running import as_stdin, run
+
+CUTS = {
+    "6 sizes": {"pods": 5000, "sizes": 6},
+    "36 sizes": {"pods": 5000, "sizes": 36},
+    "36 sizes, tied to models": {"pods": 5000, "sizes": 36, "by_model": True},
+    "36 sizes, 500 pods": {"pods": 500, "sizes": 36},
+    "8 sizes, CPU binds": {"pods": 5000, "sizes": 8, "cpu_binds": True},
+    "36 sizes, CPU binds": {"pods": 5000, "sizes": 36, "cpu_binds": True},
+    "36 sizes, CPU binds, 1,000 pods": {"pods": 1000, "sizes": 36, "cpu_binds": True},
+}
+PREFIXES = (("default", 7336), ("gpuspec33", 5706), ("default", None), ("gpuspec33", None))
+
+
+def planned(*arguments):
+    began = time.process_time()
+    report = json.loads(run("plan", *arguments, "-o", "json").stdout)
+    return report, time.process_time() - began
+
+
+def show(rows, header):
+    print(tabulate(rows, header, tablefmt="rst", floatfmt=".3f"), end="\n\n", flush=True)
+
+
+def known_bests(scratch, _):
+    rows, dump, prices = [], scratch / "dump.json", cut_fleets.prices(scratch / "prices.csv")
+    for seed, (name, options) in enumerate(CUTS.items()):
+        objects, best = cut_fleets.cut(seed, **options)
+        dump.write_text(as_stdin(objects))
+        report, seconds = planned(dump, "--prices", prices)
+        checker.check_plan(objects, report)
+        cost = report["plan"]["hourlyCost"]
+        assert cost["lowerBound"] <= best and not report["plan"]["unplaced"]
+        ratios = (cost[key] / best for key in ("planned", "lowerBound", "greedy"))
+        rows.append([name, *ratios, round(seconds)])
+    show(rows, ["Fleet", "Plan / best", "Bound / best", "Greedy / best", "CPU s"])
+
+
+def traces(scratch, folder):
+    rows, pods = [], scratch / "pods.csv"
+    for trace, count in PREFIXES:
+        header, *lines = protocol.pods_file(folder, trace).read_text().splitlines()
+        pods.write_text("\n".join([header, *lines[:count]]))
+        report, seconds = planned(Path(folder, protocol.NODES), pods, "--no-buy")
+        plan, cost = report["plan"], report["plan"]["hourlyCost"]
+        figures = [round(cost[key]) for key in ("planned", "lowerBound", "greedy")]
+        left = f"{len(plan['unplaced'])}" + ", proved too few nodes" * plan["cannotSuffice"]
+        ratio = cost["planned"] / cost["lowerBound"]
+        rows.append([trace, len(lines[:count]), *figures, ratio, left, round(seconds)])
+    show(rows, ["Trace", "Pods", "Plan", "Bound", "Greedy", "Plan / bound", "Left out", "CPU s"])
+
+
+def scale(scratch, _):
+    (dump := scratch / "dump.json").write_text(as_stdin(cut_fleets.scattered(0, 1000, 800)[0]))
+    repack_s, _ = timed_afresh(dump, None, "--repack")
+    seconds, peak_mib = timed_afresh(dump, verb="plan")
+    report = planned(dump)[0]
+    moved = len(report["plan"]["moves"]) / len(report["pods"])
+    row = [len(report["pods"]), len(report["nodes"]), f"{moved:.0%}", round(seconds)]
+    header = ["Pods", "Nodes kept", "Moved", "CPU s", "/ --repack", "Peak MiB"]
+    show([[*row, round(seconds / repack_s, 1), round(peak_mib)]], header)
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (known_bests, traces, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", help="the folder of the traces' CSV files")
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in [parts[options.only]] if options.only else parts.values():
+            part(Path(temporary), options.traces)
