@@ -138,7 +138,7 @@ def generated(seed, nodes=18, apps=14):
     ]
     world = checker.World([*objects, *pods], {"nodes": described, "pods": []})
     for pod in pods:
-        for node, index in rng.sample(list(world.sizes), 6 * (rng.random() < 0.9)):
+        for node, index in rng.sample(list(world.sizes), min(6, nodes) * (rng.random() < 0.9)):
             try:
                 world.place(checker.key(pod), node, [index])
             except AssertionError:

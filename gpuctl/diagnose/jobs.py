@@ -122,6 +122,9 @@ def _place(
 def _owners(pod: Pod, dump: Dump) -> Iterator[Key | None]:
     """A live cluster's workloads are not read, so the labels that their controllers write count."""
     yield from (owner_key(pod), workload_of(pod, dump.workloads))
+    owner = BY_NAME.get(direct[1]) if (direct := owner_key(pod)) else None
     for kind in () if dump.workloads else KINDS:
+        if owner and owner.label == kind.label:  # several kinds write one label
+            continue
         if name := pod.metadata.labels.get(kind.label or ""):
             yield pod.namespace, kind.name, name

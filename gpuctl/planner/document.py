@@ -81,7 +81,7 @@ def document(found: Findings, prices: Prices | None, by: str, *, shared: bool) -
             "cannotSuffice": answer.too_small,
             "left": [
                 simulation.encode_tie(fleet.homes[uid], tie)
-                for uid, tie in fleet.fixed.items()
+                for uid, tie in sorted(fleet.fixed.items(), key=lambda e: fleet.homes[e[0]].key)
                 if fleet.prices[fleet.homes[uid].node].hourly
             ],
             "survive": _survival(found, site),
@@ -224,7 +224,7 @@ def _survival(found: Findings, site: Site) -> Json | None:
         return None
     fleet, shop, lost = found.fleet, Shop(site), []
     for value, uids in found.answer.lost.items():
-        for uid in uids:
+        for uid in sorted(uids, key=lambda uid: site.state.pods[uid].key):
             pod = site.state.pods[uid]
             offers = shop.holding(uid) if pod.request else {}
             if pod.request is None:

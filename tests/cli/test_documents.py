@@ -37,6 +37,17 @@ def test_a_command_that_needs_a_cluster_has_the_documented_flags(command):
     assert run(*shlex.split(command), "--help").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    re.findall(r"fleet\$ gpuctl (.*)\n((?:    .*\n|\n)+)", TEXT),
+    ids=lambda text: text.split()[-1],
+)
+def test_an_answer_for_the_example_fleet_is_what_the_manual_shows(command, shown, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/fleet")
+    # The rest has ties between equal plans, which a newer solver may break another way.
+    assert shown.splitlines()[0].strip() in run(*shlex.split(command)).stdout.splitlines()
+
+
 def test_the_python_example_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
     block = re.search(r"code:: python\n\n((?:    .*\n|\n)+)", TEXT)[1]
