@@ -95,8 +95,6 @@ def plan(dump: Dump, question: Question, tell: Callable[[str], None] = lambda _:
 
 def _snapshot(dump: Dump, question: Question) -> Snapshot:
     snapshot = snapshot_of(dump)
-    if snapshot.only_namespace:
-        raise InputError(f"a plan needs every node and pod, but {snapshot.warnings[0]}")
     if not (question.adopt or question.peaks_mib or question.types):
         snapshot.keep_untranslated()
     changes.adopt(snapshot, question.adopt)

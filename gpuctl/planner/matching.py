@@ -34,7 +34,11 @@ def draft_of(fleet: Fleet, model: Model, filled: list[Filled]) -> Draft:
     for number, members in enumerate(model.members):
         for home in filter(None, map(fleet.homes.get, members)):
             cards, held = fleet.nodes[home.node].cards, {g.uuid for g in home.grants}
-            on = (n for n, at in enumerate(model.positions[home.node]) if cards[at].uuid in held)
+            on = (
+                n
+                for n, at in enumerate(model.positions.get(home.node, ()))
+                if cards[at].uuid in held
+            )
             tenants[home.node].append((number, tuple(on), home.uid))
     draft, targets = Draft(), []
     for number, host in enumerate(model.hosts):

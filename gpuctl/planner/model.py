@@ -86,14 +86,20 @@ def relaxed_model(fleet: Fleet, waiting: Collection[str], apart: str | None = No
     return _Builder(fleet, settled, None).build([*running, *waiting], apart)
 
 
-def strict_model(fleet: Fleet, anchors: Mapping[str, Mapping[str, str]]) -> Model:
-    """Of the pods that may be moved or placed.
+def strict_model(
+    fleet: Fleet,
+    anchors: Mapping[str, Mapping[str, str]],
+    nodes_aside: Collection[str] = (),
+    pods_aside: Collection[str] = (),
+) -> Model:
+    """Of the pods that may be moved or placed, without what is set aside.
 
     One whose rules count pods by zone, or by any other label, keeps its value of that label. For a
     pod that waits, `anchors` has the labels of a node where it is known to fit.
     """
-    movable = [uid for uid in fleet.homes if uid not in fleet.fixed]
-    return _Builder(fleet, fleet.fixed, anchors).build([*movable, *fleet.waiting], None)
+    free = [uid for uid in fleet.homes if uid not in fleet.fixed] + fleet.waiting
+    uids = [uid for uid in free if uid not in pods_aside]
+    return _Builder(fleet, fleet.fixed, anchors, nodes_aside).build(uids, None)
 
 
 class _Builder:
@@ -102,8 +108,9 @@ class _Builder:
         fleet: Fleet,
         settled: Collection[str],
         anchors: Mapping[str, Mapping[str, str]] | None,
+        aside: Collection[str] = (),
     ) -> None:
-        self._settled = settled
+        self._settled, self._names = settled, [name for name in fleet.nodes if name not in aside]
         self._fleet, self._anchors, self._strict = fleet, anchors or {}, anchors is not None
         self._state, self._table = fleet.showroom.state, fleet.showroom.ledger.table()
         self._masks: dict[bytes, int] = {}
@@ -202,7 +209,7 @@ class _Builder:
         """Each node with the pods that no plan takes off it. Also fills in `positions`."""
         fleet = self._fleet
         groups: dict[tuple[Hashable, Price, str | None], dict[str, NodeState]] = defaultdict(dict)
-        for name in (*fleet.nodes, *self._for_sale):
+        for name in (*self._names, *self._for_sale):
             offer = self._for_sale.get(name)
             books = offer.empty if offer else fleet.without_tenants(name)
             for uid in fleet.snapshot.ledger.books(name).bookings:
@@ -211,7 +218,9 @@ class _Builder:
             node, room = books.node, sizes.room(books)
             assert node is not None
             cards, _, positions[name] = footprints.free_cards(books, strict=self._strict)
-            nearly = np.where(room < UNLIMITED / 2, np.round(np.log1p(room) * 100), -1)
+            # Rooms within 1% are alike. The leftovers of nodes that stay hardly bear on a bound.
+            fineness = 1 if name in fleet.kept and not self._strict else 100
+            nearly = np.where(room < UNLIMITED / 2, np.round(np.log1p(room) * fineness), -1)
             is_open = offer is not None or name in fleet.offer_of
             state = (is_open, name in fleet.forced, node.cards_ready) if self._strict else ()
             looks = footprints.likeness(node), cards.tobytes(), nearly.tobytes(), state

@@ -124,14 +124,14 @@ class _Master:
         self._useful = self._useful[_HOSTS_A_ROUND:] + turn
         return turn
 
-    def grow(self, guess: Floats, margin: float = 1e-4) -> bool:
+    def grow(self, guess: Floats) -> bool:
         """Add the patterns that look good at these prices, and are at the programme's own."""
         worth, duals, grown = self.worth.tolist(), self.programme.duals, False
         for number in self._next_hosts():
             host, price = self._model.hosts[number], -duals[self._hosts[number]]
             fillings = _FILLINGS if host.offer else min(_FILLINGS, 4 + 2 * len(host.nodes))
             for pattern in self._fillers[number].fill(guess, self._left, fillings):
-                if sum(worth[pod] for pod, _ in pattern) > price * (1 + margin) + 1e-9:
+                if _worth(pattern, worth) > price * 1.0001 + 1e-9:
                     grown |= self._add(number, pattern)
         return grown
 
@@ -153,7 +153,7 @@ class _Master:
             flows = self._stand_ins.flows(passed_on)
             self._settle(patterns, amounts, flows)
             self._rebuild(self._budget, likely)
-            for (host, pattern), amount in zip(patterns, amounts, strict=False):
+            for (host, pattern), amount in zip(patterns, amounts, strict=True):
                 if amount > 1e-6 and any(pod in flows for pod, _ in pattern):
                     self._add(host, pattern)  # as it is, so that the last solution still holds
             if len(self._fixed) == settled or not self._recover(goal, first_worth):
@@ -197,14 +197,10 @@ class _Master:
 
     def _likeliest(self, patterns: list[Filled], number: int) -> list[Filled]:
         worth, duals = self.worth.tolist(), self.programme.duals
-        amounts = self.programme.values[self._first :].tolist()
-        losses = [
-            -duals[self._hosts[host]] - sum(worth[pod] for pod, _ in pattern)
-            for host, pattern in patterns
-        ]
-        losses = [
-            -math.inf if each > 1e-6 else loss for loss, each in zip(losses, amounts, strict=False)
-        ] + losses[len(amounts) :]
+        losses = np.array(
+            [-duals[self._hosts[host]] - _worth(each, worth) for host, each in patterns]
+        )
+        losses[self.programme.values[self._first :] > 1e-6] = -math.inf
         return [patterns[n] for n in np.argsort(losses, kind="stable")[:number]]
 
     def _settle(self, patterns: list[Filled], amounts: Floats, flows: Flows) -> None:
@@ -224,10 +220,12 @@ class _Master:
             if settled >= max(whole, share * amounts.sum(), 1):
                 break
             clipped = self._stand_ins.fitted(pattern, self._left, flows)
-            is_whole = sum(worth[pod] for pod, _ in clipped) >= _INTACT * sum(
-                worth[pod] for pod, _ in pattern
-            )
+            is_whole = _worth(clipped, worth) >= _INTACT * _worth(pattern, worth)
             if clipped and (not settled or (is_whole and used[host] < paid[host])):
                 self._fixed.append((host, clipped))
                 np.subtract.at(self._left, [pod for pod, _ in clipped], 1)
                 used[host] += 1
+
+
+def _worth(pattern: Pattern, worth: list[float]) -> float:
+    return sum(worth[pod] for pod, _ in pattern)

@@ -22,7 +22,7 @@ from gpuctl.planner.reserves import Reserves
 from gpuctl.planner.site import Draft, Site
 
 PLAN_STEPS = 6_000_000
-_MOST_REPAIRS, _FEW_NODES, _SMALL_FLEET, _MOST_LOSSES = 3, 40, 200, 6
+_MOST_REPAIRS, _FEW_NODES, _SMALL_FLEET, _MOST_LOSSES, _MOST_HOSTS = 3, 40, 200, 6, 80
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,20 @@ class Search:
         fleet, limits = self._fleet, self._limits
         self._tell("packing greedily")
         plans = list(self._greedy())
-        greedy = best = self._best(plans)
-        shop = Shop(Site(fleet)) if best.unplaced else None
-        possible = [uid for uid in best.unplaced if shop and shop.holding(uid)]
+        greedy = self._best(plans)
+        shop = Shop(Site(fleet)) if greedy.unplaced else None
+        possible = [uid for uid in greedy.unplaced if shop and shop.holding(uid)]
         plans += [plan for draft in starts for plan in self._settled(draft)]
         self._tell("proving a lower bound")
-        wanted = self._placed(best) + possible
-        bound = self._bound(wanted, best)
-        if possible or best.over_caps or best.hourly > bound.hourly + 1e-9:
-            model = strict_model(fleet, self._anchors(best))
-            if model.members and (filled := pack(model, self._caps, self._budget(1), self._tell)):
-                self._tell("checking each pod on its card")
-                plans += self._settled(draft_of(fleet, model, filled))
+        wanted = self._placed(greedy) + possible
+        bound = self._bound(wanted, greedy)
+        if possible or greedy.over_caps or greedy.hourly > bound.hourly + 1e-9:
+            plans += self._solved(greedy)
         answer = Answer(self._best(plans), greedy.hourly, too_small=bound.hourly == math.inf)
-        if set(self._placed(answer.plan)) != set(wanted) or answer.plan.over_caps != best.over_caps:
+        if (
+            set(self._placed(answer.plan)) != set(wanted)
+            or answer.plan.over_caps != greedy.over_caps
+        ):
             bound = self._bound(self._placed(answer.plan), answer.plan)
         answer.lower_bound = bound.hourly
         if limits.spare_percent or limits.survive:
@@ -111,6 +111,41 @@ class Search:
         yield from self._improved(site, by_moves=False)
         if self._limits.max_moves is not None or len(site.present) <= _SMALL_FLEET:
             yield from self._improved(carry_out(self._fleet, unmoved)[1], by_moves=True)
+
+    def _solved(self, greedy: Plan) -> list[Plan]:
+        """The solver's plans. Where it cannot have the whole fleet, the greedy plan has the rest."""
+        fleet, anchors = self._fleet, self._anchors(greedy)
+        where = {uid: home.node for uid, home in fleet.homes.items()}
+        where |= {booking.uid: booking.node for booking in greedy.bookings}
+
+        def without(nodes: set[str]) -> Model:
+            return strict_model(fleet, anchors, nodes, {u for u, n in where.items() if n in nodes})
+
+        model, aside = without(set()), set[str]()
+        if len(model.hosts) > _MOST_HOSTS:  # pods that must stay have made each node different
+            model = without(aside := set(fleet.forced))
+        plans = self._packed(model, greedy, aside)
+        if not plans and self._limits.max_moves is not None:
+            aside = fleet.forced | {where[uid] for uid in fleet.homes}
+            plans = self._packed(without(aside), greedy, aside)
+        return plans
+
+    def _packed(self, model: Model, greedy: Plan, aside: set[str]) -> list[Plan]:
+        fleet, old = self._fleet, greedy.draft
+        taken = Counter(fleet.prices.get(name) or old.bought[name].price for name in aside)
+        caps = {price: max(most - taken[price], 0) for price, most in self._caps.items()}
+        if not (model.members and model.hosts):
+            return []
+        if not (filled := pack(model, caps, self._budget(1), self._tell)):
+            return []
+        self._tell("checking each pod on its card")
+        new = draft_of(fleet, model, filled)
+        draft = Draft(
+            {name: offer for name, offer in old.bought.items() if name in aside} | new.bought,
+            [name for name in new.removed if name not in aside],
+            [wish for wish in old.wishes if wish[1][0].node in aside] + new.wishes,
+        )
+        return list(self._settled(draft))
 
     def _settled(self, draft: Draft) -> Iterator[Plan]:
         plan, site = carry_out(self._fleet, draft)

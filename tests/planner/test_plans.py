@@ -63,6 +63,25 @@ def test_running_pods_are_packed_tighter_than_a_greedy_search_packs_them():
     assert len(capped["moves"]) <= 30 and found["planned"] < capped["planned"] < found["now"]
 
 
+def test_purchases_are_optimised_even_if_no_pod_may_move(tmp_path):
+    objects, best = cut_fleets.cut(1, 200, 5, by_model=True)
+    for n in range(2):
+        objects += cut_fleets.machine(f"busy-{n}", "l1")
+        objects.append(bind(replica("a", n, "plain", memory="1Gi", cpu="3"), f"busy-{n}"))
+    prices = cut_fleets.prices(tmp_path / "prices.csv")
+    found = checked(objects, "--prices", prices, "--max-moves", 0)
+    assert (found["moves"], found["planned"]) == ([], best + 3)
+
+
+def test_a_fleet_in_which_every_node_has_a_pod_that_must_stay():
+    objects, _ = cut_fleets.scattered(0, 5, 4)
+    for n in range(90):
+        objects += machine(f"m{n}", "small")
+        objects.append(bind(replica("job", n, "job", memory=f"{1000 + 50 * n}Mi"), f"m{n}"))
+    found = checked(objects)
+    assert found["planned"] < found["now"] and not any(n.startswith("m") for n in found["remove"])
+
+
 def test_the_example_fleet_saves_step_by_step(tmp_path):
     flags = "--usage", fleets.EXAMPLE / "peaks.json", "--no-waiting", "--prices", PRICES
     report = plan(*fleets.DUMPS, *flags)

@@ -13,6 +13,7 @@ from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.kube.access import Access
 from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects.installation import SCHEDULER_LABELS
+from gpuctl.planner.main import Question, plan
 from gpuctl.report import explanation
 from tests import fleets
 from tests.fleets import bind, machine, replica
@@ -136,6 +137,14 @@ def test_a_live_cluster_with_no_claims_lacks_the_claim():
     assert Cluster(lists, 403).explain()[1]["unknown"]
     lists["/api/v1/persistentvolumeclaims"] = []
     assert Cluster(lists, 403).explain()[1]["code"] == "volume-claim"
+
+
+def test_a_live_cluster_is_planned_only_if_all_of_it_can_be_read():
+    lists = live(replica("app0", 0, "plain"), replica("app0", 1, "plain"))
+    report = plan(asyncio.run(read_cluster(Cluster(lists, 404))), Question())
+    assert [(each["like"], each["count"]) for each in report["plan"]["add"]] == [("n", 1)]
+    with pytest.raises(ApiError):
+        asyncio.run(read_cluster(Cluster({}, 403)))
 
 
 def test_a_developer_gets_the_schedulers_reason():
