@@ -15,7 +15,9 @@ ON_DEMAND, SPOT = "on-demand", "spot"
 _FORM = "write the columns type,hourly and, if you like, capacity_type,max_nodes"
 _MOST_HOURLY = 1e9
 _TYPE = re.compile(r"(instance|node|machine)_?(type)?|type")
-_HOURLY = re.compile(r"hourly.*|.*_(hourly|hour|hr|h)(_[a-z]{3})?|(price|cost)(_[a-z]{3})?")
+_HOURLY = re.compile(r"hourly.*|.*_(hourly|hour|hr|h)(_[a-z]{3})?")
+_CAPACITY_TYPE = re.compile(r"capacity_?(type)?|lifecycle")
+_MAX_NODES = re.compile(r"max(imum)?_?(nodes|count)?")
 _CAPACITIES = {"ondemand": ON_DEMAND, "regular": ON_DEMAND, "preemptible": SPOT, SPOT: SPOT}
 _SIGN = r"[A-Z]{0,2}[$€£¥₹₩₽₺]|[A-Z]{3}|kr\.?|zł|Kč|円|元"
 _MONEY = re.compile(
@@ -136,8 +138,11 @@ def _amount(number: str, marks: set[str]) -> float:
 def _add(prices: Prices, row: dict[str, str], name: str, hourly: float) -> None:
     if not name:
         raise InputError("the row names no type; name one, or delete it if it is a sum")
-    written = row.get("capacity_type") or row.get("capacitytype") or row.get("capacity") or ""
-    capacity_type, most = capacity_named(written), row.get("max_nodes") or row.get("maxnodes")
+    written, most = (
+        next((cell for column, cell in row.items() if pattern.fullmatch(column)), "")
+        for pattern in (_CAPACITY_TYPE, _MAX_NODES)
+    )
+    capacity_type = capacity_named(written)
     if capacity_type not in ("", ON_DEMAND, SPOT, "reserved"):
         raise InputError(f"capacity_type is {quoted(written)}; write on-demand, spot or reserved")
     price = Price(name, capacity_type, hourly, whole(most, "max_nodes", 10**6) if most else None)
