@@ -85,6 +85,7 @@ class World:
             for card in node["devices"]
         }
         self.resized = {}
+        self.shunning = [name for name, pod in self.pods.items() if terms(pod, "podAntiAffinity")]
 
     def on(self, node):
         return [name for name, where in self.where.items() if where == node]
@@ -161,7 +162,7 @@ class World:
 
         for term in terms(pod, "podAntiAffinity"):
             assert not beside(self._peers(term, pod), term), f"{name} is beside one that it shuns"
-        for other in self.where:
+        for other in filter(self.where.__contains__, self.shunning):
             for term in terms(self.pods[other], "podAntiAffinity"):
                 if self._peers(term, self.pods[other], [name]):
                     assert not beside([other], term), f"{name} is beside {other}, which shuns it"
@@ -222,7 +223,7 @@ class World:
             if each["state"] == "placed" and name not in self.where and name in self.pods
         }
         while left:
-            errors = []
+            errors, before = [], len(left)
             for name, place in list(left.items()):
                 try:
                     self.place(name, place["node"], place["gpus"])
@@ -230,10 +231,7 @@ class World:
                 except AssertionError as error:
                     self.where.pop(name, None)
                     errors.append(error)
-                else:
-                    errors.clear()
-                    break
-            assert not errors, errors[0]
+            assert len(left) < before, errors[0]
 
 
 def check_repack(objects, report):

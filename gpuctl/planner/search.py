@@ -113,7 +113,7 @@ class Search:
             yield from self._improved(carry_out(self._fleet, unmoved)[1], by_moves=True)
 
     def _solved(self, greedy: Plan) -> list[Plan]:
-        """The solver's plans. Where it cannot have the whole fleet, the greedy plan has the rest."""
+        """The solver's plans. What it cannot take on is left as the greedy plan has it."""
         fleet, anchors = self._fleet, self._anchors(greedy)
         where = {uid: home.node for uid, home in fleet.homes.items()}
         where |= {booking.uid: booking.node for booking in greedy.bookings}
