@@ -116,7 +116,7 @@ def _place(
         said = "; ".join(
             (said, *shortfall(state, workload, run.candidates).lack, *standings(state, workload))
         )
-    return Problem(own.code, f"{said}; {stuck[0].name} {own.reason}")
+    return Problem(own.code, f"{said}; {stuck[0].name}: {own.reason}")
 
 
 def _owners(pod: Pod, dump: Dump) -> Iterator[Key | None]:

@@ -53,19 +53,15 @@ def _cost(memory_mib: int, compute: int, card_mib: int) -> int:
 @functools.lru_cache(maxsize=16_384)
 def least_cost(shape: Shape, kind: Kind) -> int | None:
     """What the pod costs at the least on cards of this kind. None if it cannot use them."""
-    costs = []
-    for asks in filter(None, (shape.asks, *(asks for _, asks in shape.foreign))):
-        memory, compute = [], []
-        for ask in asks:
-            code, wanted_mib = kind_fits(kind, ask, shape.cards)
-            if code is Code.FITS:
-                profile = mig.profile_for(kind.mig, ask) if kind.mig else None
-                percent = kind.mig.compute_of(profile) if kind.mig and profile else ask.compute
-                memory.append((ask.role, wanted_mib * ask.count))
-                compute.append((ask.role, percent * ask.count))
-        if memory:
-            costs.append(_cost(peak(memory), peak(compute), kind.memory_mib))
-    return min(costs, default=None)
+    memory, compute = [], []
+    for ask in shape.asks or next((asks for _, asks in shape.foreign), ()):
+        code, wanted_mib = kind_fits(kind, ask, shape.cards)
+        if code is Code.FITS:
+            profile = mig.profile_for(kind.mig, ask) if kind.mig else None
+            percent = kind.mig.compute_of(profile) if kind.mig and profile else ask.compute
+            memory.append((ask.role, wanted_mib * ask.count))
+            compute.append((ask.role, percent * ask.count))
+    return _cost(peak(memory), peak(compute), kind.memory_mib) if memory else None
 
 
 class Queues:

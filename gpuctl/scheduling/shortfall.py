@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec import Struct
 
+from gpuctl.core import feasibility
 from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.ledger.arrays import KIND
 from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Placement
+from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.refusal import Code, Refused
+from gpuctl.core.model.request import Shape
 from gpuctl.objects.gpuqueues import CARD, cards
 from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.domains import Domains
@@ -54,12 +59,10 @@ def shortfall(
     fitting = packer.most(nodes)
     placed = {booking.uid for booking in fitting}
     others = [request for request in workload.requests if request.uid not in placed]
-    kinds, models = state.queues.kinds(), Counter[str]()
-    costs = []
-    for request in others:
-        usable = {k.model: c for k in kinds if (c := least_cost(request.shape, k)) is not None}
-        costs.append(min(usable.values(), default=0))
-        models.update(request.shape.cards.models or list(usable) * (len(usable) == 1))
+    usable = {kind: _usable(state, *kind) for kind in {(r.shape, r.constraints) for r in others}}
+    costs = [min(usable[r.shape, r.constraints].values(), default=0) for r in others]
+    models = {model for each in usable.values() for model in each}
+    named = {name for shape, _ in usable for name in shape.cards.models}
     with state.ledger.trial():
         for booking in fitting:
             state.ledger.book(booking)
@@ -68,7 +71,7 @@ def shortfall(
         len(fitting),
         workload.least,
         sum(sorted(costs)[: max(workload.least - len(fitting), 0)]),
-        tuple(filter(None, models))[:3],
+        tuple(sorted(named or (models - {""} if len(models) <= 2 else ()))),
         None if isinstance(outcome, Placement) else outcome,
         never_fits(state, workload, nodes),
     )
@@ -114,7 +117,7 @@ def why_group_waits(state: ClusterState, group: Group, nodes: Candidates | None 
 def standings(state: ClusterState, workload: Workload) -> Iterator[str]:
     """Who has borrowed the cards that a queue's workload could use, and what its own queue has."""
     queues, first = state.queues, workload.requests[0]
-    models = {kind.model for kind in queues.kinds() if least_cost(first.shape, kind) is not None}
+    models = _usable(state, first.shape, first.constraints) if queues else {}
     over: Counter[Line] = Counter()
     for queue in queues.by_name.values():
         for line in {queues.line(queue, model) for model in models}:
@@ -125,6 +128,15 @@ def standings(state: ClusterState, workload: Workload) -> Iterator[str]:
             yield f"{line[0]} is {queues.words(line, amount)} over its guarantee"
         elif own and line[0] == own.name and amount:
             yield f"{line[0]} has {queues.words(line, -amount)} of its guarantee unused"
+
+
+def _usable(state: ClusterState, shape: Shape, constraints: Constraints | None) -> dict[str, int]:
+    """What a pod costs on each model that the nodes which it selects have."""
+    table = state.ledger.table()
+    barred = feasibility.barred(table, constraints) if constraints else None
+    numbers = table.cards[:, KIND] if barred is None else table.cards[~barred, KIND]
+    kinds = (table.kinds.values[number] for number in np.unique(numbers).tolist() if number)
+    return {k.model: cost for k in kinds if (cost := least_cost(shape, k)) is not None}
 
 
 def _too_few(group: Group) -> str:
