@@ -96,8 +96,8 @@ class Mover:
         self._ties: dict[str, Tie | None] = {}
         self._needing: dict[Term, list[str]] = {}  # the pods that have each term of affinity
         self._needed: SelectorIndex[Term] = SelectorIndex()
-        for uid in state.pods:
-            for term in state.rules.affinity_of(uid):
+        for uid, terms in state.rules.affinities():
+            for term in terms:
                 if not self._needing.setdefault(term, []):
                     spaces = term.namespaces if term.namespace_selector is None else None
                     self._needed.add(term, term.selector, spaces)

@@ -1,6 +1,6 @@
 """`Rules`: the state that the rules need, and the one way to ask them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -301,6 +301,9 @@ class Rules:
     def has_volumes(self, uid: str) -> bool:
         pod = self._pods.get(uid)
         return bool(pod and pod.mounts and pod.mounts.claims)
+    def affinities(self) -> Iterator[tuple[str, tuple[Term, ...]]]:
+        """By UID, the terms of the pods' required affinity to other pods."""
+        return ((uid, pod.peers.affinity) for uid, pod in self._pods.items() if pod.peers)
 
     def affinity_of(self, uid: str) -> tuple[Term, ...]:
         """The terms of a pod's required affinity to other pods."""
