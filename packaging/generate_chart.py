@@ -50,10 +50,12 @@ PARTS: dict[str, Part] = {
 }
 
 _USES_DRA = 'include "gpuctl.usesDra" .'
+_ANY_POOL = {"name": "a", "nodeSelector": {"a": "a"}, "machine": "4xt4", "maxNodes": 1}
 SWITCHES: dict[str, tuple[Json, Json]] = {
     ".Values.hideGpus": ({}, {"hide_gpus": True}),
     'include "gpuctl.hasOldKubelets" .': ({}, {"oldest_kubelet": "1.31"}),
     'include "gpuctl.hasUsageApi" .': ({"settings": {"usageListen": ""}}, {}),
+    'include "gpuctl.hasPools" .': ({}, {"settings": {"pools": [_ANY_POOL]}}),
     _USES_DRA: ({}, {"settings": {"handOff": "dra"}}),
 }
 """By a template's condition, the options with it off and on. On may only add lines or objects."""

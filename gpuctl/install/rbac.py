@@ -61,7 +61,8 @@ def rbac(options: Options) -> Iterator[Json]:
             # The scheduler's, the agents', and one for each namespace whose quota is upheld.
             _rule(_LEASES, "leases", "create get update"),
             _rule(_LEASES, "leases", "list watch patch", repack_lease.NAME),
-            _rule("", "pods", "create delete"),
+            _rule("", "pods", "delete"),  # placeholders, also once `pools` has been unset
+            *[_rule("", "pods", "create")] * bool(options.settings.get("pools")),
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
             _on_openshift("nonroot-v2"),

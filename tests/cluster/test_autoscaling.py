@@ -3,14 +3,17 @@
 import json
 
 import pytest
+import yaml
 
+from gpuctl.install.options import Options
+from gpuctl.install.rbac import rbac
 from gpuctl.kube import paths
 from tests.server.autoscaler import GPU_LABEL, KEPT, STARTUP
 from tests.testbed import specs
 from tests.testbed.waiting import eventually
 from tests.testbed.world import check_invariants
 
-OWN = "gpuctl-system"
+OWN, POOLS = "gpuctl-system", [specs.pool("t4")]
 
 
 @pytest.fixture
@@ -19,6 +22,16 @@ def cluster(new_cluster):
     made.install_crds()
     made.add_namespace(OWN)
     return made
+
+
+def with_shipped_rights(cluster):
+    """A kubeconfig that may do only what the manifests let the scheduler do."""
+    options = Options(image="any", settings={"pools": POOLS})
+    cluster.kubectl("apply", "-f", "-", text=yaml.safe_dump_all(rbac(options)))
+    config = yaml.safe_load(cluster.kubeconfig.read_text())
+    config["users"][0]["user"]["as"] = options.user("scheduler")
+    (path := cluster.state / "scheduler-rights.kubeconfig").write_text(json.dumps(config))
+    return path
 
 
 def test_pods_that_fit_the_totals_but_no_card_get_exactly_their_nodes_across_a_crash(cluster):
@@ -30,7 +43,9 @@ def test_pods_that_fit_the_totals_but_no_card_get_exactly_their_nodes_across_a_c
         return cluster.items(f"{paths.pods(OWN)}?labelSelector=gpuctl.io/placeholder=t4")
 
     add_node("old")
-    serve = cluster.schedule_with(cluster.serve("--pools", json.dumps([specs.pool("t4")])))
+    cluster.post(paths.gpuqueues(), specs.gpuqueue("default"))
+    flags = "--pools", json.dumps(POOLS), "--kubeconfig", with_shipped_rights(cluster)
+    serve = cluster.schedule_with(cluster.serve(*flags))
     for number in range(7):
         cluster.create_pod(specs.pod(f"p{number}", memory="9Gi"))
         if number < 2:
@@ -57,6 +72,8 @@ def test_pods_that_fit_the_totals_but_no_card_get_exactly_their_nodes_across_a_c
     for node in cluster.items(paths.nodes()):
         assert node["status"]["allocatable"]["microsoft.com/directx"] == "2"
     assert json.loads(cluster.gpuctl("status", "-o", "json").stdout)["warnings"] == []
+    eventually(lambda: cluster.get(paths.gpuqueues("default"))["status"]["waitingPods"] == 0)
+    assert "forbidden" not in serve.log
     check_invariants(cluster, serve)
     cluster.delete(paths.pods("default"))
     eventually(lambda: kept() == 0)

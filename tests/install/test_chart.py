@@ -20,7 +20,7 @@ from tests.install.printed import (
     with_settings,
 )
 from tests.running import ROOT, run
-from tests.testbed import tools
+from tests.testbed import specs, tools
 
 CHART = ROOT / "packaging/chart"
 
@@ -78,6 +78,7 @@ CASES = {
             "runtimeClass": "agents",
             "settings": {
                 "policy": "binpack",
+                "pools": [specs.pool("t4", tolerations=[{"key": "gpu", "operator": "Exists"}])],
                 "preemption": False,
                 "holdSeconds": 2.5,
                 "graceSeconds": 60.0,

@@ -305,11 +305,6 @@ class Rules:
         """By UID, the terms of the pods' required affinity to other pods."""
         return ((uid, pod.peers.affinity) for uid, pod in self._pods.items() if pod.peers)
 
-    def affinity_of(self, uid: str) -> tuple[Term, ...]:
-        """The terms of a pod's required affinity to other pods."""
-        pod = self._pods.get(uid)
-        return pod.peers.affinity if pod and pod.peers else ()
-
     def has_local_data(self, uid: str) -> bool | None:
         """Whether moving the pod would leave data behind. None if its volumes are not known.
 

@@ -28,6 +28,10 @@
 {{- if (include "gpuctl.settings" . | fromJson).usageListen }}yes{{ end }}
 {{- end }}
 
+{{- define "gpuctl.hasPools" -}}
+{{- if (include "gpuctl.settings" . | fromJson).pools }}yes{{ end }}
+{{- end }}
+
 {{- define "gpuctl.usesDra" -}}
 {{- if eq (include "gpuctl.settings" . | fromJson).handOff "dra" }}yes{{ end }}
 {{- end }}

@@ -236,11 +236,18 @@ rules:
   resources:
   - pods
   verbs:
-  - create
   - delete
 - apiGroups:
   - ''
   resources:
+{{- if include "gpuctl.hasPools" . }}
+  - pods
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+{{- end }}
   - secrets
   verbs:
   - create
