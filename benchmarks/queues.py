@@ -17,7 +17,12 @@ from gpuctl.simulator.main import Question, simulate
 
 TEAMS, CARDS_EACH, DAYS = 4, 32, 14
 SPELL_S, JOB_S, PATIENCE_S, MIN_RUNTIME_S = 12 * 3600, 2 * 3600, 3600, 300
-SIZES = range(1, 9)
+JOBS = {
+    "one pod of 1 to 8": (range(1, 9), False),
+    "one pod of 1, 2, 4 or 8": ((1, 2, 4, 8), False),
+    "a group of 1 to 8": (range(1, 9), True),
+}
+"""The sizes in cards, and whether a job is a group of one-card pods, which may span nodes."""
 QUOTAS = {
     "fixed": {"guaranteed": CARDS_EACH, "limit": CARDS_EACH},
     "queues": {"guaranteed": CARDS_EACH},
@@ -25,10 +30,10 @@ QUOTAS = {
 }
 
 
-def jobs(seed, as_groups):
-    """Rows of a trace. A job is one pod, and so needs one node, or a group of one-card pods."""
+def jobs(seed, sizes, as_groups):
+    """Rows of a trace."""
     rng = random.Random(seed)
-    per_s = 2 * 0.8 * CARDS_EACH / (sum(SIZES) / len(SIZES) * JOB_S)
+    per_s = 2 * 0.8 * CARDS_EACH / (sum(sizes) / len(sizes) * JOB_S)
     for team in range(TEAMS):
         now_s, busy = 0.0, rng.random() < 0.5
         while now_s < DAYS * 86400:
@@ -36,7 +41,7 @@ def jobs(seed, as_groups):
             while busy and (now_s := now_s + rng.expovariate(per_s)) < end_s:
                 lasts_s = rng.lognormvariate(math.log(JOB_S) - 0.5, 1)
                 times = f"{int(now_s)},{int(now_s + lasts_s) + 1},{PATIENCE_S}"
-                size, name = rng.choice(SIZES), f"job-{now_s}"
+                size, name = rng.choice(sizes), f"job-{now_s}"
                 if as_groups:
                     yield from [f"{name},0,0,1,1000,{times},team-{team},{name},{size}"] * size
                 else:
@@ -44,12 +49,12 @@ def jobs(seed, as_groups):
             now_s, busy = end_s, not busy
 
 
-def replay(seed, quota, as_groups):
+def replay(seed, quota, kind):
     nodes = (f"n{number},1000,1024,8,H100" for number in range(TEAMS * CARDS_EACH // 8))
     header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time,max_wait"
     files = {
         "nodes.csv": "\n".join(["sn,cpu_milli,memory_mib,gpu,model", *nodes]),
-        "pods.csv": "\n".join([f"{header},namespace,group,group_min", *jobs(seed, as_groups)]),
+        "pods.csv": "\n".join([f"{header},namespace,group,group_min", *jobs(seed, *JOBS[kind])]),
     }
     for name in (f"team-{team}" for team in range(TEAMS) if quota):
         spec = {"namespaces": [name], "minRuntimeSeconds": MIN_RUNTIME_S, "quotas": [quota]}
@@ -61,25 +66,19 @@ def replay(seed, quota, as_groups):
         return simulate(Question([folder], replay=True))[0]["replay"]
 
 
-def main(seeds, as_groups):
-    rows = []
-    for seed in range(1, seeds + 1):
-        found = {name: replay(seed, quota, as_groups) for name, quota in QUOTAS.items()}
-        on_time = [
-            sum(q[k] for q in found["queues"]["queues"]) for k in ("onTime", "withinGuarantee")
-        ]
-        hours = [each["usefulGpuHours"] for each in found.values()]
-        rows.append([seed, *hours, found["queues"]["lostGpuHours"], *on_time])
-    rows.append(["all", *map(sum, list(zip(*rows, strict=True))[1:])])
-    for row in rows:
-        _, fixed, queues, pool, _, on_time, entitled = row
-        row[5:] = f"{(queues - fixed) / (pool - fixed):.1%}", f"{on_time / entitled:.2%}"
-    header = ["Seed", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time"]
-    print(tabulate(rows, header, tablefmt="rst", floatfmt=",.0f"))
+def row(kind, seeds):
+    found = {name: [replay(seed, quota, kind) for seed in seeds] for name, quota in QUOTAS.items()}
+    fixed, queues, pool = (sum(each["usefulGpuHours"] for each in runs) for runs in found.values())
+    teams = [team for each in found["queues"] for team in each["queues"]]
+    on_time = sum(team["onTime"] for team in teams) / sum(t["withinGuarantee"] for t in teams)
+    lost = sum(each["lostGpuHours"] for each in found["queues"])
+    gap = (queues - fixed) / (pool - fixed)
+    return [kind, fixed, queues, pool, lost, f"{gap:.1%}", f"{on_time:.1%}"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--as-groups", action="store_true", help="A job is one pod for each card.")
-    main(**vars(parser.parse_args()))
+    rows = [row(kind, range(1, parser.parse_args().seeds + 1)) for kind in JOBS]
+    header = ["A job is", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time"]
+    print(tabulate(rows, header, tablefmt="rst", floatfmt=",.0f"))

@@ -301,6 +301,7 @@ class Rules:
     def has_volumes(self, uid: str) -> bool:
         pod = self._pods.get(uid)
         return bool(pod and pod.mounts and pod.mounts.claims)
+
     def affinities(self) -> Iterator[tuple[str, tuple[Term, ...]]]:
         """By UID, the terms of the pods' required affinity to other pods."""
         return ((uid, pod.peers.affinity) for uid, pod in self._pods.items() if pod.peers)
