@@ -93,12 +93,12 @@ class ByTotals(Autoscaler):
         return Counter({("p", ""): len(free) - present})
 
 
-def replay(arrivals, scaling):
+def replay(arrivals, scaling, policy="binpack"):
     rows = (f"p,0,0,1,{10 * size},{at_s},{at_s + lasts_s}" for size, at_s, lasts_s in arrivals)
     header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time"
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "pods.csv")).write_text("\n".join([header, *rows]))
-        return simulate(Question([str(path)], replay=True, scaling=scaling))[0]["replay"]
+        return simulate(Question([str(path)], policy, replay=True, scaling=scaling))[0]["replay"]
 
 
 def main(trace, days, seed):
@@ -106,13 +106,15 @@ def main(trace, days, seed):
     whole = [(100, *times) for _, *times in arrivals]
     bound = bound_hours(arrivals)
     rows = []
-    for name, asked, scaling in (
-        ("pools and consolidate", arrivals, Scaling(pools, disruptions_per_hour=60)),
+    consolidating = Scaling(pools, disruptions_per_hour=60)
+    for name, asked, *how in (
+        ("pools and consolidate", arrivals, consolidating),
+        ("the same, under lookahead", arrivals, consolidating, "lookahead"),
         ("pools alone", arrivals, Scaling(pools)),
         ("an autoscaler that sees totals", arrivals, Scaling(pools, autoscaler=ByTotals)),
         ("whole cards, no sharing", whole, Scaling(pools)),
     ):
-        found = replay(asked, scaling)
+        found = replay(asked, *how)
         waits_s, hours = found["waitSeconds"], found["nodeHours"]
         evictions = round(found["evictions"] / len(asked), 3)
         rows.append(

@@ -42,7 +42,7 @@ def chosen_policy(flag: str | None, config: str | None) -> str:
     from gpuctl.core.policies import DEFAULT_POLICY
 
     if settings := serve_settings(config, policy=flag):
-        flag = settings.policy
+        flag = settings.chosen_policy
     return flag or os.environ.get("GPUCTL_POLICY") or DEFAULT_POLICY
 
 

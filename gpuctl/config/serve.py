@@ -13,7 +13,8 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
         str, Meta(pattern=ADDRESS, description="Loopback HOST:PORT of the extender.")
     ] = "127.0.0.1:8878"
     policy: Annotated[
-        str, Meta(description="Placement policy for pods that name none; else the default one.")
+        str,
+        Meta(description="Policy for pods that name none; else lookahead, or binpack with pools."),
     ] = ""
     hold_seconds: Annotated[
         float, Meta(gt=0, le=3600, description="How long cards are held between filter and bind.")
@@ -55,6 +56,11 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     max_disruptions_per_hour: Annotated[
         int, Meta(ge=1, le=10000, description="The most pods that consolidate moves in an hour.")
     ] = 60
+
+    @property
+    def chosen_policy(self) -> str:
+        """Blank for the default. Where nodes are bought and given back, full nodes matter most."""
+        return self.policy or ("binpack" if self.pools else "")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -30,7 +30,7 @@ from gpuctl.server.tls_ports import serve_tls
 async def main(settings: ServeSettings) -> None:
     """Watch the cluster, answer kube-scheduler, and work off the queues."""
     require_loopback(settings.listen)
-    state = ClusterState(settings.policy or DEFAULT_POLICY, asyncio.get_running_loop().time)
+    state = ClusterState(settings.chosen_policy or DEFAULT_POLICY, asyncio.get_running_loop().time)
     state.epoch_s = time.time() - state.now_s()
     async with Client(find_access(settings.kubeconfig, settings.context)) as client:
         if settings.hand_off == DRA:

@@ -9,9 +9,9 @@ from msgspec import Struct
 from gpuctl.errors import InputError
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pools import Pool
-from gpuctl.scheduling.consolidate import Chore, empty_a_node, make_way
+from gpuctl.scheduling.consolidate import AFTER_GROWTH_S, Chore, empty_a_node, make_way
 from gpuctl.scheduling.grow import PATIENCE_S, Order, grow
-from gpuctl.scheduling.pods import Assumed, Stage
+from gpuctl.scheduling.pods import Assumed, PodState, Stage
 from gpuctl.scheduling.supply import Supplier, Supply
 from gpuctl.simulator.timeline import Timeline
 
@@ -46,7 +46,7 @@ class Autoscaler:
         self._moved_s: deque[int] = deque()
         self._grow_due = self._consolidation_due = False
         self._judged, self._consolidated = (-1, -1), -1
-        self.peak_cards = 0
+        self.peak_cards, self._calm_s = 0, 0.0
         self._first_s: int | None = None
         for supply in self._supplier.supplies(self._state):
             if supply.problem:
@@ -58,8 +58,10 @@ class Autoscaler:
 
     def wanted(self, supplies: list[Supply]) -> Counter[Order]:
         """The nodes that the waiting pods need, those that are coming included."""
-        pods = (pod for pod in self._timeline.waiting() if not pod.nominated)
-        return grow(self._state, pods, supplies).nodes
+        pods = [pod for pod in self._timeline.waiting() if not pod.nominated]
+        growth = grow(self._state, pods, supplies)
+        self._make_way([pod for pod in pods if pod.uid in growth.reasons][:_PODS_HELPED])
+        return growth.nodes
 
     def figures(self) -> Json:
         node_s = self._node_s.copy()
@@ -98,7 +100,6 @@ class Autoscaler:
             timeline.at(timeline.now_s + _CONSOLIDATE_S, self._consolidate)
 
     def _grow(self) -> None:
-        self._make_way()
         timeline, supplies = self._timeline, self._supplier.supplies(self._state)
         self._grow_due, self._judged = False, (self._state.ledger.version, timeline.steps[-1][2])
         for order in (self.wanted(supplies) - self.coming).elements():
@@ -113,6 +114,9 @@ class Autoscaler:
 
         def arrive() -> None:
             self.coming[order] -= 1
+            self._calm_s = timeline.now_s + AFTER_GROWTH_S
+            if self._scaling.disruptions_per_hour:
+                timeline.at(int(self._calm_s), self._consolidate)
             self._state.set_node(supply.node(name, order[1]))
             cards = sum(len(node.cards) for node in self._state.ledger.nodes())
             self.peak_cards = max(self.peak_cards, cards)
@@ -141,9 +145,9 @@ class Autoscaler:
         busy = self.coming.total() or self._state.nominations
         return 0 if busy else self._scaling.disruptions_per_hour - len(self._moved_s)
 
-    def _make_way(self) -> None:
+    def _make_way(self, pods: list[PodState]) -> None:
         state = self._state
-        for pod in list(itertools.islice(self._timeline.waiting(), _PODS_HELPED)):
+        for pod in pods:
             workload, left = pod.waiting and state.workload_of(pod), self._moves_left()
             if (
                 workload
@@ -157,7 +161,7 @@ class Autoscaler:
     def _consolidate(self) -> None:
         state = self._state
         self._consolidation_due, self._consolidated = False, state.ledger.version
-        if (left := self._moves_left()) > 0:
+        if (left := self._moves_left()) > 0 and self._timeline.now_s >= self._calm_s:
             kept = {
                 n.name: "in no pool" for n in state.ledger.nodes() if n.name not in self._bought_s
             }

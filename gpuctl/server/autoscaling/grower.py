@@ -1,6 +1,7 @@
 """Asking for the nodes that waiting pods need, and steering the pods onto them when they come."""
 
 import logging
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -48,6 +49,8 @@ class Grower:
         self._marks = PodMarks(client, state, why_not)
         self._since_s: dict[str, float] = {}  # by UID, since when a pod has waited or been awaited
         self._backoffs: dict[str, tuple[float, float]] = {}  # by pool: until when, and for how long
+        self.grown_s = -math.inf
+        """When a placeholder was last seen on a node."""
         self._up: set[str] = set()
         self._ended: dict[str, Pod] = {}
         self._last: tuple[object, Growth] = (None, Growth())
@@ -60,8 +63,9 @@ class Grower:
             state.node_listeners.append(self._node_changed)
             state.rule_listeners.append(self._soon)
 
-    def is_coming_for(self, uid: str) -> bool:
-        return uid in self._last[1].pools
+    def may_help(self, uid: str) -> bool:
+        """Whether a node is coming for the pod, or may yet."""
+        return bool(self.supplier.pools) and uid not in self._last[1].reasons
 
     def pod_ended(self, pod: Pod) -> None:
         if names.PLACEHOLDER in pod.metadata.labels and self.placeholders.is_own(pod.namespace):
@@ -73,6 +77,8 @@ class Grower:
 
     def _follow(self, pod: PodState) -> None:
         is_placeholder = self.placeholders.follow(pod)
+        if is_placeholder and pod.bound:
+            self.grown_s = self._state.now_s()
         if not (is_placeholder or (self.supplier.pools and pod.uses_gpu)):
             return
         if pod.uid in self._state.pods and (is_placeholder or pod.bound is None):

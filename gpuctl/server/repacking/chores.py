@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.ties import node_mark
 from gpuctl.scheduling.admit import admit
-from gpuctl.scheduling.consolidate import Chore, empty_a_node, make_way
+from gpuctl.scheduling.consolidate import AFTER_GROWTH_S, Chore, empty_a_node, make_way
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.autoscaling.grower import Grower
 
@@ -48,7 +48,7 @@ class Chores:
         seen, self._seen = self._seen, {pod.uid for pod in waiting}
         for pod in sorted(waiting, key=lambda each: -each.request.priority if each.request else 0):
             workload = state.workload_of(pod) if pod.uid in seen else None
-            if workload is None or self._grower.is_coming_for(pod.uid):
+            if workload is None or self._grower.may_help(pod.uid):
                 continue
             if (kind := (pod.namespace, workload.kind(state.rules))) in self._tried:
                 continue
@@ -64,6 +64,8 @@ class Chores:
         if (
             key := ("node", state.ledger.version)
         ) in self._tried or state.now_s() < self._node_due_s:
+            return None
+        if state.now_s() < self._grower.grown_s + AFTER_GROWTH_S:
             return None
         self._tried.add(key)
         kept = {}
