@@ -25,7 +25,7 @@ def each(function, items):
 def queue(cluster, pods):
     """No scheduler has the pods' profile yet, so they all wait."""
     cluster.restart_scheduler({})
-    cluster.delete(paths.pods("default"))
+    eventually(lambda: not cluster.delete(paths.pods("default")), limit_s=600)  # it can time out
     each(cluster.create_pod, pods)
 
 
