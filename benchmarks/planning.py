@@ -56,7 +56,8 @@ def traces(scratch, folder):
         pods.write_text("\n".join([header, *lines[:count]]))
         report, seconds = planned(Path(folder, protocol.NODES), pods, "--no-buy")
         plan, cost = report["plan"], report["plan"]["hourlyCost"]
-        figures = [round(cost[key]) for key in ("planned", "lowerBound", "greedy")]
+        figures = [round(cost["planned"]), round(cost["lowerBound"])]
+        figures.append(round(cost["greedy"]) if cost["greedy"] else "holds fewer")
         left = f"{len(plan['unplaced'])}" + ", proved too few nodes" * plan["cannotSuffice"]
         ratio = cost["planned"] / cost["lowerBound"]
         rows.append([trace, len(lines[:count]), *figures, ratio, left, round(seconds)])

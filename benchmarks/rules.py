@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tabulate import tabulate
@@ -50,12 +51,17 @@ def main():
             write(Path(folder, f"{n}.json"), options.nodes // part, with_rules=rules)
             for n, (part, rules) in enumerate(((1, True), (1, False), (10, True)))
         )
-        runs = {"with rules": (ruled, None), "without": (plain, None), "a tenth": (tenth, None)}
+        runs = {"with rules": (ruled, None), "a tenth": (tenth, None), "without": (plain, None)}
         runs |= {"baseline, without": (plain, options.baseline)} if options.baseline else {}
-        rounds = [[timed_afresh(*run) for run in runs.values()] for _ in range(options.rounds)]
+        jobs, rounds = list(runs.values()), []
+        for _ in range(options.rounds):
+            rounds.append([timed_afresh(*job) for job in jobs[:2]])
+            # A shared machine's speed drifts by more than these two differ, so they run at once.
+            with ThreadPoolExecutor() as pool:
+                rounds[-1] += pool.map(lambda job: timed_afresh(*job), jobs[2:])
     best = list(map(min, zip(*rounds, strict=True)))
     rows = [
-        [name, seconds, round(peak_mib), best[0][0] / seconds, best[1][0] / seconds]
+        [name, seconds, round(peak_mib), best[0][0] / seconds, best[2][0] / seconds]
         for name, (seconds, peak_mib) in zip(runs, best, strict=True)
     ]
     header = ["Dump", "CPU s", "Peak MiB", "With rules / this", "Without / this"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from gpuctl.core.model.constraints import Constraints
@@ -18,6 +19,7 @@ _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
     "system-node-critical": 2_000_001_000,
 }
+_MOST_REMEMBERED = 8192
 _ANNOTATIONS = ("alibabacloud.com/", "run.ai/", kai.FRACTION, kai.MEMORY)
 
 
@@ -28,6 +30,7 @@ class Requests:
         self._context = context
         self._shapes: dict[Shape, Shape] = {}
         self._constraints: dict[Constraints | None, Constraints | None] = {}
+        self._plain: dict[bytes, Request] = {}  # by `_likeness`, of pods in no other dialect
         self._priorities = _priorities(dump)
         self.unknown_classes: set[str] = set()
 
@@ -41,9 +44,13 @@ class Requests:
             raise InputError(pod.problem)
         if not pod.spec.containers:
             raise InputError("it has no containers; add spec.containers")
+        likeness = _likeness(pod)
+        if (like := self._plain.get(likeness)) is not None:
+            return replace(like, uid=pod.uid, namespace=pod.namespace, name=pod.metadata.name), None
         request = read_request(pod, default_count=not pod.metadata.uid)
         shape, constraints, policy = request.shape, request.constraints, request.policy
-        meaning = foreign_meaning(pod, self._context) if may_be_foreign(pod) else None
+        is_foreign = may_be_foreign(pod)
+        meaning = foreign_meaning(pod, self._context) if is_foreign else None
         if meaning and meaning.foreign:
             if shape.asks:
                 raise InputError("it asks for GPUs through gpuctl and another system; keep one")
@@ -65,6 +72,8 @@ class Requests:
             priority=self.priority(pod),
             policy=policy,
         )
+        if not is_foreign and len(self._plain) < _MOST_REMEMBERED:
+            self._plain[likeness] = request
         return request, meaning
 
     def priority(self, pod: Pod) -> int:
@@ -74,6 +83,19 @@ class Requests:
         if name and name not in self._priorities:
             self.unknown_classes.add(name)
         return self._priorities.get(name, 0)
+
+
+def _likeness(pod: Pod) -> bytes:
+    """Equal for pods that ask for the same, as replicas do."""
+    status, annotations = pod.status, pod.metadata.annotations
+    return msgspec.json.encode(
+        (
+            replace(pod.spec, node_name="", volumes=()),
+            {**annotations, names.ALLOCATION: ""},
+            (status.conditions, status.container_statuses, status.init_container_statuses),
+            not pod.metadata.uid,
+        )
+    )
 
 
 def may_be_foreign(pod: Pod) -> bool:

@@ -1,7 +1,6 @@
 """The allocation record: the annotation that is the only stored booking of a pod."""
 
 import contextlib
-from collections import Counter
 from datetime import datetime
 from typing import Annotated
 
@@ -85,7 +84,8 @@ def read_record(pod: Pod) -> tuple[Grant, ...] | None:
         raise InputError(f"{names.ALLOCATION} is unreadable ({error}); recreate the pod") from error
     roles = {container.name: role for role, container in pod.containers()}
     # A container that the spec lacks is still charged: a doubtful booking is never dropped.
-    roles |= dict.fromkeys(sorted(record.containers.keys() - roles.keys()), Role.APP)
+    if strangers := record.containers.keys() - roles.keys():
+        roles |= dict.fromkeys(sorted(strangers), Role.APP)
     return tuple(
         each.grant(name, role)
         for name, role in roles.items()
@@ -140,8 +140,8 @@ def _checked_record(pod: Pod) -> tuple[tuple[Grant, ...], str | None]:
         grants = read_record(pod) or ()
     except InputError as error:
         return (), str(error) if counts else None
-    recorded = Counter(grant.container for grant in grants)
-    if all(recorded[name] == count for name, count in counts.items()):
+    recorded = [grant.container for grant in grants]
+    if list(map(recorded.count, counts)) == list(counts.values()):
         return grants, None
     return grants, "its record omits a GPU container" if grants else "it has no allocation record"
 

@@ -69,7 +69,7 @@ def document(found: Findings, prices: Prices | None, by: str, *, shared: bool) -
                 "now": money(sum(now[1].values())),
                 "planned": money(plan.hourly),
                 "lowerBound": money(answer.lower_bound),
-                "greedy": money(answer.greedy_hourly),
+                "greedy": answer.greedy_hourly and money(answer.greedy_hourly),
                 "unsteered": money(unsteered_hourly(fleet, plan)),
             },
             **way,

@@ -39,7 +39,8 @@ class Limits:
 @dataclass
 class Answer:
     plan: Plan
-    greedy_hourly: float
+    greedy_hourly: float | None
+    """None if the greedy search left out pods that the plan holds."""
     lower_bound: float = 0
     """For the pods that the plan holds."""
     too_small: bool = False
@@ -72,7 +73,9 @@ class Search:
         bound = self._bound(wanted, greedy)
         if possible or greedy.over_caps or greedy.hourly > bound.hourly + 1e-9:
             plans += self._solved(greedy)
-        answer = Answer(self._best(plans), greedy.hourly, too_small=bound.hourly == math.inf)
+        best = self._best(plans)
+        greedy_hourly = greedy.hourly if greedy.missing == best.missing else None
+        answer = Answer(best, greedy_hourly, too_small=bound.hourly == math.inf)
         if (
             set(self._placed(answer.plan)) != set(wanted)
             or answer.plan.over_caps != greedy.over_caps
