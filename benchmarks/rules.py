@@ -5,6 +5,7 @@ import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
 from tabulate import tabulate
 
@@ -54,10 +55,13 @@ def main():
         runs = {"with rules": (ruled, None), "a tenth": (tenth, None), "without": (plain, None)}
         runs |= {"baseline, without": (plain, options.baseline)} if options.baseline else {}
         jobs, rounds = list(runs.values()), []
-        for _ in range(options.rounds):
-            rounds.append([timed_afresh(*job) for job in jobs[:2]])
-            # A shared machine's speed drifts by more than these two differ, so they run at once.
-            with ThreadPoolExecutor() as pool:
+        # A shared machine's speed drifts, so the runs that are compared most closely run at once.
+        with ThreadPoolExecutor() as pool:
+            for _ in range(options.rounds):
+                whole, tenths = pool.submit(timed_afresh, *jobs[0]), [timed_afresh(*jobs[1])]
+                while not whole.done():
+                    tenths.append(timed_afresh(*jobs[1]))
+                rounds.append([whole.result(), list(map(fmean, zip(*tenths, strict=True)))])
                 rounds[-1] += pool.map(lambda job: timed_afresh(*job), jobs[2:])
     best = list(map(min, zip(*rounds, strict=True)))
     rows = [
