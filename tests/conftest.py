@@ -30,7 +30,17 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left with one at the end."""
-    first = ["installed", "upgrade", "versions", "extender", "cards", "handoff", "faults"]
+    first = [
+        "installed",
+        "dra",
+        "handoff",
+        "cards",
+        "upgrade",
+        "platforms",
+        "versions",
+        "extender",
+        "faults",
+    ]
     places = {f"cluster/test_{name}": place for place, name in enumerate(first)}
     items.sort(key=lambda item: places.get(f"{item.path.parent.name}/{item.path.stem}", len(first)))
 

@@ -16,6 +16,12 @@ OPERATOR_DRIVER = "/run/nvidia/driver"
 OPERATOR_TOOLKIT = "/usr/local/nvidia/toolkit"
 GKE_DRIVER = "/home/kubernetes/bin/nvidia"
 HOOK = "/usr/bin/nvidia-cdi-hook"
+# Of NVIDIA's hook, only what `ldconfig` does beside the cache: the link by each library's soname.
+# https://github.com/NVIDIA/nvidia-container-toolkit/tree/main/cmd/nvidia-cdi-hook/update-ldcache
+_UPDATE_LDCACHE = f"""#!/bin/sh
+cd "$(sed 's/.*"bundle":"\\([^"]*\\)".*/\\1/')/rootfs{LIBRARIES}" || exit 0
+for name in libcuda.so libnvidia-ml.so; do ln -sf $name.{VERSION} $name.1; done
+"""
 
 
 def write(root, path, text="", mode=0o644):
@@ -60,7 +66,7 @@ def spec(kind, devices, libraries, hook):
 def toolkit(root, devices=None, libraries=LIBRARIES, hook=HOOK):
     """Packages on the host, with the spec that their nvidia-cdi-refresh service keeps."""
     driver(root, libraries, "the host")
-    write(root, hook, "#!/bin/sh\n", 0o755)
+    write(root, hook, _UPDATE_LDCACHE, 0o755)
     devices = devices or {"all": ["/dev/nvidia0"]}
     write(root, "/run/cdi/nvidia.yaml", spec("nvidia.com/gpu", devices, libraries, hook))
 
@@ -69,7 +75,7 @@ def operator(root):
     """The GPU Operator from 25.10 on, with its driver container."""
     driver(root, OPERATOR_DRIVER + LIBRARIES, "the Operator")
     write(root, f"{OPERATOR_DRIVER}{LIBRARIES}/libc.so.6", "not the image's")
-    write(root, hook := f"{OPERATOR_TOOLKIT}/nvidia-cdi-hook", "#!/bin/sh\n", 0o755)
+    write(root, hook := f"{OPERATOR_TOOLKIT}/nvidia-cdi-hook", _UPDATE_LDCACHE, 0o755)
     write(
         root,
         f"{OPERATOR_TOOLKIT}/.config/nvidia-container-runtime/config.toml",
