@@ -239,10 +239,11 @@ class Repacker:
         annotations = {repack_lease.EVICTIONS: repack_lease.encode(self._evicted_s)}
         if self._lease is None:
             metadata = {"name": repack_lease.NAME, "annotations": annotations}
-            with tolerate(409):
+            with tolerate(404, 409):
                 await self._client.post(paths.leases(self._namespace), {"metadata": metadata})
                 return
-        await self._annotate(annotations)
+        with tolerate(404):  # a lone `serve` may have no namespace, and then counts in memory
+            await self._annotate(annotations)
 
 
 def _is_about(progress: Progress, order: Order) -> bool:
