@@ -15,12 +15,12 @@ from tests.testbed.waiting import eventually
 NODES, PODS, WATCHED_S = 50, 5000, 30
 
 
-def bind_s(cluster, prefix):
+def bind_s(cluster, prefix, count, **spec):
     """The median time from the creation of an ordinary pod until it is bound."""
     took = []
-    for name in (f"{prefix}-{number}" for number in range(15)):
+    for name in (f"{prefix}-{number}" for number in range(count)):
         began_s = time.perf_counter()
-        cluster.create_pod(specs.pod(name, memory="100Mi"))
+        cluster.create_pod(specs.pod(name, memory="100Mi", **spec))
         eventually(lambda name=name: cluster.pod(name)["spec"].get("nodeName"), every_s=0.005)
         took.append(time.perf_counter() - began_s)
     return statistics.median(took)
@@ -51,7 +51,9 @@ def main(cluster):
             )
         cluster.create_pod(specs.pod(f"{name}-small", memory="1Gi", **there))
     eventually(lambda: serve.metric("gpuctl_card_pods") == 3 * NODES)
-    usual_s = bind_s(cluster, "before")
+    urgent = {"metadata": {"name": "urgent"}, "value": 100}
+    cluster.post("/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
+    usual_s = bind_s(cluster, "before", 15)
     each(cluster.create_pod, waiting)
 
     def refusals():
@@ -69,8 +71,11 @@ def main(cluster):
     print(
         f"In {WATCHED_S} s: serve used {busy:.1%} of a core; {writes(cluster) - written:g} writes"
     )
-    crowded_s = bind_s(cluster, "after")
-    print(f"An ordinary pod: {usual_s * 1000:.0f} ms before, {crowded_s * 1000:.0f} ms among them")
+    print(f"An ordinary pod, before they came: {usual_s * 1000:.0f} ms", flush=True)
+    # Each bind makes kube-scheduler try every pod that an extender refused again, by priority.
+    above_s = bind_s(cluster, "above", 15, priorityClassName="urgent")
+    print(f"One that outranks them: {above_s * 1000:.0f} ms", flush=True)
+    print(f"One that they outrank: {bind_s(cluster, 'below', 3) * 1000:.0f} ms")
 
 
 if __name__ == "__main__":
