@@ -62,7 +62,9 @@ async def probe(client: Client, node: str, options: ProbeOptions) -> str:
 
     async def ready_cards() -> tuple[Card, ...] | None:
         gpunode = await client.find(paths.gpunodes(node), Loose)
-        inventory = read_gpunode(gpunode) if gpunode else None
+        if gpunode is None or gpunode.status.get("switchingTo"):  # its cards return by themselves
+            return None
+        inventory = read_gpunode(gpunode)
         return inventory.cards if inventory and inventory.ready else None
 
     what = f"the agent on {node} to report its cards; see its log"

@@ -4,6 +4,7 @@ import pytest
 
 from gpuctl import read_request
 from gpuctl.errors import RunError
+from gpuctl.kube import paths
 from gpuctl.operations.probe import ProbeOptions, probe
 from tests.fake_api import PODS
 from tests.operations.fleet import Fleet, booked
@@ -77,3 +78,19 @@ async def test_the_probe_asks_for_what_the_node_can_give():
     assert read_request(pod).shape.asks[0].mig == "auto"
     verdict, pod = await probed(exited(GOOD), healthy=False, fault="Xid 79")
     assert (verdict, pod) == ("error: no card of n is in service: Xid 79", None)
+
+
+@on_virtual_time
+async def test_the_probe_waits_for_a_switch_of_hand_off_to_end():
+    fleet, out = Fleet(), {"healthy": False, "fault": "switching to dra"}
+    fleet.add_node("n", cards=[each | out for each in specs.devices("n", 1)])
+    fleet.change(paths.gpunodes("n"), {"status": {"switchingTo": "dra"}})
+
+    async def agent():
+        await asyncio.sleep(60)
+        back = {"switchingTo": None, "devices": specs.devices("n", 1)}
+        fleet.change(paths.gpunodes("n"), {"status": back})
+
+    async with running(agent()):
+        with pytest.raises(RunError, match="no agent pod"):  # the check that follows the cards'
+            await probe(fleet, "n", ProbeOptions(namespace="default"))
