@@ -44,9 +44,8 @@ OTHER_KINDS = {  # those that kube-scheduler's rules read, and whether each is n
     (_STORAGE, "VolumeAttachment"): False,
     ("node.k8s.io", "RuntimeClass"): False,
 }
-_CUSTOM_KINDS = dialects.KINDS | {
-    (names.GROUP, kind): kind == "GpuPod" for kind in ("GpuNode", "GpuPod", "GpuQueue")
-}
+_OWN_KINDS = {kind.lower(): kind for kind in ("GpuNode", "GpuPod", "GpuQueue")}
+_CUSTOM_KINDS = dialects.KINDS | {(names.GROUP, k): k == "GpuPod" for k in _OWN_KINDS.values()}
 _USUAL_GROUPS = {kind: group for group, kind in OTHER_KINDS | _CUSTOM_KINDS}
 _LOOSE_GROUPS = (names.GROUP, USAGE_GROUP, gpu_scheduler.GROUP, instaslice.GROUP)
 _BY_LETTERS = {kind.lower(): kind for kind in ("Pod", "Node", *BY_NAME)}
@@ -111,6 +110,10 @@ class Dump:
         """File the object by its kind. One that has nothing to do with placement is skipped."""
         group, kind = item.api_version.rpartition("/")[0], item.kind
         group = group or _USUAL_GROUPS.get(kind, "")  # the items of a List inherit its `v1`
+        if group == names.GROUP and (group, kind) not in _CUSTOM_KINDS:
+            for close in difflib.get_close_matches(_letters(kind), _OWN_KINDS, 1, 0.85):
+                fix = f"write {_OWN_KINDS[close]}"
+                raise InputError(f"{item.source}: there is no kind {quoted(kind)}; {fix}")
         if (group, kind) in OTHER_KINDS:
             self._add_other(item, group)
         elif group in _LOOSE_GROUPS or (group, kind) in _CUSTOM_KINDS:
@@ -142,7 +145,7 @@ class Dump:
         elif kind == "PodDisruptionBudget":
             budget = _decode(item, Budget)
             self._keep(self.budgets, _key(budget), budget)
-        elif meant := _BY_LETTERS.get(re.sub("[^a-z]", "", normalize("NFKC", kind).lower())):
+        elif meant := _BY_LETTERS.get(_letters(kind)):
             raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
         else:
             self._add_unread(item)
@@ -257,6 +260,10 @@ def _read_text(dump: Dump, content: bytes, label: str, skipped: list[str] | None
 def _full_key(kind: str, item: Object) -> tuple[str, str, str]:
     scoped = "Cluster" not in kind or kind.endswith("Cluster")
     return item.metadata.namespace or "default" * scoped, kind, item.metadata.name
+
+
+def _letters(kind: str) -> str:
+    return re.sub("[^a-z]", "", normalize("NFKC", kind).lower())
 
 
 def _key(item: Object) -> str:
