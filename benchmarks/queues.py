@@ -79,6 +79,8 @@ def row(kind, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    rows = [row(kind, range(1, parser.parse_args().seeds + 1)) for kind in JOBS]
+    parser.add_argument("--jobs", choices=JOBS, default="one pod of 1 to 8")
+    options = parser.parse_args()
+    rows = [row(options.jobs, range(1, options.seeds + 1))]
     header = ["A job is", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=",.0f"))
