@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpuctl.cli import output, sources, views
+from gpuctl.cli import output, sources, views, what_if
 from gpuctl.cli.options import settings_options
 from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.config.common import AccessSettings
@@ -29,23 +29,11 @@ _FILE = click.Path(allow_dash=True)
 )
 @click.option("--buy/--no-buy", default=True, help="Whether nodes may be added.")
 @click.option("--waiting/--no-waiting", default=True, help="Whether to plan for pods that wait.")
-@click.option(
-    "--adopt",
-    metavar="SELECTOR",
-    multiple=True,
-    help="As if gpuctl served these nodes; all for every GPU node.",
-)
+@what_if.adopt_option
 @click.option(
     "--usage", metavar="FILE", type=_FILE, help="Peak GPU memory by pod, to size each workload by."
 )
-@click.option(
-    "--headroom",
-    "headroom_percent",
-    metavar="PERCENT",
-    type=click.IntRange(0, 1000),
-    default=20,
-    help="Added to each peak of --usage.  [default: 20]",
-)
+@what_if.headroom_option
 @click.option(
     "--patches", metavar="DIR", type=click.Path(), help="Write a patch for each resized workload."
 )

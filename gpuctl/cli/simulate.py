@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpuctl.cli import output, views
+from gpuctl.cli import output, views, what_if
 from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.errors import InputError
 from gpuctl.text import quoted
@@ -31,12 +31,7 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     multiple=True,
     help="Add machines: a preset, such as 8xh100:2, a machine file, or like:NODE:COUNT.",
 )
-@click.option(
-    "--adopt",
-    metavar="SELECTOR",
-    multiple=True,
-    help="As if gpuctl served these nodes; all for every GPU node.",
-)
+@what_if.adopt_option
 @click.option(
     "--drain",
     metavar="NODE",
@@ -58,14 +53,7 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     type=click.Path(allow_dash=True),
     help="Peak GPU memory by pod. Repack after sizing whole-card pods to it.",
 )
-@click.option(
-    "--headroom",
-    "headroom_percent",
-    metavar="PERCENT",
-    type=click.IntRange(0, 1000),
-    default=20,
-    help="Added to each peak of --usage.  [default: 20]",
-)
+@what_if.headroom_option
 @click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
 @click.option(
     "--node-start",
