@@ -5,6 +5,7 @@ webhook by, as in an installation that has none.
 """
 
 import json
+import secrets
 import signal
 
 import pytest
@@ -207,8 +208,9 @@ def test_running_pods_survive_a_restart_of_the_kubelet(world, cluster, agent):
 
 def restartable(cluster, name, **written):
     """Its container ends once for each call of the function that is returned."""
-    signal_file = cluster.state / f"{name}.stop"
-    script = f"{SHOW_DEVICES}; until rm /state/{name}.stop 2>&-; do sleep 0.2; done"
+    # An earlier test's container outlives its pod by seconds, and must not take the signal.
+    signal_file = cluster.state / f"{secrets.token_hex(8)}.stop"
+    script = f"{SHOW_DEVICES}; until rm /state/{signal_file.name} 2>&-; do sleep 0.2; done"
     mounts = [{"name": "state", "mountPath": "/state"}]
     main = container(memory="1Gi", command=["sh", "-c", script], volumeMounts=mounts)
     volumes = [{"name": "state", "hostPath": {"path": str(cluster.state)}}]
@@ -237,16 +239,16 @@ def test_a_container_restarts_without_the_agent_and_the_api_server(world, cluste
 
 
 def test_a_lost_spec_is_written_again_and_the_container_starts(world, cluster):
-    stop = restartable(cluster, "again")
-    start_all(world, ["again"])
+    stop = restartable(cluster, "lost")
+    start_all(world, ["lost"])
     world.agents[DRA].kill()
     for spec in specs_on(cluster):
         spec.unlink()
     stop()
-    eventually(lambda: "unresolvable CDI" in " ".join(cluster.events("again", "Failed")))
+    eventually(lambda: "unresolvable CDI" in " ".join(cluster.events("lost", "Failed")))
     world.agents[DRA].start()
-    eventually(lambda: run_number(cluster, "again"))
-    world.check_served("again")
+    eventually(lambda: run_number(cluster, "lost"))
+    world.check_served("lost")
 
 
 def test_after_a_reboot_with_a_late_agent_every_pod_has_its_cards_again(world, cluster):
