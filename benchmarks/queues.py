@@ -79,8 +79,9 @@ def row(kind, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--jobs", choices=JOBS, default="one pod of 1 to 8")
     options = parser.parse_args()
-    rows = [row(options.jobs, range(1, options.seeds + 1))]
+    rows = [row(options.jobs, range(options.first_seed, options.first_seed + options.seeds))]
     header = ["A job is", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=",.0f"))

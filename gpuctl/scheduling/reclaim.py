@@ -5,7 +5,7 @@ Both choose pods whose leaving makes room. The first evicts them, and the second
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from gpuctl.scheduling.clearing import Clearing
 from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.plan import NoPlan, Plan, Workload
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.queues import Bound, Line, cost_by_model
+from gpuctl.scheduling.queues import Bound, Line, Queues, cost_by_model
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.victims import Evictions, is_evictable, leaving, units
 
@@ -33,20 +33,34 @@ _SERVICES = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController")
 _KUEUE_LABELS = frozenset(f"kueue.x-k8s.io/{each}" for each in ("managed", "queue-name", "podset"))
 
 
-def is_entitled(state: ClusterState, workload: Workload) -> bool:
-    """Whether enough of its pods might stay within their queue's guarantee."""
-    queues, least = state.queues, list[int]()
+def is_entitled(state: ClusterState, workload: Workload, ahead: Iterable[Workload] = ()) -> bool:
+    """Whether enough of its pods might stay within their queue's guarantee.
+
+    Those of the workloads `ahead` that are entitled themselves take their part of it first.
+    """
+    queues = state.queues
     if not queues or queues.of(workload.requests[0].namespace) is None:
         return False
-    headroom: dict[Line, int] = {}
+    owed = Counter[Line]()
+    for earlier in ahead:
+        owed.update(_owed(queues, earlier, owed) or {})
+    return _owed(queues, workload, owed) is not None
+
+
+def _owed(queues: Queues, workload: Workload, to_others: Counter[Line]) -> Counter[Line] | None:
+    """The least that it would take of each guarantee. None if there is not so much left."""
+    headroom, least = dict[Line, int](), list[tuple[int, Line]]()
     for request in workload.requests:
         costs = []
         for _, line, cost in queues.offers(request):
-            headroom[line] = max(queues.quota(line).guaranteed - queues.used[line], 0)
-            costs += [cost] if cost <= headroom[line] else []
+            left = queues.quota(line).guaranteed - queues.used[line] - to_others[line]
+            headroom[line] = max(left, 0)
+            costs += [(cost, line)] if cost <= headroom[line] else []
         least += sorted(costs)[:1]
-    enough = sorted(least)[: workload.least]
-    return len(enough) == workload.least and sum(enough) <= sum(headroom.values())
+    owed = Counter[Line]()
+    for cost, line in sorted(least)[: workload.least]:
+        owed[line] += cost
+    return owed if len(least) >= workload.least and owed.total() <= sum(headroom.values()) else None
 
 
 def reclaim(

@@ -1,7 +1,7 @@
 """A replay with groups and queues. It carries out the plans that `serve` would."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 from gpuctl.inputs.dry_run import DryRun
 from gpuctl.scheduling.admit import admit
@@ -23,7 +23,7 @@ class SharedTimeline(Timeline):
     def __init__(self, dry_run: DryRun, arrivals: Iterable[PodState]) -> None:
         super().__init__(dry_run)
         self.entitled: set[str] = set()
-        """The UIDs of the pods that were within their queue's guarantee when they arrived."""
+        """The UIDs of the pods that a guarantee covered when they arrived, after earlier ones."""
         self._waiting: dict[str, int] = {}  # by UID, since when
         self._claims: dict[str, float] = {}  # by UID, when its victims may be evicted
         self._kept_s = 0
@@ -43,7 +43,7 @@ class SharedTimeline(Timeline):
         state.observe(pod)
         self._waiting[pod.uid] = since_s
         workload = state.workload_of(pod)
-        if outcome.waited_s is None and workload and is_entitled(state, workload):
+        if outcome.waited_s is None and workload and is_entitled(state, workload, self._ahead(pod)):
             self.entitled.update(request.uid for request in workload.requests)
         if outcome.max_wait_s is not None:
             self.at(since_s + outcome.max_wait_s, lambda: self._give_up(pod, since_s))
@@ -64,6 +64,16 @@ class SharedTimeline(Timeline):
         super().close()
         for uid in list(self.state.nominations):
             self.state.forget(uid)
+
+    def _ahead(self, pod: PodState) -> Iterator[Workload]:
+        """What else waits in its queue, oldest first, and is not yet counted in the queue's use."""
+        state, queue = self.state, self.state.queues.of(pod.namespace)
+        seen: set[Hashable] = {state.groups.gathering(pod.uid) or pod.uid}
+        for other in self.waiting():
+            unit = state.groups.gathering(other.uid) or other.uid
+            if unit not in seen and not other.assumed and state.queues.of(other.namespace) is queue:
+                seen.add(unit)
+                yield from filter(None, [state.workload_of(other)])
 
     def _count_waiting(self) -> int:
         return len(self._waiting)

@@ -217,6 +217,19 @@ def test_a_replay_starts_groups_whole_and_takes_guarantees_back(tmp_path):
     assert (report["replay"]["evictions"], report["replay"]["lostGpuHours"]) == (1, 0.06)
 
 
+@pytest.mark.parametrize(("guaranteed", "within"), [(3, 2), (5, 3)])
+def test_a_replay_owes_the_rest_of_a_guarantee_to_one_waiting_job(guaranteed, within, tmp_path):
+    """No borrower is in the way of the two large jobs: the free cards are on different nodes."""
+    rows = ["first,0,0,1,1000,0,9000,red,T4"]
+    rows += [f"large-{n},0,0,2,1000,{n},{n + 10},red," for n in (10, 20)]
+    (tmp_path / "pods.csv").write_text("\n".join([f"{TRACE},namespace,gpu_spec", *rows]))
+    nodes = ["sn,cpu_milli,memory_mib,gpu,model", "a,1,1,2,T4", *(f"{n},1,1,1,P100" for n in "bcd")]
+    (tmp_path / "nodes.csv").write_text("\n".join(nodes))
+    queue = gpuqueue("red", {"guaranteed": guaranteed})
+    (found,) = simulate(tmp_path, "--replay", objects=[queue])["replay"]["queues"]
+    assert (found["withinGuarantee"], found["onTime"], found["started"]) == (within, 1, 3)
+
+
 @pytest.mark.parametrize(("consolidate", "hours", "evictions"), [(False, 8.53, 0), (True, 5.55, 1)])
 def test_a_replay_with_pools_bills_from_purchase_until_ten_idle_minutes(
     consolidate, hours, evictions, tmp_path
