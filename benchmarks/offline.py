@@ -3,9 +3,13 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import truediv
 from pathlib import Path
 
 from tabulate import tabulate
@@ -23,6 +27,20 @@ def timed(*arguments, checkout=None, verb="simulate"):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def side_by_side(run, baseline):
+    """This version's CPU time over the baseline's, with both on one core at the same time.
+
+    The machine's speed changes from second to second, and this way it does so for both.
+    """
+
+    def seconds(checkout):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # this thread and its child
+        return run(checkout)[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        return statistics.median(truediv(*pool.map(seconds, (None, baseline))) for _ in range(3))
+
+
 def traces(folder, scratch, baseline):
     rows = []
     for trace in protocol.TRACES:
@@ -31,16 +49,15 @@ def traces(folder, scratch, baseline):
         order = protocol.arrivals(shapes, 100 * sum(len(node.cards) for node in nodes), 42)
         pods = scratch / "pods.csv"
         pods.write_text("\n".join([header, *(lines[position] for position in order)]))
-        runs = [(name, None) for name in ("binpack", "fgd", "lookahead")]
-        runs += [("lookahead", baseline)] if baseline else []
         files = Path(folder, protocol.NODES).resolve(), pods
         rounds = [
-            [timed(*files, "--policy", name, checkout=checkout)[0] for name, checkout in runs]
+            [timed(*files, "--policy", name)[0] for name in ("binpack", "fgd", "lookahead")]
             for _ in range(3)
         ]
-        binpack_s, fgd_s, own_s, *baseline_s = map(min, zip(*rounds, strict=True))
-        ratios = [own_s / each for each in (binpack_s, *baseline_s)]
-        rows.append([trace, len(order), binpack_s, fgd_s, own_s, *ratios])
+        binpack_s, fgd_s, own_s = map(min, zip(*rounds, strict=True))
+        rows.append([trace, len(order), binpack_s, fgd_s, own_s, own_s / binpack_s])
+        if baseline:
+            rows[-1].append(side_by_side(lambda c, f=files: timed(*f, checkout=c), baseline))
     header = ["Trace", "Pods", "binpack s", "fgd s", "lookahead s", "/ binpack", "/ baseline"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"), end="\n\n", flush=True)
 
@@ -62,7 +79,7 @@ def scale(scratch, baseline):
         seconds, peak_mib = timed_afresh(dump, None)
         growth = seconds / (rows[0][3] if rows else seconds)
         rows.append([nodes, 20 * nodes, 10 * nodes, seconds, growth, round(peak_mib)])
-        rows[-1] += [seconds / timed_afresh(dump, baseline)[0]] if baseline else []
+        rows[-1] += [side_by_side(partial(timed_afresh, dump), baseline)] if baseline else []
     header = ["Nodes", "Bound", "Waiting", "CPU s", "Growth", "Peak MiB", "/ baseline"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=".2f"))
 

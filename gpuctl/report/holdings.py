@@ -58,7 +58,8 @@ def _part(card: Card, charge: Charge) -> float:
 def held_cards(snapshot: Snapshot) -> dict[str, float]:
     """By the UID of each bound pod. A time-sliced replica is one slot of its card."""
     held, pods = defaultdict[str, float](float), snapshot.state.pods
-    for node in snapshot.ledger.nodes():
+    in_use = {pod.bound.node for pod in pods.values() if pod.bound}
+    for node in (each for each in snapshot.ledger.nodes() if each.name in in_use):
         for uid, _, share in shares(snapshot.ledger, node):
             if pods[uid].bound:
                 held[uid] += share

@@ -7,6 +7,9 @@ from msgspec.structs import replace
 
 from gpuctl import Booking, Ledger, Placement, make_policy, place
 from gpuctl.core import feasibility
+from gpuctl.core.allocator import scoring
+from gpuctl.core.allocator.placement import rank
+from gpuctl.core.model.request import CardFilter
 from tests.making import machine, request
 from tests.testbed.specs import container
 
@@ -79,3 +82,37 @@ def test_a_cluster_screened_in_batches_gets_the_same_answers(policy_name, monkey
     monkeypatch.setattr(feasibility, "_BATCH_ROWS", 4)
     assert list(answers()) == at_once
     assert len({type(outcome) for outcome in at_once}) == 2
+
+
+@pytest.mark.parametrize("policy_name", ["lookahead", "fgd"])
+def test_pricing_like_nodes_once_changes_no_rank(policy_name, monkeypatch):
+    """The nodes also differ in what the arrays do not show: their labels and their cards' UUIDs."""
+    names = [f"n{number}" for number in range(45)]
+
+    def ranks():
+        draw, policy, held = random.Random(3), make_policy(policy_name), []
+        ledger = Ledger(
+            replace(machine(PRESETS[number % 3], name), labels={"rack": str(number % 2)})
+            for number, name in enumerate(names)
+        )
+        for _ in range(150):
+            uuid, share = ledger.node(draw.choice(names)).cards[0].uuid, request(memory="6Gi")
+            wanted = draw.choice(
+                (
+                    *(random_request(draw) for _ in range(3)),
+                    request(memory="6Gi", nodeSelector={"rack": "1"}),
+                    replace(share, shape=replace(share.shape, cards=CardFilter(uuids=(uuid,)))),
+                )
+            )
+            policy.observe(ledger, wanted)
+            yield rank(ledger, wanted, names, policy)
+            if isinstance(outcome := place(ledger, wanted, None, policy), Placement):
+                ledger.book(Booking.of(wanted, outcome))
+                held.append(wanted.uid)
+                yield outcome
+            if held and draw.random() < 0.2:
+                ledger.release(held.pop(draw.randrange(len(held))))
+
+    each_alone = list(ranks())
+    monkeypatch.setattr(scoring, "_TWINNED_FROM_ROWS", 2)
+    assert list(ranks()) == each_alone

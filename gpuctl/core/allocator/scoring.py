@@ -8,6 +8,7 @@ import numpy as np
 from gpuctl.core import feasibility
 from gpuctl.core.allocator import bounds
 from gpuctl.core.allocator.assignment import needs_search
+from gpuctl.core.allocator.twins import Twins
 from gpuctl.core.feasibility import AskFit, Rows
 from gpuctl.core.ledger.arrays import Bools, Floats, Ints, Table, map_distinct
 from gpuctl.core.model import topology
@@ -18,6 +19,8 @@ from gpuctl.core.policies import Offer, Policy
 
 _LARGEST_COST = 1e300  # a policy's infinity or NaN is a high price, never a refusal
 _NARROWED_FROM_ROWS = 64  # for fewer, leaving out the unfit costs more than pricing them
+
+_TWINNED_FROM_ROWS = 256  # the same, for finding the nodes that are alike
 
 
 class Ranking:
@@ -67,7 +70,33 @@ class Ranking:
         if table.last_gain > self._version:
             stale |= table.gain_stamps > self._version
         self._version, self._epoch = table.version, epoch
-        for rows, asks in feasibility.by_meaning(table, stale.nonzero()[0], self._shape):
+        index = stale.nonzero()[0]
+        if len(index) and self._rules is not None:
+            barred = feasibility.barred(table, self._rules)
+            if barred is not None:
+                self.costs[index] = np.inf
+                index = index[~barred[index]]
+        if len(index) >= _TWINNED_FROM_ROWS and self._is_alike_on_twins():
+            self._price_twins_once(index)
+        elif len(index):
+            self._price_all(index)
+
+    def _is_alike_on_twins(self) -> bool:
+        """Whether nothing but the table's fields bears on the price."""
+        cards, host = self._shape.cards, self._shape.host
+        return self._policy.anonymous and not (cards.uuids or cards.excluded_uuids or host.other)
+
+    def _price_twins_once(self, index: Ints) -> None:
+        chosen = self._table.companion(Twins).among(self._table, index)
+        is_chosen = chosen == index
+        self._price_all(index[is_chosen])
+        others, their_twins = index[~is_chosen], chosen[~is_chosen]
+        for by_row in (self.costs, self.card_costs, self.tiers):
+            if by_row is not None:
+                by_row[others] = by_row.take(their_twins, 0)
+
+    def _price_all(self, index: Ints) -> None:
+        for rows, asks in feasibility.by_meaning(self._table, index, self._shape):
             self._price(rows, asks)
 
     def _price(self, rows: Rows, asks: tuple[Ask, ...]) -> None:
@@ -76,10 +105,6 @@ class Ranking:
             self.costs[index] = np.inf
             return
         fits = feasibility.host_fits(rows, shape.host)
-        if self._rules is not None:
-            barred = feasibility.barred(rows.table, self._rules)
-            if barred is not None:
-                fits &= ~barred[index]
         lead = self._screen_cards(rows, asks, fits) if asks else None
         unfit = len(index) - np.count_nonzero(fits)
         if unfit == len(index) or (unfit >= _NARROWED_FROM_ROWS and 4 * unfit > len(index)):

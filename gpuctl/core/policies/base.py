@@ -92,6 +92,8 @@ class Policy:
     name: ClassVar[str]
     packs: ClassVar[bool] = True
     """Whether keeping NVLink groups and large MIG profiles whole outranks the price."""
+    anonymous: ClassVar[bool] = False
+    """Internal. Its prices follow from an offer's amounts alone, never from which node has them."""
     epoch = 0
 
     def card_costs(self, offer: Offer) -> Floats:

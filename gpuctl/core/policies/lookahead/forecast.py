@@ -149,8 +149,9 @@ def host_costs(learnt: Forecast, gpu: Floats, free: Ints) -> Floats:
     across -= column
     column += row * host_leftover.HOST_STEPS
     column[1] += host_leftover.GPU_STEPS * host_leftover.HOST_STEPS
-    corner, below, right, both = learnt.leftover.take(column, axis=1)
-    leftover = corner + below * down + (right + both * down) * across
+    cells = learnt.leftover.take(column, 1)
+    edges = cells[:2] + cells[2:] * down
+    leftover = edges[0] + edges[1] * across
     costs: Floats = leftover[0] + leftover[1] - blocks
     return costs
 

@@ -67,7 +67,10 @@ def _neighbours(amounts: Floats) -> tuple[tuple[Floats, Floats], ...]:
 
 
 def bilinear_cells(grid: Floats) -> Floats:
-    """Four coefficients for each cell, by ``[coefficient, row * HOST_STEPS + column]``."""
+    """Four coefficients for each cell, by ``[coefficient, row * HOST_STEPS + column]``.
+
+    The first two give the value along its upper edge, and the others how those change downwards.
+    """
     corner, right, below, both = grid[:-1, :-1], grid[:-1, 1:], grid[1:, :-1], grid[1:, 1:]
-    parts = (corner, below - corner, right - corner, both - below - right + corner)
+    parts = (corner, right - corner, below - corner, both - below - right + corner)
     return np.stack([part.ravel() for part in parts])

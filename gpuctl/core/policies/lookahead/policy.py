@@ -42,6 +42,7 @@ class Lookahead(Policy):
     """
 
     name = "lookahead"
+    anonymous = True
     weights: ClassVar[Weights] = Weights()
 
     def __init__(self) -> None:
@@ -139,8 +140,9 @@ class Lookahead(Policy):
             # The node's own terms are worked out for the best card, as if the others were like it.
             best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
             best = best * len(best) + np.arange(len(best))
-            gpu[1] += ask.count * (tables.worth[left.take(best)] - worths.take(best))
-            opened = levels.take(best) == EMPTY_LEVEL
+            change = tables.worth[left.ravel()[best]] - worths.ravel()[best]
+            gpu[1] += change if ask.count == 1 else ask.count * change
+            opened = levels.ravel()[best] == EMPTY_LEVEL
             empties[1] -= opened if ask.count == 1 else np.minimum(ask.count * opened, empties[1])
 
         costs -= tables.empties[ranks, kinds[0], empties]
