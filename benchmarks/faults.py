@@ -11,6 +11,9 @@ import random
 import time
 from collections import Counter, defaultdict
 
+from tabulate import tabulate
+
+from benchmarks.agent_kills import HEADER, AgentKills
 from gpuctl.kube import paths
 from tests.testbed import auditor, specs
 from tests.testbed.cluster import ApiFailure, Cluster
@@ -31,8 +34,7 @@ class Run:
         self.outcomes, self.struck, self.violations = Counter(), Counter(), set()
         self.paused, self.by_dra, flags = None, hand_off == "dra", ("--hand-off", hand_off)
         cluster.install_crds()
-        self.kills, self.last_kill = [], None
-        """For each agent kill: its node, the pods that were bound there, and those that failed."""
+        self.kills = AgentKills(cluster)
         for name in ("gpuctl-system", OWNER):
             cluster.add_namespace(name)
         cluster.post(paths.gpuqueues(), specs.gpuqueue(OWNER, {"guaranteed": 2, "limit": LIMIT}))
@@ -97,11 +99,7 @@ class Run:
 
     def kill_agent(self):
         self.agents[(number := self.random.choice((1, 2))) - 1].kill()
-        on_node = f"{paths.pods()}?fieldSelector=spec.nodeName=node-{number}"
-        with contextlib.suppress(ApiFailure):
-            bound = sum(map(auditor.is_live, self.cluster.items(on_node)))
-            self.kills.append([f"node-{number}", bound, 0])
-            self.last_kill = self.kills[-1]
+        self.kills.killed(f"node-{number}")
 
     def delete_preemptors(self):
         """They are gone by about the time that kube-scheduler asks about them."""
@@ -113,8 +111,10 @@ class Run:
             eventually(lambda: not self.cluster.delete(paths.pods("default", "ghost")))
 
     def restart_kubelet(self):
-        self.last_kill = None  # a kubelet turns pods away too, until the agent has registered
-        self.cluster.restart_kubelet(self.random.choice((1, 2)))
+        number = self.random.choice((1, 2))
+        # A new kubelet turns pods away too, until the agent has registered with it.
+        self.kills.other_cause(f"node-{number}")
+        self.cluster.restart_kubelet(number)
 
     def kill_controllers(self):
         for controller in self.controllers:
@@ -189,8 +189,6 @@ class Run:
                         f"{auditor.key(pod)} saw {ended.get('message')!r}, not {wanted!r}"
                     )
             self.delete(pod)
-            if status.get("reason") == "UnexpectedAdmissionError" and self.last_kill:
-                self.last_kill[2] += pod["spec"]["nodeName"] == self.last_kill[0]
             self.outcomes[status.get("reason", status["phase"])] += 1
             if self.by_dra and status["phase"] == "Failed" and "reason" in status:
                 self.violations.add(f"{auditor.key(pod)} was turned away: {status.get('message')}")
@@ -217,9 +215,10 @@ class Run:
     def delete(self, pod):
         self.cluster.delete(paths.pods(pod["metadata"]["namespace"], pod["metadata"]["name"]))
 
-    def run(self, seed, pod_count, fault_count):
+    def run(self, seed, pod_count, fault_count, only):
         order = random.Random(seed)
-        rounds = (order.sample(self.FAULTS, len(self.FAULTS)) for _ in itertools.count())
+        kinds = [each for each in self.FAULTS if only in (None, each.__name__)]
+        rounds = (order.sample(kinds, len(kinds)) for _ in itertools.count())
         faults = itertools.islice(itertools.chain.from_iterable(rounds), fault_count)
         created, moved_at, live = 0, time.monotonic(), ["unknown"]
         self.active()
@@ -251,10 +250,11 @@ class Run:
         eventually(lambda: serve.metric("gpuctl_card_pods") == 0, "every card to be free")
 
 
-def fault_run(cluster, seed, pods, faults, hand_off="device-plugin"):
+def fault_run(cluster, seed, pods, faults, hand_off="device-plugin", only=None):
     with FaultyApi(cluster) as api:
         run = Run(cluster, api, seed, hand_off)
-        run.run(seed, pods, faults)
+        with run.kills:
+            run.run(seed, pods, faults, only)
     return run
 
 
@@ -264,10 +264,10 @@ if __name__ == "__main__":
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=204)
     parser.add_argument("--hand-off", choices=["device-plugin", "dra"], default="device-plugin")
+    parser.add_argument("--only", choices=[each.__name__ for each in Run.FAULTS])
     with Cluster(kubelets=2) as testbed:
         done = fault_run(testbed, **vars(parser.parse_args()))
     print(f"Faults: {dict(done.struck)}\nPods: {dict(done.outcomes)}")
-    over = [each for each in done.kills if each[2] > each[1]]
-    print(f"Of {len(done.kills)} agent kills, these failed more pods than their node had: {over}")
+    print(f"Agent kills:\n{tabulate(done.kills.rows(), HEADER, tablefmt='rst')}")
     print(f"Violations: {sorted(done.violations)}")
     raise SystemExit(bool(done.violations))

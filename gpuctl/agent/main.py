@@ -159,9 +159,10 @@ class Agent:
             },
         )
         publish_s = min(quick_s / 2, settings.heartbeat_seconds / 2)
-        self._heartbeat = Loops(
-            "heartbeat", {"gpunode": Loop(node.publish, publish_s, on_change=True)}
+        publish = Loop(
+            lambda: node.publish(registered=hand_off.registered), publish_s, on_change=True
         )
+        self._heartbeat = Loops("heartbeat", {"gpunode": publish})
 
     async def run(self) -> None:
         """Work until cancelled, and then stop cleanly."""

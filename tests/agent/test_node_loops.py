@@ -36,6 +36,18 @@ async def test_an_idle_agent_writes_nothing_but_its_heartbeat(tmp_path):
 
 
 @on_virtual_time
+async def test_a_new_agent_opens_its_node_only_once_the_kubelet_listens_to_it(tmp_path):
+    node = Node(tmp_path)
+    node.kubelet.streams, node.kubelet.run = 0, asyncio.Event().wait
+    async with node.agent():
+        await asyncio.sleep(60)
+        assert (node.faults(), heartbeats(node)) == ([""] * 4, 0)
+        node.kubelet.streams = 1
+        await asyncio.sleep(1)
+        assert heartbeats(node) == 1
+
+
+@on_virtual_time
 async def test_a_lost_gpunode_comes_back_with_its_cordons(tmp_path):
     node = Node(tmp_path)
     async with node.agent():

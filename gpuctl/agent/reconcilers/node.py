@@ -37,16 +37,23 @@ class NodeReconciler:
         self._publisher, self._events = publisher, events
         self._cordoned: set[str] = set()
         self._told_faults: dict[str, str] = {}
+        self._was_registered = False
 
-    async def publish(self) -> None:
-        """Write the GpuNode, and then vouch for it with the heartbeat."""
+    async def publish(self, *, registered: bool) -> None:
+        """Write the GpuNode, and then vouch for it with the heartbeat.
+
+        A new agent's first beat opens the node, and until the agent is `registered` the kubelet
+        fails every GPU pod. So that beat waits, unless all cards are withheld anyway.
+        """
         self._node()
+        self._was_registered |= registered
         if (choice := self._delivery.choice) and self._offer.complete():
             cards, links = self._offer.cards(), self._cards.links
             gpunode, slices = self._informers.gpunode(), len(self._slices)
             hand_off = self._offer.hand_off
             await self._publisher.gpunode(gpunode, cards, links, slices, choice, hand_off)
-            await self._publisher.heartbeat()
+            if self._was_registered or self._offer.node_problem():
+                await self._publisher.heartbeat()
 
     async def write_totals(self) -> None:
         """Write the Node's totals. They are a coarse check, so nothing waits for it."""
