@@ -1,6 +1,7 @@
 """The burst of `benchmarks.burst` through each hand-off: ``python -m benchmarks.hand_offs``.
 
-Under DRA, `serve` starts with the scheduler, so it also creates the claims while it is timed.
+`serve` starts with the scheduler, so under DRA it also creates the claims while it is timed. In the
+last case it has done that first, as it has for pods that waited while it was up.
 """
 
 import copy
@@ -13,8 +14,14 @@ from tests.testbed import specs
 from tests.testbed.cluster import Cluster
 from tests.testbed.waiting import eventually
 
+CASES = {
+    "device-plugin": ("device-plugin", False),
+    "dra": ("dra", False),
+    "dra, the claims exist": ("dra", True),
+}
 
-def rate(cluster, nodes, pods, hand_off):
+
+def rate(cluster, nodes, pods, hand_off, claims_first):
     flags, status = ("--hand-off", hand_off), {"status": {"handOff": hand_off}}
     each(lambda name: cluster.patch(f"{paths.gpunodes(name)}/status", status), nodes)
     if hand_off == "dra":
@@ -22,6 +29,8 @@ def rate(cluster, nodes, pods, hand_off):
     queue(cluster, pods)
     config = cluster.scheduler_config("http://127.0.0.1:1", *flags)
     serve = cluster.serve(*flags)
+    if claims_first:
+        eventually(lambda: len(cluster.items(paths.resource_claims())) == len(pods), every_s=3)
     config["extenders"][0]["urlPrefix"] = f"{serve.url}/scheduler"
     found = pods_per_second(cluster, config, len(pods))
     serve.kill()
@@ -35,12 +44,12 @@ def rate(cluster, nodes, pods, hand_off):
 
 
 if __name__ == "__main__":
-    options, rates = read_options(__doc__), {"device-plugin": [], "dra": []}
+    options, rates = read_options(__doc__), {name: [] for name in CASES}
     with Cluster() as testbed:
         names, burst = furnish(testbed, options.nodes, options.pods)
         for _ in range(options.rounds):
             for name, found in rates.items():
-                found.append(rate(testbed, names, burst, name))
+                found.append(rate(testbed, names, burst, *CASES[name]))
     usual = sum(rates["device-plugin"])
     rows = [
         [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(found) / usual:.2f}"]

@@ -4,6 +4,8 @@ Cards are reserved before the write is sent, and every write names the pod's res
 once the pod has any other version, that write can never land, and the cards can be released.
 """
 
+import asyncio
+import contextlib
 import logging
 
 from msgspec.structs import replace
@@ -33,6 +35,8 @@ log = logging.getLogger(__name__)
 CONFIRM_S = 5.0  # the watch has normally reported a written record long before this
 _WRITE_S = 8.0  # within the shipped extender timeout
 _ATTEMPTS = 3
+_MOST_UNDER_WAY = 16
+_PACE_S = 0.25  # binds that hang must not stop filter
 
 
 class Binder:
@@ -50,6 +54,20 @@ class Binder:
         self._gatherer = gatherer
         self._client, self._state, self._holds, self._why_not = client, state, holds, why_not
         self._claims = claims
+        self._under_way, self._one_ended = 0, asyncio.Event()
+
+    async def keep_pace(self) -> None:
+        """Wait while many writes are under way. Filter calls it, to slow kube-scheduler down.
+
+        That does not wait for its binds. In a burst they would crowd out the early nominations,
+        and it would then spend its lead on passes over all nodes.
+        """
+        if self._under_way >= _MOST_UNDER_WAY:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PACE_S):
+                    while self._under_way >= _MOST_UNDER_WAY:
+                        self._one_ended.clear()
+                        await self._one_ended.wait()
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> None:
         """Bind a pod to the node, or raise `RunError` or `InputError` with the reason why not."""
@@ -108,6 +126,7 @@ class Binder:
         reservation = Assumed(Stage.RESERVED, booking, sent_version=version)
         state.assume(reservation)
         stage, confirm_in_s = Stage.RESERVED, 0.0
+        self._under_way += 1
         try:
             await self._claims.allocate(manifest, booking)
             await self._send(manifest, node, metadata)
@@ -121,6 +140,8 @@ class Binder:
                 stage, confirm_in_s = Stage.HELD, CONFIRM_S
             raise
         finally:
+            self._under_way -= 1
+            self._one_ended.set()
             if pod.assumed is reservation:
                 deadline_s = state.now_s() + confirm_in_s
                 state.assume(replace(reservation, stage=stage, deadline_s=deadline_s))
