@@ -30,6 +30,7 @@ from gpuctl.server.sharing_watches import SharingWatches
 _PODS = {"fieldSelector": "status.phase!=Succeeded"}
 _BROKEN_S = 10.0
 _SILENT_S = 75.0  # a healthy watch is renewed once a minute
+_POLL_S = 0.05
 
 
 class Informers:
@@ -106,6 +107,15 @@ class Informers:
             if watch.broken_s() > _BROKEN_S or watch.silent_s() > _SILENT_S:
                 return f"its watch of {watch.path} is down"
         return None
+
+    async def until_resumed(self) -> None:
+        """Wait out a gap in the pod watch, unless it lasts long enough to be a `problem`.
+
+        After a restart of the API server, kube-scheduler can be back first. The failure that
+        closes a dead agent's node would go unseen, and more pods would be sent there.
+        """
+        while self.pods.broken_s() and not self.problem():
+            await asyncio.sleep(_POLL_S)
 
     def set_pod(self, pod: Pod) -> None:
         if pod.terminal:

@@ -62,7 +62,7 @@ async def main(settings: ServeSettings) -> None:
         probes = probe_routes(
             metrics.registry, ready=ready, healthy=health.problem, snapshot=metrics.snapshot
         )
-        extender = Extender(scheduler, metrics, leadership.until_active)
+        extender = Extender(scheduler, metrics, leadership.until_active, informers.until_resumed)
         routes = [*probes, *extender.routes(), web.get("/ledger", ledger)]
         async with (
             asyncio.TaskGroup() as group,

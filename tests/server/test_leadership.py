@@ -79,6 +79,20 @@ async def test_a_dead_watch_stops_binding_at_once_and_fails_liveness_later():
         assert "has been dead" in health.problem()
 
 
+@pytest.mark.parametrize(("failures", "is_down"), [(4, False), (100, True)])
+@on_virtual_time
+async def test_a_call_waits_for_a_broken_pod_watch_until_it_resumes_or_is_down(failures, is_down):
+    client = ScriptedClient([pod_list()], [*[ApiError(503, "restarting")] * failures, [60]])
+    informers = Informers(client, ClusterState(clock=now_s), "own")
+    await informers.until_resumed()
+    assert now_s() == 0
+    async with running(informers.pods.run()):
+        await asyncio.sleep(0.1)
+        await informers.until_resumed()
+        assert (bool(informers.problem()), bool(informers.pods.broken_s())) == (is_down, is_down)
+        assert 10 < now_s() < 10.1 if is_down else 2.5 <= now_s() < 4.1
+
+
 @on_virtual_time
 async def test_a_cluster_that_serves_no_queues_is_scheduled_all_the_same():
     informers = Informers(ScriptedClient([ApiError(404, "no")], [[60]]), ClusterState(), "own")

@@ -65,12 +65,20 @@ class _PreemptArgs(Struct, rename="pascal"):
 
 
 class Extender:
-    """The HTTP routes of the four verbs. `until_active` waits for this replica's term to begin."""
+    """The HTTP routes of the four verbs.
+
+    `until_active` waits for this replica's term to begin, and `until_resumed` for its pod watch.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, metrics: Metrics, until_active: Callable[[], Awaitable[None]]
+        self,
+        scheduler: Scheduler,
+        metrics: Metrics,
+        until_active: Callable[[], Awaitable[None]],
+        until_resumed: Callable[[], Awaitable[None]],
     ) -> None:
-        self._scheduler, self._metrics, self._until_active = scheduler, metrics, until_active
+        self._scheduler, self._metrics = scheduler, metrics
+        self._until_active, self._until_resumed = until_active, until_resumed
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -101,6 +109,7 @@ class Extender:
         return web.post(f"/scheduler/{verb}", handle)
 
     async def _require_active(self) -> None:
+        await self._until_resumed()
         if self._scheduler.why_not():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_active(), _TAKEOVER_S)
