@@ -181,6 +181,9 @@ class Run:
                 *status.get("containerStatuses", ()),
             ):
                 ended = each["state"].get("terminated", {})
+                if ended.get("exitCode") and "reason" not in status:
+                    why = f"{ended.get('reason')}: {ended.get('message', '').strip()}"
+                    print(f"{auditor.key(pod)}/{each['name']} failed: {why}", flush=True)
                 wanted = "".join(
                     f"{d['uuid']}/{d['memoryMiB']}\n" for d in record.get(each["name"], ())
                 )
@@ -192,8 +195,6 @@ class Run:
             self.outcomes[status.get("reason", status["phase"])] += 1
             if self.by_dra and status["phase"] == "Failed" and "reason" in status:
                 self.violations.add(f"{auditor.key(pod)} was turned away: {status.get('message')}")
-            if status["phase"] == "Failed" and "reason" not in status:
-                print(f"{auditor.key(pod)} failed: {status.get('containerStatuses')}", flush=True)
         live = list(filter(auditor.is_live, pods))
         if (held := auditor.cards_held(live, OWNER, CARD_MIB)) > LIMIT + 1e-6:
             self.violations.add(f"the queue {OWNER} holds {held} cards")
