@@ -1,29 +1,31 @@
 """Pods that nothing can help, on a real control plane: ``python -m benchmarks.hopeless``.
 
 Each card has a large pod that outranks them, and each node a small one that they outrank. Their
-sizes fit every node's totals and no card.
+sizes fit every node's totals and no card. Any arguments go to `serve`.
 """
 
 import statistics
+import sys
 import time
 
 from benchmarks.burst import each, with_priorities
-from tests.testbed import specs
+from gpuctl.kube import paths
+from tests.testbed import admission, specs
 from tests.testbed.cluster import Cluster
 from tests.testbed.waiting import eventually
 
-NODES, PODS, WATCHED_S = 50, 5000, 30
+NODES, PODS, WATCHED_S, SAMPLES = 50, 5000, 30, 41
 
 
-def bind_s(cluster, prefix, count, **spec):
-    """The median time from the creation of an ordinary pod until it is bound."""
+def bind_ms(cluster, prefix, count=SAMPLES, **spec):
+    """The time from the creation of an ordinary pod until it is bound, in words."""
     took = []
     for name in (f"{prefix}-{number}" for number in range(count)):
         began_s = time.perf_counter()
         cluster.create_pod(specs.pod(name, memory="100Mi", **spec))
         eventually(lambda name=name: cluster.pod(name)["spec"].get("nodeName"), every_s=0.005)
         took.append(time.perf_counter() - began_s)
-    return statistics.median(took)
+    return f"median {statistics.median(took) * 1000:,.0f} ms, longest {max(took) * 1000:,.0f} ms"
 
 
 def writes(cluster):
@@ -36,11 +38,14 @@ def writes(cluster):
     return sum(float(each.split()[-1]) for each in about if not any(map(each.__contains__, reads)))
 
 
-def main(cluster):
-    cluster.install_crds()
+def main(cluster, flags):
+    cluster.sh("stop", "controller-manager")  # or it would find the nodes with no kubelet dead
+    admission.apply_without_pods(cluster)
     nodes = [f"n{number}" for number in range(NODES)]
     each(lambda name: cluster.add_node(name, specs.devices(name, 2)), nodes)
-    serve = cluster.schedule_with(cluster.serve())
+    serve = cluster.schedule_with(admission.replica(cluster, "a", *flags))
+    rehearsal = f"{paths.pods('default')}?dryRun=All", specs.pod("rehearsal")
+    eventually(lambda: cluster.post(*rehearsal), "the webhook")
     sizes = (f"{9216 + number % 20 * 64}Mi" for number in range(PODS))
     waiting = with_priorities(cluster, [specs.pod(f"w{n}", memory=m) for n, m in enumerate(sizes)])
     for name in nodes:
@@ -53,11 +58,11 @@ def main(cluster):
     eventually(lambda: serve.metric("gpuctl_card_pods") == 3 * NODES)
     urgent = {"metadata": {"name": "urgent"}, "value": 100}
     cluster.post("/apis/scheduling.k8s.io/v1/priorityclasses", urgent)
-    usual_s = bind_s(cluster, "before", 15)
+    usual = bind_ms(cluster, "before")
     each(cluster.create_pod, waiting)
 
     def refusals():
-        return serve.metric("gpuctl_filters_total", outcome="gpu-memory")
+        return serve.metric("gpuctl_pending_pods", reason="gpu-memory")
 
     def has_settled():
         before = writes(cluster)
@@ -71,13 +76,16 @@ def main(cluster):
     print(
         f"In {WATCHED_S} s: serve used {busy:.1%} of a core; {writes(cluster) - written:g} writes"
     )
-    print(f"An ordinary pod, before they came: {usual_s * 1000:.0f} ms", flush=True)
+    print(f"An ordinary pod, before they came: {usual}", flush=True)
+    gated = sum("schedulingGates" in pod["spec"] for pod in cluster.items(paths.pods()))
+    print(f"Gated: {gated:,} of {PODS:,}")
     # Each bind makes kube-scheduler try every pod that an extender refused again, by priority.
-    above_s = bind_s(cluster, "above", 15, priorityClassName="urgent")
-    print(f"One that outranks them: {above_s * 1000:.0f} ms", flush=True)
-    print(f"One that they outrank: {bind_s(cluster, 'below', 3) * 1000:.0f} ms")
+    below = bind_ms(cluster, "below", SAMPLES if gated else 3)
+    print(f"One that they outrank: {below}", flush=True)
+    print(f"One that outranks them: {bind_ms(cluster, 'above', priorityClassName='urgent')}")
 
 
 if __name__ == "__main__":
-    with Cluster() as testbed:
-        main(testbed)
+    # Only a cluster with a kubelet has a network in which the API server can reach the webhook.
+    with Cluster(kubelets=1) as testbed:
+        main(testbed, sys.argv[1:])

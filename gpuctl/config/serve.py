@@ -25,6 +25,15 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     plan_ahead: Annotated[
         bool, Meta(description="In a burst on a large cluster, nominate nodes for queued pods.")
     ] = True
+    gate_after_pods: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=1_000_000,
+            description="Behind so many waiting pods, gate a new one that fits nowhere until it "
+            "does. 0 gates none.",
+        ),
+    ] = 100
     replica_name: Annotated[
         str,
         Meta(

@@ -7,10 +7,18 @@ from gpuctl.scheduling.pods import PodState, Problem
 from gpuctl.scheduling.rules import Unknown
 
 _ROOM = Unknown("free room", "kubectl get nodes,gpunodes,pods -A -o json")
+_GATED = Condition(
+    type="PodScheduled",
+    status="False",
+    reason="SchedulingGated",
+    message=f"many pods wait, so it has the gate {names.BACKLOG_GATE} until there is room for it",
+)
 
 
 def scheduler_says(pod: PodState) -> Condition | None:
     """The reason that its own scheduler last gave for leaving it unbound."""
+    if pod.gated:
+        return _GATED
     conditions = pod.manifest.status.conditions if pod.manifest and not pod.bound else ()
     return next((c for c in conditions if (c.type, c.status) == ("PodScheduled", "False")), None)
 

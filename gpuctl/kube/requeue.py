@@ -1,4 +1,4 @@
-"""Changing a pod without changing its meaning."""
+"""Getting kube-scheduler to look at a pod, without changing what the pod asks for."""
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import MERGE_PATCH, Client
@@ -17,3 +17,13 @@ async def touch(client: Client, pod: Pod) -> Pod:
     patch = {"metadata": {"annotations": {names.RETRY: micro_time()}}}
     body = await client.request("PATCH", path, patch, content_type=MERGE_PATCH)
     return decode(body, Pod)
+
+
+async def ungate(client: Client, pod: Pod) -> None:
+    """Lift gpuctl's gate. The patch replaces the whole list, so it names the version it is of."""
+    gates = [{"name": g.name} for g in pod.spec.scheduling_gates if g.name != names.BACKLOG_GATE]
+    patch = {
+        "metadata": {"resourceVersion": pod.metadata.resource_version},
+        "spec": {"schedulingGates": gates or None},
+    }
+    await client.patch(paths.pods(pod.namespace, pod.metadata.name), patch)

@@ -39,6 +39,9 @@ GROUP_STATE = f"{PREFIX}group-state"
 RETRY = f"{PREFIX}retry"
 """Changed only to make kube-scheduler look at a waiting pod again."""
 
+BACKLOG_GATE = f"{PREFIX}backlog"
+"""The scheduling gate of a pod that fitted nowhere when it joined a long backlog."""
+
 SCALE_UP = f"{PREFIX}scale-up"
 """On a waiting pod: that a node is coming for it, or why none is."""
 TENANT = f"{PREFIX}tenant"

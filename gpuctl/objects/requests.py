@@ -141,7 +141,7 @@ def host_amounts(resources: dict[str, Quantity]) -> dict[str, int]:
 
 
 def read_constraints(pod: Pod) -> Constraints:
-    """The rules that depend on a node alone, and the scheduling gates."""
+    """The rules that depend on a node alone, and the scheduling gates that are not gpuctl's."""
     spec = pod.spec
     required = spec.affinity.node_affinity.required if spec.affinity else None
     if not (spec.node_selector or required or spec.tolerations or spec.scheduling_gates):
@@ -150,7 +150,7 @@ def read_constraints(pod: Pod) -> Constraints:
         selector=tuple(sorted((spec.node_selector or {}).items())),
         affinity=None if required is None else required.terms(),
         tolerations=spec.tolerations,
-        gates=tuple(gate.name for gate in spec.scheduling_gates),
+        gates=tuple(g.name for g in spec.scheduling_gates if g.name != names.BACKLOG_GATE),
     )
 
 

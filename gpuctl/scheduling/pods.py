@@ -10,6 +10,7 @@ from msgspec import Struct
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.errors import InputError
+from gpuctl.objects import names
 from gpuctl.objects.asks import keeps_apart
 from gpuctl.objects.groups import Membership, marked_as, read_membership
 from gpuctl.objects.meta import epoch_s
@@ -119,6 +120,8 @@ class PodState:
     terminating: bool = False
     preempts: bool = True
     """False under ``preemptionPolicy: Never``."""
+    gated: bool = False
+    """Whether it has gpuctl's own scheduling gate, which only kube-scheduler heeds."""
     group: Membership | None = None
     group_mark: str = ""
     service: tuple[str, str] | None = None
@@ -180,6 +183,8 @@ class PodState:
         self.tie = read_tie(pod, owner)
         self.terminating |= bool(pod.metadata.deletion_timestamp)
         self.preempts = pod.spec.preemption_policy != "Never"
+        gates = pod.spec.scheduling_gates
+        self.gated = bool(gates) and any(gate.name == names.BACKLOG_GATE for gate in gates)
         self.group, self.group_mark = reading.group, marked_as(pod) if reading.group else ""
         shares = self.uses_gpu and reading.group is None
         self.service, self.apart = replica_of(pod, owner) if shares else None, reading.apart

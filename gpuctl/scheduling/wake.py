@@ -21,6 +21,8 @@ def worth_retrying(
     Room is counted once, highest priority first, and of each kind only the first pod may preempt.
     It yields None after a search in vain. The caller may pause at any yield, and the state may
     change meanwhile: the room is counted on a copy of those few nodes.
+
+    A gated pod is also woken for what only kube-scheduler would evict, as it cannot see that pod.
     """
     room = state.ledger.fork(gained)
     exhausted: set[Hashable] = set()
@@ -29,7 +31,8 @@ def worth_retrying(
         workload = Workload((request,))
         if state.pods.get(pod.uid) is not pod or not pod.waiting:
             continue
-        if (kind := (state.queues.of(pod.namespace), workload.kind(state.rules))) in exhausted:
+        kind = state.queues.of(pod.namespace), pod.gated, pod.preempts, workload.kind(state.rules)
+        if kind in exhausted:
             continue
         if (allowed := state.queues.within(request, Bound.LIMIT)) is None:
             continue
@@ -39,8 +42,8 @@ def worth_retrying(
             yield pod.uid
             continue
         plan = None
-        if evicts and may_preempt(state, pod):
-            plan = preempt(state, workload, gained)
+        if (evicts or pod.gated) and may_preempt(state, pod):
+            plan = preempt(state, workload, gained, within_budgets=not pod.gated)
         exhausted.add(kind)
         yield pod.uid if isinstance(plan, Plan) and plan.evictions else None
 

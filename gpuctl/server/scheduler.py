@@ -8,6 +8,7 @@ from gpuctl.kube.client import Client
 from gpuctl.kube.events import Events
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.runtime.http import Probe
+from gpuctl.scheduling.backlog import Backlog
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.autoscaling.grower import Grower
@@ -24,6 +25,7 @@ from gpuctl.server.metrics import Metrics
 from gpuctl.server.reconcilers.direct_binds import DirectBinds
 from gpuctl.server.reconcilers.early_nomination import EarlyNomination
 from gpuctl.server.reconcilers.expiry import Expiry
+from gpuctl.server.reconcilers.gated_pods import GatedPods
 from gpuctl.server.reconcilers.group_repair import GroupRepair
 from gpuctl.server.reconcilers.queue_status import QueueStatus
 from gpuctl.server.reconcilers.reclaim import Reclaimer
@@ -65,6 +67,8 @@ class Scheduler:
         self.filter = Filter(state, holds, early, gatherer, self._refused, claims.refusal)
         self.binder = Binder(client, state, holds, gatherer, why_not, claims)
         self.preempt = Preempt(state, executor, groups.refused)
+        backlog = Backlog(state, settings.gate_after_pods)
+        gated = GatedPods(state, backlog, requeue, events, why_not, metrics.reasons.__setitem__)
         sharing, nodes = informers.sharing, informers.nodes
         grower = Grower(settings, client, state, events, requeue.wake, why_not)
         marks = NodeMarks(settings, client, state, nodes, why_not)
@@ -77,6 +81,7 @@ class Scheduler:
             *requeue.queues,
             *self.executor.queues,
             *early.queues,
+            *gated.queues,
             *(*grower.queues, marks.queue, *self.repacker.queues),
             *(gatherer.queue, groups.queue, self._reclaimer.queue),
             GroupRepair(client, state, evictor, why_not).queue,

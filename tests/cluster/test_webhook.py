@@ -29,9 +29,10 @@ def cluster(new_cluster):
     made.kubectl("taint", "node", "node-1", "nvidia.com/gpu=present:NoSchedule")
     made.agent(1, "4xt4", *QUICK_AGENT, "--state-dir", made.state / "agent")
     made.controller()
+    flags = ("--pod-runtime-class", "gpu", "--gate-after-pods", 2)
     made.replicas = [
-        replica(made, "a", "--pod-runtime-class", "gpu"),
-        replica(made, "b", "--pod-runtime-class", "gpu", "--replica-name", "standby"),
+        replica(made, "a", *flags),
+        replica(made, "b", *flags, "--replica-name", "standby"),
     ]
     made.schedule_with(made.replicas[0])
     eventually(lambda: "Healthy" in made.kubectl("get", "gpus").stdout, every_s=1)
@@ -76,6 +77,35 @@ def test_a_pod_runs_on_a_tainted_node_in_its_runtime_class_and_its_team_sees_it(
     assert (spec["runtimeClassName"], spec["overhead"]) == ("gpu", {"cpu": "10m"})
     cluster.kubectl("create", "rolebinding", "ann", "--clusterrole=edit", "--user=ann")
     eventually(lambda: "Holding" in cluster.kubectl("get", "gpupods", "--as=ann").stdout)
+
+
+def test_behind_a_backlog_a_pod_is_gated_until_there_is_room_for_it(cluster):
+    cluster.add_namespace("long")
+    pods, large = paths.pods("long"), {"namespace": "long", "memory": "9Gi"}
+    for number in range(4):
+        cluster.create_pod(specs.pod(f"tenant-{number}", **large))
+        cluster.record(f"tenant-{number}", "long")
+    for number in range(2):
+        cluster.create_pod(specs.pod(f"head-{number}", namespace="long", memory="20Gi"))
+    for each in cluster.replicas:
+        eventually(lambda each=each: '"tenant-3"' in each.http("GET", "/ledger").data.decode())
+
+    def is_gated():
+        """The replica that answers may not have seen the backlog yet."""
+        cluster.delete(paths.pods("long", "late"))
+        return cluster.create_pod(specs.pod("late", **large))["spec"].get("schedulingGates")
+
+    assert eventually(is_gated) == [{"name": "gpuctl.io/backlog"}]
+    assert "9216 MiB" in eventually(lambda: cluster.events("late", "Gated"))[0]
+    explained = " ".join(cluster.gpuctl("explain", "long/late", check=False).stdout.split())
+    assert "needs 9216 MiB" in explained and "has the gate gpuctl.io/backlog" in explained
+    cluster.create_pod(specs.pod("small", namespace="long", memory="1Gi"))
+    assert cluster.record("small", "long")
+    assert cluster.events("late", "FailedScheduling") == []
+    cluster.delete(paths.pods("long", "tenant-0"))
+    assert cluster.record("late", "long")
+    cluster.kubectl("delete", "--raw", pods)
+    eventually(lambda: not cluster.items(pods))
 
 
 def test_a_quota_binds_translated_pods_until_they_finish_or_go(cluster):

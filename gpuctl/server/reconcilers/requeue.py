@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from gpuctl.kube.client import Client, tolerate
-from gpuctl.kube.requeue import touch
+from gpuctl.kube.requeue import touch, ungate
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.pods import PodState, Stage
@@ -23,7 +23,7 @@ _PODS_PER_PASS = 64
 
 
 class Requeue:
-    """Touches a refused pod if that should help, and at most once for each refusal."""
+    """Touches or ungates a refused pod if that should help, at most once for each refusal."""
 
     def __init__(
         self,
@@ -49,9 +49,11 @@ class Requeue:
         """How many refused pods it remembers."""
         return len(self._refused)
 
-    def refused(self, pod: PodState) -> None:
-        """Filter has found no node for this pod."""
+    def refused(self, pod: PodState, hopeful_node: str | None = None) -> None:
+        """The pod has no node. One that may take it is looked at as if it had just gained room."""
         self._refused[pod.uid] = pod
+        if hopeful_node is not None:
+            self._gain(hopeful_node)
 
     def wake(self, uid: str) -> None:
         """Have the pod tried again. One that cannot be touched is retried alone, with backoff."""
@@ -104,6 +106,6 @@ class Requeue:
         if self._why_not():
             return _LOOK_AGAIN_S
         with tolerate(404):
-            await touch(self._client, pod.manifest)
+            await (ungate if pod.gated else touch)(self._client, pod.manifest)
             self._count()
         return None

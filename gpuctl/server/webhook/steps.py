@@ -9,10 +9,12 @@ from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects import installation
 from gpuctl.objects.meta import Object, typed
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.backlog import Backlog
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import mutation, translation
 from gpuctl.server.webhook.catalogue import Catalogue
 from gpuctl.server.webhook.claims import admit_claims
+from gpuctl.server.webhook.gating import gate
 from gpuctl.server.webhook.members import check_member
 from gpuctl.server.webhook.quotas import Quotas, mark
 from gpuctl.server.webhook.review import Admission, Step
@@ -26,7 +28,7 @@ class Webhook:
     def __init__(self, settings: ServeSettings, client: Client, state: ClusterState) -> None:
         self.quotas = Quotas(client, settings.namespace)
         self._settings, self._client, self._catalogue = settings, client, Catalogue(state.ledger)
-        self._groups = state.groups
+        self._groups, self._backlog = state.groups, Backlog(state, settings.gate_after_pods)
 
     def steps(self) -> dict[str, Step]:
         return {
@@ -46,7 +48,9 @@ class Webhook:
         pod = typed(asked.object, Pod, "the pod")
         if self._settings.pools and pod.names_gpuctl:
             mutation.hide_from_autoscaler(asked.object)
-        return warnings + check_member(self._groups, asked.namespace or pod.namespace, pod)
+        namespace = asked.namespace or pod.namespace
+        warnings += check_member(self._groups, namespace, pod)
+        return warnings + gate(asked.object, namespace, self._backlog)
 
     async def _hide(self, asked: Admission) -> list[str]:
         return mutation.hide(asked.object)

@@ -24,6 +24,7 @@ defaults:
   holdSeconds: 10.0
   preemption: true
   planAhead: true
+  gateAfterPods: 100
   replicaName: ''
   pools: []
   scaleUpTimeoutSeconds: 1200.0
