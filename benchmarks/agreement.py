@@ -9,9 +9,9 @@ from collections import Counter
 
 from tabulate import tabulate
 
-from tests.rules.comparison import FINER_INPUTS, MAIN_INPUTS, deciding_codes, disagreements
-from tests.rules.referee import referee
-from tests.rules.worlds import NODES, world
+from tests.scheduling.rules.comparison import FINER_INPUTS, MAIN_INPUTS, deciding_codes, disagreements
+from tests.scheduling.rules.referee import referee
+from tests.scheduling.rules.worlds import NODES, world
 
 WORLDS_PER_CLUSTER = 25
 """Namespaces pile up, and each start of kube-scheduler has to list them."""

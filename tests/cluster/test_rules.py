@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from gpuctl.core.model.refusal import Code
-from tests.rules.comparison import MAIN_INPUTS, deciding_codes, disagreements
-from tests.rules.referee import referee
-from tests.rules.worlds import world
+from tests.scheduling.rules.comparison import MAIN_INPUTS, deciding_codes, disagreements
+from tests.scheduling.rules.referee import referee
+from tests.scheduling.rules.worlds import world
 from tests.testbed import tools
 
 SEEDS = range(4)

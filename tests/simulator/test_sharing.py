@@ -8,7 +8,7 @@ import pytest
 
 from gpuctl.objects.groups import MAX_MEMBERS
 from tests.running import as_stdin, run, simulate, states
-from tests.simulate.test_questions import bound, cluster, explain, workload
+from tests.simulator.test_questions import bound, cluster, explain, workload
 from tests.testbed import specs
 from tests.testbed.specs import gpuqueue, member, pod
 

@@ -1,6 +1,6 @@
 """Seeded RuntimeClasses, ResourceQuotas and LimitRanges, and the amounts that pods ask for."""
 
-from tests.rules.drawing import FPGA, thing
+from tests.scheduling.rules.drawing import FPGA, thing
 
 _CPUS = ("0", "100m", "250m", "500m", "1", "1500m", "2")
 _MEMORIES = ("0", "128Mi", "500M", "1Gi", "2Gi", "3Gi", "4Gi")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.rules.drawing import HOST, ZONE, thing
-from tests.rules.model import Model
-from tests.rules.worlds import REQUIRED
+from tests.scheduling.rules.drawing import HOST, ZONE, thing
+from tests.scheduling.rules.model import Model
+from tests.scheduling.rules.worlds import REQUIRED
 
 BOUND = {"pv.kubernetes.io/bind-completed": "yes"}
 EVERYWHERE = ["a1", "a2", "b1"]

@@ -8,7 +8,7 @@ import random
 from collections import Counter
 
 from gpuctl.core.model.refusal import Code
-from tests.rules.model import Model
+from tests.scheduling.rules.model import Model
 
 _BY_ADMISSION = {
     Code.QUOTA: ("quota",),

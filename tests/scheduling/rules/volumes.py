@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.rules.drawing import HOST, ZONE, ZONES, thing
+from tests.scheduling.rules.drawing import HOST, ZONE, ZONES, thing
 
 OLD_ZONE = "failure-domain.beta.kubernetes.io/zone"
 DRIVER_ZONES = ("topology.ebs.csi.aws.com/zone", "topology.gke.io/zone")

@@ -7,8 +7,8 @@ its controller or kubelet would write, and a pod's `later` is what happens to it
 import random
 from dataclasses import dataclass
 
-from tests.rules import guards, volumes
-from tests.rules.drawing import FPGA, HOST, ZONE, ZONES, Draw, thing
+from tests.scheduling.rules import guards, volumes
+from tests.scheduling.rules.drawing import FPGA, HOST, ZONE, ZONES, Draw, thing
 
 NODES, BOUND, SETTLERS, TRIED = 10, 24, 8, 120
 BARE_NODE = "bare"

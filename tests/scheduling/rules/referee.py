@@ -14,8 +14,8 @@ from unittest import mock
 
 from gpuctl.kube import paths
 from gpuctl.scheduling.rules import KINDS
-from tests.rules.drawing import thing
-from tests.rules.worlds import BARE_NODE, LASTING, SETTLERS
+from tests.scheduling.rules.drawing import thing
+from tests.scheduling.rules.worlds import BARE_NODE, LASTING, SETTLERS
 from tests.testbed.cluster import ApiFailure, Cluster
 from tests.testbed.waiting import eventually
 
