@@ -1,4 +1,4 @@
-# podman build -t gpuctl:0.1.0 -f Containerfile .
+# podman build -t gpuctl:0.2.0 -f Containerfile .
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends binutils
 COPY pyproject.toml README.rst LICENSE /src/

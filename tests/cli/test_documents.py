@@ -11,7 +11,7 @@ from gpuctl.cli.main import gpuctl
 from gpuctl.hardware.presets import PRESETS
 from tests.running import ROOT, run
 
-PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
+PAGES = [ROOT / "README.rst", ROOT / "CHANGELOG.rst", *sorted(ROOT.glob("docs/*.rst"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 METRIC = r"gpuctl_[a-z_]+"
 
