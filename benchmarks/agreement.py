@@ -9,7 +9,12 @@ from collections import Counter
 
 from tabulate import tabulate
 
-from tests.scheduling.rules.comparison import FINER_INPUTS, MAIN_INPUTS, deciding_codes, disagreements
+from tests.scheduling.rules.comparison import (
+    FINER_INPUTS,
+    MAIN_INPUTS,
+    deciding_codes,
+    disagreements,
+)
 from tests.scheduling.rules.referee import referee
 from tests.scheduling.rules.worlds import NODES, world
 

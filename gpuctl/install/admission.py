@@ -56,12 +56,12 @@ def _starts_with(variable: str, prefixes: tuple[str, ...]) -> str:
     return f"{json.dumps(list(prefixes))}.exists(p, {variable}.startsWith(p))"
 
 
-def _asks_for(prefixes: tuple[str, ...]) -> str:
+def _asks_for(prefixes: tuple[str, ...], pod: str = "object") -> str:
     named = " || ".join(
         f"c.?resources.?{field}.orValue({{}}).exists(r, {_starts_with('r', prefixes)})"
         for field in ("limits", "requests")
     )
-    lists = "object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])"
+    lists = f"{pod}.spec.?containers.orValue([]) + {pod}.spec.?initContainers.orValue([])"
     return f"({lists}).exists(c, {named})"
 
 
@@ -109,6 +109,14 @@ def _webhooks(options: Options) -> Json:
             f"{_asks_for((names.PREFIX,))} || {member} || {with_claims}",
         ),
     ]
+    template = "object.spec.template"
+    gpu_job = (
+        f"{_asks_for((names.PREFIX, 'nvidia.com/gpu'), template)} || "
+        f"'{names.GROUP_LABEL}' in {template}.?metadata.?labels.orValue({{}})"
+    )
+    # It fails open: without the rule that it adds, a Job still runs.
+    jobs = hook(installation.JOBS_PATH, "Ignore", gpu_job)
+    hooks.append(jobs | {"rules": [_rule("CREATE", "jobs", group="batch")]})
     if options.hide_gpus:
         guarded = {"key": installation.SEE_GPUS_LABEL, "operator": "NotIn", "values": ["true"]}
         hooks.append(

@@ -37,7 +37,9 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule("", "nodes/status", "patch"),
             *_placement_rules(_READ, (kind for kind in KINDS if not kind.admission)),
             _rule("", "resourcequotas", "list"),
-            _rule("", "pods", f"{_READ} patch"),
+            # It deletes a borrower whose budget or grace period has delayed reclaim for too long.
+            _rule("", "pods", f"{_READ} patch delete"),
+            _rule("", "pods/status", "patch"),
             _rule("", "pods/binding pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
             _rule(names.GROUP, "gpuqueues/status", "patch"),
@@ -61,7 +63,6 @@ def rbac(options: Options) -> Iterator[Json]:
             # The scheduler's, the agents', and one for each namespace whose quota is upheld.
             _rule(_LEASES, "leases", "create get update"),
             _rule(_LEASES, "leases", "list watch patch", repack_lease.NAME),
-            _rule("", "pods", "delete"),  # placeholders, also once `pools` has been unset
             *[_rule("", "pods", "create")] * bool(options.settings.get("pools")),
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),

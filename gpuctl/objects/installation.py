@@ -12,6 +12,7 @@ SERVICE = "gpuctl"
 WEBHOOKS = "gpuctl"
 """The MutatingWebhookConfiguration."""
 ADMIT_PATH, TRANSLATE_PATH, HIDE_PATH = "/admit", "/translate", "/hide"
+JOBS_PATH = "/jobs"
 
 USAGE_GROUP, USAGE_VERSION = f"usage.{names.GROUP}", "v1alpha1"
 USAGE_API_SERVICE = f"{USAGE_VERSION}.{USAGE_GROUP}"

@@ -221,3 +221,9 @@ def test_dra_is_refused_on_a_cluster_that_lacks_it():
     result = run("manifests", "--kubernetes-version", "1.33", "--hand-off", "dra")
     assert (result.exit_code, result.stdout) == (2, "")
     assert "needs Kubernetes 1.34 or later" in result.stderr
+
+
+def test_serve_may_end_a_borrower_in_any_namespace_and_follow_the_namespaces():
+    objects, role = printed(), "ClusterRole/gpuctl-scheduler"
+    assert may(objects, role, "delete", "pods") and may(objects, role, "patch", "pods/status")
+    assert may(objects, role, "list", "namespaces") and may(objects, role, "watch", "namespaces")

@@ -115,6 +115,13 @@ rules:
   - list
   - watch
   - patch
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - patch
 - apiGroups:
   - ''
   resources:
@@ -231,12 +238,6 @@ rules:
   - patch
   resourceNames:
   - gpuctl-repack
-- apiGroups:
-  - ''
-  resources:
-  - pods
-  verbs:
-  - delete
 - apiGroups:
   - ''
   resources:
