@@ -60,7 +60,7 @@ class _Builder:
 
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
-        self._snapshot = Snapshot(warnings=list(dump.warnings))
+        self._snapshot = Snapshot()
         self._state, self._ledger = self._snapshot.state, self._snapshot.ledger
         self._context = Context(dump.custom, self._snapshot.warnings)
         self._requests = Requests(dump, self._context)
@@ -103,7 +103,11 @@ class _Builder:
             self._state.disruptions.set_budget(budget)
         for kind in KINDS:
             for raw in self._dump.others.get((kind.group, kind.kind), {}).values():
-                self._state.rules.set_object(kind.kind, raw)
+                try:
+                    self._state.rules.set_object(kind.kind, raw)
+                except InputError as error:
+                    if not self._dump.leave_out(kind.kind, raw, str(error)):
+                        raise
 
     def _live_pods(self) -> list[Pod]:
         pods, uids = [], set()
@@ -268,8 +272,10 @@ class _Builder:
     def _warn(self) -> None:
         snapshot, warnings = self._snapshot, self._snapshot.warnings
         nodes, unseen = list(self._ledger.nodes()), snapshot.unseen_nodes
-        if unseen or (not nodes and snapshot.state.pods):
-            what = f"{counted(len(unseen), 'node')} that pods run on" if unseen else "any node"
+        warnings[:0] = self._dump.warnings
+        absent = unseen - self._dump.nodes.keys()
+        if absent or (not nodes and snapshot.state.pods):
+            what = f"{counted(len(absent), 'node')} that pods run on" if absent else "any node"
             warnings.append(
                 f"the input does not describe {what}, so card sizes and free cards are unknown; "
                 "add `kubectl get nodes,gpunodes -o json` (without gpunodes if gpuctl is not "
@@ -301,7 +307,7 @@ class _Builder:
 
 
 def _names_gpu(pod: Pod) -> bool:
-    return any(
+    return bool(pod.spec.resource_claims) or any(
         name.startswith(names.GPU_RESOURCE_PREFIXES)
         for _, container in pod.containers()
         for name in (*container.resources.limits, *container.resources.requests)

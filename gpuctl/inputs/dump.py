@@ -104,10 +104,39 @@ class Dump:
     """Where each Node and workload came from, by kind and name."""
     arrival: dict[object, int] = field(default_factory=dict)
     """The input order of pods and workloads."""
+    unreadable: dict[tuple[str, str], str] = field(default_factory=dict)
+    """What is wrong with each stored object that is left out, by its kind and as `others` is."""
     warnings: list[str] = field(default_factory=list)
 
     def add(self, item: Item) -> None:
         """File the object by its kind. One that has nothing to do with placement is skipped."""
+        try:
+            self._add(item)
+        except InputError as error:
+            problem = str(error).removeprefix(item.source).lstrip(",: ")
+            if not self.leave_out(item.kind, _loosely(item), problem):
+                raise
+
+    def leave_out(self, kind: str, raw: Json, problem: str) -> bool:
+        """Go on without an unreadable object, with a warning, if it comes from a cluster.
+
+        Any tenant can store such an object, and whoever runs gpuctl may be unable to change it.
+        Returns False for a manifest, whose author can correct it.
+        """
+        metadata = _identity(raw)
+        if not metadata.stored:
+            return False
+        key = "/".join(filter(None, (metadata.namespace, metadata.name)))
+        outcome = "it is left out"
+        if kind == "PodDisruptionBudget":
+            self.budgets[key] = typed({"spec": {"selector": {}}}, Budget, key)
+            self.budgets[key].metadata = metadata
+            outcome = "it is taken to allow no eviction in its namespace"
+        self.unreadable[kind, key] = problem
+        self.warnings.append(f"{kind} {key} cannot be read, so {outcome} ({problem})")
+        return True
+
+    def _add(self, item: Item) -> None:
         group, kind = item.api_version.rpartition("/")[0], item.kind
         group = group or _USUAL_GROUPS.get(kind, "")  # the items of a List inherit its `v1`
         if group == names.GROUP and (group, kind) not in _CUSTOM_KINDS:
@@ -260,6 +289,14 @@ def _read_text(dump: Dump, content: bytes, label: str, skipped: list[str] | None
 def _full_key(kind: str, item: Object) -> tuple[str, str, str]:
     scoped = "Cluster" not in kind or kind.endswith("Cluster")
     return item.metadata.namespace or "default" * scoped, kind, item.metadata.name
+
+
+def _identity(raw: Json) -> Metadata:
+    """What names an object, even if the rest of its metadata is malformed."""
+    name, namespace, uid, version = (
+        _text_at(raw, "metadata", key) for key in ("name", "namespace", "uid", "resourceVersion")
+    )
+    return Metadata(name=name, namespace=namespace, uid=uid, resource_version=version)
 
 
 def _letters(kind: str) -> str:

@@ -40,6 +40,11 @@ class Metadata(Wire):
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
 
+    @property
+    def stored(self) -> bool:
+        """Whether the object comes from a cluster, and is not a manifest that someone wrote."""
+        return bool(self.uid or self.resource_version)
+
 
 class Condition(Wire):
     """An entry of `status.conditions`."""
