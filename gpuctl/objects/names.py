@@ -38,6 +38,13 @@ GROUP_STATE = f"{PREFIX}group-state"
 """On a bound member: ``started`` or ``evicting``, a colon and the pod's UID."""
 RETRY = f"{PREFIX}retry"
 """Changed only to make kube-scheduler look at a waiting pod again."""
+UNTRACKED = f"{PREFIX}untracked"
+"""The UID of a pod whose Job's finalizer gpuctl has taken off, just before evicting it."""
+RECLAIM_BY = f"{PREFIX}reclaim-by"
+"""On a borrower that delays a reclaim: the time by which it must have gone."""
+
+RECLAIM_EXEMPT = f"{PREFIX}reclaim-exempt"
+"""A Namespace's label. If `true`, no guarantee is taken from its pods, unless it is in a queue."""
 
 BACKLOG_GATE = f"{PREFIX}backlog"
 """The scheduling gate of a pod that fitted nowhere when it joined a long backlog."""
