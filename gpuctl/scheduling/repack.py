@@ -15,6 +15,7 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Offer
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.objects.ties import Tie
+from gpuctl.scheduling.drain import empty_node
 from gpuctl.scheduling.moves import Move, Mover, belongs_to_node, largest_first, usable_rows
 from gpuctl.scheduling.state import ClusterState
 
@@ -198,7 +199,7 @@ class _Packer:
         if any(each.uid in self._moved for each in leaving):
             return True
         self._open[row] = self._staying[row] = False
-        if (moves := self._rehouse(name, leaving)) is None:
+        if (moves := self._move_all(name, leaving)) is None:
             self._keep(name)
             return False
         for move in moves:
@@ -207,26 +208,23 @@ class _Packer:
         self._record(Step(tuple(moves), name))
         return True
 
-    def _rehouse(self, name: str, leaving: list[Booking]) -> list[Move] | None:
+    def _move_all(self, name: str, leaving: list[Booking]) -> list[Move] | None:
         mover, moves = self._mover, list[Move]()
         staying, others = self._staying & self._usable, self._open & self._usable
         cards = len(self._ledger.books(name).uses)
+
+        def move_one(uid: str) -> bool:
+            move = mover.move(uid, staying) or mover.move(uid, others, self._last_to_go)
+            if move is not None:
+                staying[self._table.rows[move.after.node]] = True
+                moves.append(move)
+            return move is not None
+
         with self._ledger.trial() as trial:
-            waiting, failures = [each.uid for each in leaving], 0
-            while waiting:
-                uid = waiting.pop(0)
-                move = mover.move(uid, staying) or mover.move(uid, others, self._last_to_go)
-                if move is not None:
-                    staying[self._table.rows[move.after.node]], failures = True, 0
-                    moves.append(move)
-                    continue
-                waiting.append(uid)
-                failures += 1
-                # Only a rule about other pods can be lifted by moving those first.
-                if failures >= len(waiting) or self._state.rules.signature(uid) is None:
-                    booking = next(each for each in leaving if each.uid == uid)
-                    self._blocked[name] = [(booking, mover.why_not(uid, staying | others))]
-                    return None
+            if stuck := empty_node(self._state, (each.uid for each in leaving), move_one):
+                booking = next(each for each in leaving if each.uid == stuck)
+                self._blocked[name] = [(booking, mover.why_not(stuck, staying | others))]
+                return None
             if self._opened(moves) > cards:
                 tie = Tie("no-gain", "its node's pods would take more cards elsewhere")
                 self._blocked[name] = [(each, tie) for each in leaving]
