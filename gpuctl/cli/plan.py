@@ -1,5 +1,6 @@
 """`gpuctl plan`."""
 
+import math
 from typing import Any
 
 import click
@@ -10,6 +11,13 @@ from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.config.common import AccessSettings
 
 _FILE = click.Path(allow_dash=True)
+
+
+def _a_number(_: click.Context, __: click.Parameter, value: float) -> float:
+    """A range lets `nan` through, since no comparison with it is true."""
+    if math.isnan(value):
+        raise click.BadParameter("nan is not a number; write one from 0.01 to 1000")
+    return value
 
 
 @click.command()
@@ -55,6 +63,7 @@ _FILE = click.Path(allow_dash=True)
     "--effort",
     metavar="FACTOR",
     type=click.FloatRange(0.01, 1000),
+    callback=_a_number,
     default=1,
     help="Multiplies the budget of work.  [default: 1]",
 )
@@ -91,8 +100,8 @@ def plan(
     if flags["patches"] and not usage:
         raise click.UsageError("--patches writes the sizes that --usage FILE finds; add that.")
     load_policy_plugins()
-    fields = (each.name for each in dataclasses.fields(main.Question))
-    question = main.Question(**{name: flags.pop(name) for name in fields if name in flags})
+    fields = (each.name for each in dataclasses.fields(main.PlanOptions))
+    question = main.PlanOptions(**{name: flags.pop(name) for name in fields if name in flags})
     question.prices = read_prices(prices) if prices else None
     question.peaks_mib = read_peaks(usage) if usage else None
     with output.progress() as tell:

@@ -85,12 +85,14 @@ class _Run:
                 raise RunError(
                     f"stopped at {step.node}: {shown.problem}; run it again for a new plan"
                 )
-            if self._now() - heard_s > _ANSWER_S + (timeout_s + 60) * bool(shown.run):
+            patience_s = _ANSWER_S + timeout_s + 60 if shown.run else _ANSWER_S
+            if self._now() - heard_s > patience_s:
                 raise RunError(
                     f"`gpuctl serve` does not answer in the namespace {self._namespace}; see "
                     "that it runs there, and is of this release"
                 )
-            await asyncio.sleep(_POLL_S * (not shown.done))
+            if not shown.done:
+                await asyncio.sleep(_POLL_S)
 
     async def release(self) -> None:
         lease = await self._client.get(self._path, Loose)

@@ -16,7 +16,7 @@ from gpuctl.core.ledger.arrays import Bools, Floats, Ints
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.inventory import UNLIMITED
 from gpuctl.planner import knapsack
-from gpuctl.planner.model import NO_LIMIT, Host, Model
+from gpuctl.planner.model import NO_LIMIT, Model, NodeClass
 from gpuctl.planner.prices import Price
 from gpuctl.planner.programme import Programme
 
@@ -30,7 +30,7 @@ Loss = tuple[str, Ints]
 
 
 @dataclass
-class Bound:
+class LowerBound:
     hourly: float
     """Infinite if no fleet within the caps holds the pods."""
     counts: list[int] | None
@@ -40,7 +40,9 @@ class Bound:
 class Counts:
     """The columns that count each class's nodes, and the rows that cap each type."""
 
-    def __init__(self, programme: Programme, hosts: list[Host], caps: Mapping[Price, int]) -> None:
+    def __init__(
+        self, programme: Programme, hosts: list[NodeClass], caps: Mapping[Price, int]
+    ) -> None:
         self._programme, self._hosts = programme, hosts
         self.caps = {price: programme.row(most=most) for price, most in caps.items()}
         self.columns: list[list[int]] = []
@@ -51,7 +53,7 @@ class Counts:
         terms = terms | ({self.caps[host.price]: 1} if host.price in self.caps else {})
         hourly, column = host.price.hourly, self._programme.column
         self.columns.append([column(hourly, terms, host.forced, len(host.nodes))])
-        self.columns[-1] += [column(hourly * BUYING, terms)] if host.offer else []
+        self.columns[-1] += [column(hourly * BUYING, terms)] if host.offering else []
 
 
 def penalty(model: Model) -> float:
@@ -62,7 +64,7 @@ def penalty(model: Model) -> float:
 class _Cards:
     """One class's cards, in memory or in compute alone. There is a row for each size of share."""
 
-    def __init__(self, programme: Programme, host: Host, dimension: int, shares: Ints) -> None:
+    def __init__(self, programme: Programme, host: NodeClass, dimension: int, shares: Ints) -> None:
         takes, full = host.takes[shares, dimension], int(host.full[dimension])
         unit = knapsack.grid(takes, full, _CELLS)
         self.host, self.capacity = host, int(full / unit + 1e-9)
@@ -125,7 +127,9 @@ class Relaxation:
             if not any(grown) or budget.ran_out:
                 break
 
-    def _add_host(self, programme: Programme, counts: Counts, host: Host, pooled: Floats) -> None:
+    def _add_host(
+        self, programme: Programme, counts: Counts, host: NodeClass, pooled: Floats
+    ) -> None:
         whole = _is_whole(host)
         shares = ((host.most > 0) & (host.spans > 0) & ~whole).nonzero()[0]
         parts = host.takes[shares, :2] / np.maximum(host.full[:2], 1)
@@ -147,7 +151,7 @@ class Relaxation:
         for column in terms.values():
             programme.column(0, column)
 
-    def bound(self, losses: Sequence[Loss] = ()) -> Bound:
+    def bound(self, losses: Sequence[Loss] = ()) -> LowerBound:
         """With `losses`, of the fleets that also hold those pods after each loss."""
         model, programme = self._model, Programme(self._budget)
         counts, entries = Counts(programme, model.hosts, self._caps), 0
@@ -171,15 +175,15 @@ class Relaxation:
                 hourly = max(hourly, programme.solve_whole(whole, _SEARCH_NODES))
                 values = programme.values if programme.cost < math.inf else values
             numbers = [math.ceil(values[columns].sum() - 1e-6) for columns in counts.columns]
-            return Bound(attainable(hourly / BUYING, model), numbers)
-        return Bound(math.inf if programme.is_infeasible else 0, None)
+            return LowerBound(attainable(hourly / BUYING, model), numbers)
+        return LowerBound(math.inf if programme.is_infeasible else 0, None)
 
 
-def _is_whole(host: Host) -> Bools:
+def _is_whole(host: NodeClass) -> Bools:
     return np.asarray((host.takes == host.full).all(axis=1))
 
 
-def _pooled(host: Host, demand: Ints) -> Floats:
+def _pooled(host: NodeClass, demand: Ints) -> Floats:
     """``[limit, class]``: the part of one node that a pod takes, in each way that can fill it."""
     fits, cards = host.most > 0, max(len(host.cards), 1)
     scarce = host.room < UNLIMITED / 2

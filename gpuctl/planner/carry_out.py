@@ -6,17 +6,18 @@ does not work as drafted goes elsewhere or stays, so the result holds even if th
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from gpuctl.core.model.booking import Booking
-from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.greedy import evacuate, house_waiting
-from gpuctl.planner.site import Draft, Site, Slot
-
-_Wish = tuple[list[str], list[Slot]]
+from gpuctl.planner.fleet import Fleet, Urgency
+from gpuctl.planner.greedy import drain
+from gpuctl.planner.simulation import Assignment, Draft, Simulation, Slot
+from gpuctl.planner.swaps import without_swaps
+from gpuctl.planner.waiting import place_waiting
 
 
 @dataclass(frozen=True)
-class Plan:
+class FleetPlan:
     """A fleet that has been shown to hold its pods."""
 
     draft: Draft
@@ -29,95 +30,100 @@ class Plan:
     over_caps: int
     """Nodes above their type's `max_nodes`."""
     buys_over_cap: bool
-    missing: tuple[tuple[int, int], ...]
-    """Each priority that has unplaced pods, the highest first, and how many."""
+    missing: tuple[tuple[Urgency, int], ...]
+    """Each urgency that has unplaced pods, the greatest first, and how many."""
+    passed_over: int
+    """How many placed pods came after one that is left out."""
 
     @property
     def rank(self) -> tuple[object, ...]:
         """Less is better."""
-        size = round(self.hourly, 6), self.moves, len(self.draft.bought)
+        size = round(self.hourly, 6), self.passed_over, self.moves, len(self.draft.bought)
         return self.buys_over_cap, self.missing, self.over_caps, *size
 
 
-def carry_out(fleet: Fleet, draft: Draft) -> tuple[Plan, Site]:
+def carry_out(fleet: Fleet, draft: Draft) -> tuple[FleetPlan, Simulation]:
     """The plan, and the cluster as it leaves it."""
-    site = Site(fleet)
-    names = {name: site.buy(offer) for name, offer in draft.bought.items()}
-    wishes = [
+    sim, draft = Simulation(fleet), without_swaps(fleet, draft)
+    names = {name: sim.buy(offering) for name, offering in draft.bought.items()}
+    assignments = [
         (list(uids), [slot._replace(node=names.get(slot.node, slot.node)) for slot in slots])
-        for uids, slots in draft.wishes
+        for uids, slots in draft.assignments
     ]
     removed = set(draft.removed)
     # Those that leave a node that stays go first, since they make room for the others.
-    while _move(site, wishes, removed) or _move(site, wishes, set()):
+    while _move(sim, assignments, removed) or _move(sim, assignments, set()):
         pass
-    rows = site.open_rows(but=removed)
-    empty = [n for n in draft.removed if not site.tenants(n) or evacuate(site, n, rows)]
+    rows = sim.open_rows(but=removed)
+    empty = [n for n in draft.removed if not sim.tenants(n) or drain(sim, n, rows)]
     for name in empty:
-        site.remove(name)
-    while _let_in(site, wishes):
+        sim.remove(name)
+    while _let_in(sim, assignments):
         pass
-    house_waiting(site, None)
-    return plan_of(site), site
+    place_waiting(sim, None)
+    return plan_of(sim), sim
 
 
-def _move(site: Site, wishes: list[_Wish], passed_over: set[str]) -> bool:
+def _move(sim: Simulation, assignments: list[Assignment], passed_over: set[str]) -> bool:
     """Make what moves can be made, but none off these nodes. Returns whether there was one."""
-    homes, before = site.fleet.homes, len(site.moved)
+    homes, before = sim.fleet.homes, len(sim.moved)
     leaving = [
         deque(
             u
             for u in uids
-            if u in homes and homes[u].node not in passed_over and u not in site.moved
+            if u in homes and homes[u].node not in passed_over and u not in sim.moved
         )
-        for uids, _ in wishes
+        for uids, _ in assignments
     ]
-    queue = deque((n, slot) for n, (_, slots) in enumerate(wishes) if leaving[n] for slot in slots)
+    queue = deque(
+        (n, slot) for n, (_, slots) in enumerate(assignments) if leaving[n] for slot in slots
+    )
     blocked: dict[str, list[tuple[int, Slot]]] = defaultdict(list)
     while queue:
         number, slot = queue.popleft()
         if not (pods := leaving[number]):
             continue
-        if site.put_in(pods[0], slot):
+        if sim.put_in(pods[0], slot):
             uid = pods.popleft()
-            site.note(uid)
-            wishes[number][1].remove(slot)
-            if uid not in site.moved:  # it was there already
-                wishes[number][0].remove(uid)
+            sim.note(uid)
+            assignments[number][1].remove(slot)
+            if uid not in sim.moved:  # it was there already
+                assignments[number][0].remove(uid)
             queue.extend(blocked.pop(homes[uid].node, ()))
         else:
             pods.rotate(-1)
             blocked[slot.node].append((number, slot))
-    return len(site.moved) > before
+    return len(sim.moved) > before
 
 
-def _let_in(site: Site, wishes: list[_Wish]) -> bool:
-    before = len(site.placed)
-    for uids, slots in wishes:
-        pods = deque(u for u in uids if u not in site.fleet.homes and u not in site.placed)
+def _let_in(sim: Simulation, assignments: list[Assignment]) -> bool:
+    before = len(sim.placed)
+    for uids, slots in assignments:
+        pods = deque(u for u in uids if u not in sim.fleet.homes and u not in sim.placed)
         for slot in list(slots):
-            if pods and site.put_in(pods[0], slot):
-                site.note(pods.popleft())
+            if pods and sim.put_in(pods[0], slot):
+                sim.note(pods.popleft())
                 slots.remove(slot)
-    return len(site.placed) > before
+    return len(sim.placed) > before
 
 
-def plan_of(site: Site) -> Plan:
-    """Only for a site in which no pod has moved twice."""
-    draft, unplaced = site.draft(), site.unplaced()
+def plan_of(sim: Simulation) -> FleetPlan:
+    """Only for a simulation in which no pod has moved twice."""
+    draft, unplaced = sim.draft(), sim.unplaced()
     over = {
         price: number - price.max_nodes
-        for price, number in site.counts.items()
+        for price, number in sim.counts.items()
         if price.max_nodes is not None and number > price.max_nodes
     }
-    priorities = Counter(site.fleet.request(uid).priority for uid in unplaced)
-    return Plan(
+    urgencies = Counter(sim.fleet.urgency[uid] for uid in unplaced)
+    return FleetPlan(
         draft,
-        list(filter(None, map(site.ledger.booking, site.placed))),
-        len(site.moved),
-        site.hourly,
+        list(filter(None, map(sim.ledger.booking, sim.placed))),
+        len(sim.moved),
+        sim.hourly,
         unplaced,
         sum(over.values()),
-        any(offer.price in over for offer in draft.bought.values()),
-        tuple(sorted(priorities.items(), reverse=True)),
+        any(offering.price in over for offering in draft.bought.values()),
+        tuple(sorted(urgencies.items(), reverse=True)),
+        sum(uid in sim.placed for uid in dropwhile(sim.placed.__contains__, sim.fleet.waiting)),
     )

@@ -4,14 +4,14 @@ from collections import defaultdict
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
-from gpuctl.planner.carry_out import Plan
+from gpuctl.planner.carry_out import FleetPlan
 from gpuctl.planner.fleet import Fleet
 from gpuctl.planner.node_types import capacity_type_of
 from gpuctl.planner.prices import SPOT
 from gpuctl.text import counted, listed
 
 
-def cautions(fleet: Fleet, plan: Plan, planned: Ledger, survive: str | None) -> list[str]:
+def cautions(fleet: Fleet, plan: FleetPlan, planned: Ledger, survive: str | None) -> list[str]:
     pods: dict[str, list[str]] = defaultdict(list)
     for after in plan.bookings[: plan.moves]:
         before, node = fleet.homes[after.uid], planned.node(after.node)

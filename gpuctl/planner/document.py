@@ -10,15 +10,15 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.planner import costs
-from gpuctl.planner.carry_out import Plan
+from gpuctl.planner.carry_out import FleetPlan
 from gpuctl.planner.cautions import cautions
 from gpuctl.planner.costs import money
 from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.greedy import Shop
 from gpuctl.planner.node_types import capacity_type_of, type_of
 from gpuctl.planner.prices import Prices
+from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.search import Answer, Limits, unsteered_hourly
-from gpuctl.planner.site import Site
+from gpuctl.planner.simulation import Simulation
 from gpuctl.planner.sizes import Size
 from gpuctl.report import document as simulation
 from gpuctl.report.holdings import ZONE, pool_of
@@ -29,9 +29,9 @@ from gpuctl.scheduling.shortfall import why_group_waits
 
 
 @dataclass
-class Findings:
+class Results:
     today: Fleet
-    packed: Plan
+    packed: FleetPlan
     """The plan for pods as they are requested."""
     fleet: Fleet
     """`today`, with the pods resized."""
@@ -41,20 +41,20 @@ class Findings:
     limits: Limits
 
 
-def document(found: Findings, prices: Prices | None, by: str, *, shared: bool) -> Json:
+def document(found: Results, prices: Prices | None, by: str, *, shared: bool) -> Json:
     fleet, answer, plan = found.fleet, found.answer, found.answer.plan
-    site, way = _apply(fleet, plan)
-    snapshot = site.snapshot
-    _explain_waiting(site)
-    snapshot.warnings += cautions(fleet, plan, site.ledger, found.limits.survive)
+    sim, way = _apply(fleet, plan)
+    snapshot = sim.snapshot
+    _explain_waiting(sim)
+    snapshot.warnings += cautions(fleet, plan, sim.ledger, found.limits.survive)
     report = simulation.document(snapshot)
     for entry in report["nodes"]:
-        node = site.ledger.node(entry["name"])
+        node = sim.ledger.node(entry["name"])
         assert node is not None
-        entry |= _kind(node) | {"hourly": site.present[node.name].hourly}
+        entry |= _kind(node) | {"hourly": sim.present[node.name].hourly}
         entry |= {} if node.name in fleet.nodes else {"added": True}
     now = found.today.snapshot, {name: fleet.prices[name].hourly for name in fleet.nodes}
-    planned = snapshot, {name: price.hourly for name, price in site.present.items()}
+    planned = snapshot, {name: price.hourly for name, price in sim.present.items()}
     resized = [each for each in found.sizes if not each.held_back]
     disturbed = [pod.uid for each in resized for pod in each.pods if pod.bound]
     disturbed += [each.uid for each in plan.bookings[: plan.moves]]
@@ -84,7 +84,7 @@ def document(found: Findings, prices: Prices | None, by: str, *, shared: bool) -
                 for uid, tie in sorted(fleet.fixed.items(), key=lambda e: fleet.homes[e[0]].key)
                 if fleet.prices[fleet.homes[uid].node].hourly
             ],
-            "survive": _survival(found, site),
+            "survive": _survival(found, sim),
             "lackingSpareGpus": dict(answer.lacking_spare),
             "byPool": costs.by_nodes(now, planned, lambda node: pool_of(node) or type_of(node)),
             "byZone": costs.by_nodes(now, planned, lambda node: node.labels.get(ZONE)),
@@ -99,30 +99,30 @@ def _kind(node: Node) -> Json:
     return {"type": type_of(node), "capacityType": capacity_type_of(node)}
 
 
-def _apply(fleet: Fleet, plan: Plan) -> tuple[Site, Json]:
+def _apply(fleet: Fleet, plan: FleetPlan) -> tuple[Simulation, Json]:
     """The cluster after the plan, and the fields `remove`, `add` and `moves`."""
-    site, moves, bought = Site(fleet), [], defaultdict(list)
-    snapshot, state = site.snapshot, site.state
-    for offer in plan.draft.bought.values():
-        bought[offer].append(site.buy(offer))
+    sim, moves, bought = Simulation(fleet), [], defaultdict(list)
+    snapshot, state = sim.snapshot, sim.state
+    for offering in plan.draft.bought.values():
+        bought[offering].append(sim.buy(offering))
     for booking in plan.bookings[: plan.moves]:
-        moves.append(simulation.encode_move(site.ledger, Move(fleet.homes[booking.uid], booking)))
+        moves.append(simulation.encode_move(sim.ledger, Move(fleet.homes[booking.uid], booking)))
         snapshot.unbind(state.pods[booking.uid], "")
         _assume(snapshot, booking)
     for name in plan.draft.removed:
-        for uid in list(site.ledger.books(name).bookings):
+        for uid in list(sim.ledger.books(name).bookings):
             state.remove_pod(uid)
-        site.remove(name)
+        sim.remove(name)
     for booking in plan.bookings[plan.moves :]:
         _assume(snapshot, booking)
     add = [
-        _kind(offer.node)
-        | {"like": offer.like, "count": len(names), "zone": offer.node.labels.get(ZONE)}
-        | {"pool": pool_of(offer.node), "hourly": offer.price.hourly, "nodes": names}
-        for offer, names in bought.items()
+        _kind(offering.node)
+        | {"like": offering.like, "count": len(names), "zone": offering.node.labels.get(ZONE)}
+        | {"pool": pool_of(offering.node), "hourly": offering.price.hourly, "nodes": names}
+        for offering, names in bought.items()
     ]
     add.sort(key=lambda each: (each["type"], each["nodes"]))
-    return site, {"remove": sorted(plan.draft.removed), "add": add, "moves": moves}
+    return sim, {"remove": sorted(plan.draft.removed), "add": add, "moves": moves}
 
 
 def _assume(snapshot: Snapshot, booking: Booking) -> None:
@@ -131,26 +131,26 @@ def _assume(snapshot: Snapshot, booking: Booking) -> None:
     snapshot.state.assume(Assumed(Stage.RESERVED, booking))
 
 
-def _explain_waiting(site: Site) -> None:
+def _explain_waiting(sim: Simulation) -> None:
     """A pod that no type holds is judged where there is an empty node of each."""
-    fleet, shop, known = site.fleet, Shop(site), {}
-    showroom, waiting = [offer.node.name for offer in fleet.offers], set(fleet.waiting)
-    for pod in site.snapshot.waiting():
+    fleet, provisioner, known = sim.fleet, Provisioner(sim), {}
+    templates, waiting = [offering.node.name for offering in fleet.offerings], set(fleet.waiting)
+    for pod in sim.snapshot.waiting():
         assert pod.request is not None
-        group = site.state.groups.gathering(pod.uid)
-        if (kind := (site.kind(pod.uid), group)) not in known:
-            fits_none = pod.uid in waiting and not shop.holding(pod.uid)
-            where = (fleet.showroom.state, showroom) if fits_none else (site.state, None)
+        group = sim.state.groups.gathering(pod.uid)
+        if (kind := (sim.equivalence_class(pod.uid), group)) not in known:
+            fits_none = pod.uid in waiting and not provisioner.holding(pod.uid)
+            where = (fleet.templates.state, templates) if fits_none else (sim.state, None)
             result = judge(where[0], pod.request, where[1])
             if group and not fits_none:
-                known[kind] = why_group_waits(site.state, group)
+                known[kind] = why_group_waits(sim.state, group)
             elif isinstance(result, Placement):
                 known[kind] = Problem(Code.NO_NODES.label, "the search found no node for it")
             else:
                 reason = "no type of node holds it: " * fits_none + messages.describe(result)
                 known[kind] = Problem(result.nearest.code.label, reason)
-        outcome = site.snapshot.outcomes[pod.uid]
-        outcome.refusal, outcome.unknown = known[kind], site.state.rules.judge(pod.uid).unknown
+        outcome = sim.snapshot.outcomes[pod.uid]
+        outcome.refusal, outcome.unknown = known[kind], sim.state.rules.judge(pod.uid).unknown
 
 
 def _size(size: Size, patches: dict[str, str]) -> Json:
@@ -170,7 +170,7 @@ def _size(size: Size, patches: dict[str, str]) -> Json:
     return entry | ({"code": tie.code, "reason": tie.reason} if tie else {})
 
 
-def _steps(found: Findings, disturbed: int, *, shared: bool) -> list[Json]:
+def _steps(found: Results, disturbed: int, *, shared: bool) -> list[Json]:
     """Each is where one may stop, and is counted from today. It includes the steps before it."""
     today, packed, final = found.today, found.packed, found.answer.plan
     gone = set(packed.draft.removed) & set(final.draft.removed)
@@ -181,7 +181,7 @@ def _steps(found: Findings, disturbed: int, *, shared: bool) -> list[Json]:
     )
     hourly = sum(today.prices[name].hourly for name in today.nodes)
 
-    def step(name: str, fleet: Fleet, plan: Plan, restarts: int) -> Json:
+    def step(name: str, fleet: Fleet, plan: FleetPlan, restarts: int) -> Json:
         way = _apply(fleet, plan)[1]
         return {"step": name, "hourly": money(plan.hourly), "podsDisrupted": restarts, **way}
 
@@ -203,10 +203,10 @@ def _steps(found: Findings, disturbed: int, *, shared: bool) -> list[Json]:
     return steps
 
 
-def _actions(fleet: Fleet, plan: Plan) -> list[Json]:
+def _actions(fleet: Fleet, plan: FleetPlan) -> list[Json]:
     """The nodes that go and come, by type and pool, the most money first."""
     changes = [("remove", fleet.nodes[name], fleet.prices[name]) for name in plan.draft.removed]
-    changes += [("add", offer.node, offer.price) for offer in plan.draft.bought.values()]
+    changes += [("add", offering.node, offering.price) for offering in plan.draft.bought.values()]
     counts = Counter(
         (verb, pool_of(node), type_of(node), capacity_type_of(node), price.hourly)
         for verb, node, price in changes
@@ -219,19 +219,19 @@ def _actions(fleet: Fleet, plan: Plan) -> list[Json]:
     return sorted(actions, key=lambda each: (-each["hourly"], each["type"]))
 
 
-def _survival(found: Findings, site: Site) -> Json | None:
+def _survival(found: Results, sim: Simulation) -> Json | None:
     if (key := found.limits.survive) is None:
         return None
-    fleet, shop, lost = found.fleet, Shop(site), []
+    fleet, provisioner, lost = found.fleet, Provisioner(sim), []
     for value, uids in found.answer.lost.items():
-        for uid in sorted(uids, key=lambda uid: site.state.pods[uid].key):
-            pod = site.state.pods[uid]
-            offers = shop.holding(uid) if pod.request else {}
+        for uid in sorted(uids, key=lambda uid: sim.state.pods[uid].key):
+            pod = sim.state.pods[uid]
+            offerings = provisioner.holding(uid) if pod.request else {}
             if pod.request is None:
                 reason = "gpuctl cannot tell what it needs"
             elif fleet.snapshot.state.rules.has_volumes(uid):
                 reason = "no node elsewhere reaches its volume, or has room beside it"
-            elif all(offer.node.labels.get(key) == value for offer in offers):
+            elif all(offering.node.labels.get(key) == value for offering in offerings):
                 reason = "no type on offer elsewhere takes it; describe one with --type"
             else:
                 reason = "its own rules, or the caps on types, leave it no node elsewhere"

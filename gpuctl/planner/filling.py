@@ -10,10 +10,10 @@ import numpy as np
 from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.planner import knapsack
-from gpuctl.planner.model import Host
+from gpuctl.planner.model import NodeClass
 
 Pattern = tuple[tuple[int, int], ...]
-"""Each pod's class, and the first of its cards among `Host.cards`; -1 for none."""
+"""Each pod's class, and the first of its cards among `NodeClass.cards`; -1 for none."""
 Filled = tuple[int, Pattern]
 """One node: its class, and its pods."""
 
@@ -23,7 +23,7 @@ _CELLS, _MOST_CLASSES, _MOST_RATED, _CELLS_A_STEP = 1500, 160, 3, 700
 class Filler:
     """For one class of nodes. It keeps its rates from one call to the next."""
 
-    def __init__(self, host: Host, rivals: Ints, demand: Ints, budget: WorkBudget) -> None:
+    def __init__(self, host: NodeClass, rivals: Ints, demand: Ints, budget: WorkBudget) -> None:
         self._host, self._rivals, self.budget = host, rivals, budget
         self._random = np.random.default_rng(0)
         fits = host.most > 0

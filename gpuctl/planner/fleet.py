@@ -1,7 +1,9 @@
 """The question put to the searches: today's cluster, what may change, and what can be bought."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,7 +11,7 @@ from gpuctl.core.ledger.card_fit import Kind, in_service
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import Node
-from gpuctl.core.model.request import Request
+from gpuctl.core.model.request import Request, leading, size_of
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.nodes import HOSTNAME
@@ -24,8 +26,16 @@ from gpuctl.simulator.changes import add_copy, lasting_taints
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
+class Urgency(NamedTuple):
+    """A waiting pod's place in the scheduler's order, but for its age."""
+
+    completes_a_group: bool
+    guaranteed: bool
+    priority: int
+
+
 @dataclass(frozen=True, eq=False)
-class Offer:
+class Offering:
     """A kind of node: those that no pod can tell apart, at one price."""
 
     price: Price
@@ -47,7 +57,7 @@ class Fleet:
     """Nothing here changes during a search.
 
     `described` has the machines that are on offer beside the fleet's own, and `prices` a price for
-    each of those and each node. Nodes that differ in the label `apart` are different offers.
+    each of those and each node. Nodes that differ in the label `apart` are different offerings.
     """
 
     def __init__(
@@ -87,17 +97,53 @@ class Fleet:
             workload = group.workload() if group.gathers else None
             self.gangs |= {each.uid: workload for each in workload.requests} if workload else {}
         self.waiting = [u for u in self.waiting if u in self.gangs or not state.groups.gathering(u)]
-        self.showroom = snapshot.fork()
-        """The cluster with one new node of each offer."""
-        self.offers: list[Offer] = []
-        self.offer_of: dict[str, Offer] = {}
+        self.urgency = self._urgencies()
+        """By the UID of each waiting pod. The scheduler serves the greatest first."""
+        self.templates = snapshot.fork()
+        """The cluster with one new node of each offering."""
+        self.offerings: list[Offering] = []
+        self.offering_of: dict[str, Offering] = {}
         """By the name of each node that may take pods."""
-        self._make_offers(list(described), buys, apart)
+        self._make_offerings(list(described), buys, apart)
 
     def request(self, uid: str) -> Request:
         request = self.snapshot.state.pods[uid].request
         assert request is not None
         return request
+
+    def largest_first(self, uids: Iterable[str]) -> list[str]:
+        """The order in which pods pack best."""
+
+        def size(uid: str) -> tuple[int, ...]:
+            shape = self.request(uid).shape
+            asks = shape.asks or next((asks for _, asks in shape.foreign), ())
+            cards = size_of(leading(asks)) if asks else (0, 0, 0)
+            return *cards, shape.host.cpu_milli, shape.host.memory_bytes
+
+        return sorted(uids, key=size, reverse=True)
+
+    def _urgencies(self) -> dict[str, Urgency]:
+        """A guarantee is used up by the pods that are ahead, as they come."""
+        queues, found = self.snapshot.state.queues, dict[str, Urgency]()
+        used = Counter(queues.used)
+        for uid in (uid for uid in self.waiting if uid not in found):
+            gang = self.gangs.get(uid)
+            requests = gang.requests if gang else (self.request(uid),)
+            wanted, guaranteed = used.copy(), True
+            for request in requests[: gang.least if gang else 1]:
+                costs = ((line, cost) for _, line, cost in queues.offers(request))
+                within = (c for c in costs if wanted[c[0]] + c[1] <= queues.quota(c[0]).guaranteed)
+                if (taken := next(within, None)) is None:
+                    guaranteed = False
+                    break
+                wanted[taken[0]] += taken[1]
+            if guaranteed:
+                used = wanted
+            for request in requests:
+                found[request.uid] = Urgency(
+                    bool(gang and gang.beside), guaranteed, request.priority
+                )
+        return found
 
     def _why_kept(self, name: str) -> Tie | None:
         if mark := self.snapshot.kept_nodes.get(name):
@@ -111,7 +157,7 @@ class Fleet:
         rules = self.request(uid).constraints
         return bool(rules and rules.gates) or bool(self.snapshot.state.rules.judge(uid).refusal)
 
-    def _make_offers(self, described: list[Node], buys: bool, apart: str | None) -> None:
+    def _make_offerings(self, described: list[Node], buys: bool, apart: str | None) -> None:
         ledger, keys, by_key = self.snapshot.ledger, self._telling_labels(apart), {}
 
         def likeness(node: Node) -> Hashable:
@@ -121,37 +167,37 @@ class Fleet:
             labels = (node.labels.get(key) for key in keys)
             return size, names, lasting_taints(node), *labels
 
-        def offer(source: NodeState, like: str | None) -> Offer:
+        def offering(source: NodeState, like: str | None) -> Offering:
             assert source.node is not None
-            node, name = source.node, f"offer {len(self.offers)}"
-            add_copy(self.showroom, self.dump, source, name)
+            node, name = source.node, f"offering {len(self.offerings)}"
+            add_copy(self.templates, self.dump, source, name)
             price = self.prices[node.name]
             for_sale = buys and price.hourly > 0 and node.labels.keys().isdisjoint(_CONTROL_PLANE)
             for_sale &= apart in (None, HOSTNAME) or apart in node.labels
-            self.offers.append(
-                Offer(price, source, self.showroom.ledger.books(name), like, for_sale)
+            self.offerings.append(
+                Offering(price, source, self.templates.ledger.books(name), like, for_sale)
             )
-            return self.offers[-1]
+            return self.offerings[-1]
 
         seen = [n for n in self.nodes.values() if n.name not in self.snapshot.unseen_nodes]
         for node in sorted(seen, key=lambda node: (not _is_sound(node), node.name)):
             if (key := likeness(node)) not in by_key:
-                by_key[key] = offer(ledger.books(node.name), node.name)
+                by_key[key] = offering(ledger.books(node.name), node.name)
             if _is_sound(node):
-                self.offer_of[node.name] = by_key[key]
+                self.offering_of[node.name] = by_key[key]
             elif node.ready and not node.cordoned:
                 damaged = key, node.taints, node.cards_ready, tuple(map(Kind.of, node.cards))
                 if damaged not in by_key:
                     books = self.without_tenants(node.name)
-                    by_key[damaged] = Offer(self.prices[node.name], books, books, None, False)
-                    self.offers.append(by_key[damaged])
-                self.offer_of[node.name] = by_key[damaged]
+                    by_key[damaged] = Offering(self.prices[node.name], books, books, None, False)
+                    self.offerings.append(by_key[damaged])
+                self.offering_of[node.name] = by_key[damaged]
         daemons = self._common_daemons()
         for node in described:
             source = NodeState(node)
             for booking in daemons:
                 source.add(booking)
-            offer(source, None)
+            offering(source, None)
 
     def without_tenants(self, name: str) -> NodeState:
         books = self.snapshot.ledger.books(name).copy()

@@ -60,7 +60,7 @@ def _usual(node: Node) -> Card | None:
 
 
 def free_cards(books: NodeState, *, strict: bool) -> tuple[Ints, Ints, list[int]]:
-    """`Host.cards`, `Host.full`, and the position of each card."""
+    """`NodeClass.cards`, `NodeClass.full`, and the position of each card."""
     node = books.node
     assert node is not None
     usual, found = _usual(node), []
@@ -85,7 +85,7 @@ def free_cards(books: NodeState, *, strict: bool) -> tuple[Ints, Ints, list[int]
     return cards, np.array(full, np.int64), [position for _, position in found]
 
 
-class Sizes:
+class Footprints:
     """Of classes of pods. A class counts as its largest shape if `strict`, else its smallest."""
 
     def __init__(self, classes: list[list[Shape]], *, strict: bool) -> None:
@@ -138,7 +138,7 @@ class Sizes:
         return np.array([*free, *map(slices.__getitem__, self._slices)], float).clip(0)
 
     def on(self, node: Node, full: Ints) -> tuple[Bools, Floats, Ints, Ints]:
-        """Whether such a node's cards suit each class, and `Host.needs`, `takes` and `spans`."""
+        """Whether its cards suit each class, and `NodeClass.needs`, `takes` and `spans`."""
         if (key := (likeness(node), full.tobytes())) not in self._known:
             usual, pick = _usual(node), np.max if self._strict else np.min
             cards = (c for c in node.cards if c.mig or c is usual or not self._strict)

@@ -15,7 +15,7 @@ from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.planner.bound import Counts, penalty
 from gpuctl.planner.filling import Filled, Pattern
-from gpuctl.planner.model import Host, Model
+from gpuctl.planner.model import Model, NodeClass
 from gpuctl.planner.prices import Price
 from gpuctl.planner.programme import Programme
 
@@ -25,7 +25,7 @@ _Block = tuple[int, Pattern]
 """How many cards it takes, and its pods."""
 
 
-def _blocks(host: Host, pattern: Pattern) -> Iterator[_Block]:
+def _blocks(host: NodeClass, pattern: Pattern) -> Iterator[_Block]:
     """Cards that share a pod stay together. So does a node whose cards differ."""
     yield from ((0, (entry,)) for entry in pattern if entry[1] < 0)
     on_cards = sorted((card, pod) for pod, card in pattern if card >= 0)
@@ -94,7 +94,7 @@ def finish(
     ]
 
 
-def _parts(host: Host, block: _Block) -> Floats:
+def _parts(host: NodeClass, block: _Block) -> Floats:
     """Of a node's cards, and of each of its other resources."""
     needs = host.needs[[pod for pod, _ in block[1]]].sum(axis=0) / np.maximum(host.room, 1)
     return np.array([block[0] / max(len(host.cards), 1), *needs])
@@ -107,7 +107,7 @@ class _Node:
     pods: list[tuple[int, int]] = field(default_factory=list)
 
 
-def _dealt(host: Host, rivals: Ints, blocks: list[_Block], count: int) -> list[Pattern]:
+def _dealt(host: NodeClass, rivals: Ints, blocks: list[_Block], count: int) -> list[Pattern]:
     """The widest and hungriest block goes to the roomiest node. One that fits none is lost."""
     nodes = [_Node(np.zeros(1 + len(host.room))) for _ in range(count)]
     sized = [(block, _parts(host, block)) for block in blocks]

@@ -23,7 +23,7 @@ from gpuctl.planner.node_types import INSTANCE_TYPE, prices_of, rows_for, type_o
 from gpuctl.planner.patches import write_patches
 from gpuctl.planner.prices import Prices, spelling
 from gpuctl.planner.search import PLAN_STEPS, Limits, Search
-from gpuctl.planner.site import Draft
+from gpuctl.planner.simulation import Draft
 from gpuctl.planner.sizes import resize
 from gpuctl.report.holdings import ZONE
 from gpuctl.scheduling.moves import belongs_to_node
@@ -35,7 +35,7 @@ _SHORT_KEYS = {"zone": ZONE, "node": HOSTNAME}
 
 
 @dataclass
-class Question:
+class PlanOptions:
     prices: Prices | None = None
     types: Sequence[str] = ()
     buy: bool = True
@@ -51,13 +51,13 @@ class Question:
     by: str = "namespace"
 
 
-def plan(dump: Dump, question: Question, tell: Callable[[str], None] = lambda _: None) -> Json:
+def plan(dump: Dump, options: PlanOptions, tell: Callable[[str], None] = lambda _: None) -> Json:
     """`tell` is given a few words on the search's progress, often."""
-    snapshot = _snapshot(dump, question)
-    costs.check_teams(snapshot, question.by)
+    snapshot = _snapshot(dump, options)
+    costs.check_teams(snapshot, options.by)
     own, warnings = list(snapshot.ledger.nodes()), snapshot.warnings
-    key = _survival_key(question.survive, own, warnings)
-    described = list(_described(question, own, key, warnings))
+    key = _survival_key(options.survive, own, warnings)
+    described = list(_described(options, own, key, warnings))
     seen = [node for node in own if node.name not in snapshot.unseen_nodes]
     if not seen and not described:
         raise InputError(
@@ -65,45 +65,43 @@ def plan(dump: Dump, question: Question, tell: Callable[[str], None] = lambda _:
             "--type 8xh100"
         )
     unseen = [structs.replace(n, cards=()) for n in own if n.name in snapshot.unseen_nodes]
-    prices = prices_of([*seen, *unseen, *described], question.prices, warnings)
-    limits = Limits(
-        question.max_moves, question.spare_percent, key, int(PLAN_STEPS * question.effort)
-    )
+    prices = prices_of([*seen, *unseen, *described], options.prices, warnings)
+    limits = Limits(options.max_moves, options.spare_percent, key, int(PLAN_STEPS * options.effort))
 
     def fleet_of(each: Snapshot) -> Fleet:
-        return Fleet(each, dump, prices, described, buys=question.buy, apart=key)
+        return Fleet(each, dump, prices, described, buys=options.buy, apart=key)
 
     today = fleet_of(snapshot)
     fleet, answer = today, Search(today, limits, tell).run()
     packed, sizes = answer.plan, []
-    if question.peaks_mib:
+    if options.peaks_mib:
         shared = snapshot.fork()
         shared.warnings = warnings
-        sizes = resize(shared, dump, question.peaks_mib, question.headroom_percent, described)
+        sizes = resize(shared, dump, options.peaks_mib, options.headroom_percent, described)
         fleet = fleet_of(shared)
         answer = Search(fleet, limits, lambda words: tell(f"with sharing: {words}")).run(
             [_as_offered(packed.draft, fleet)]
         )
     files = {}
-    if question.patches:
+    if options.patches:
         resized = (each for each in sizes if not each.held_back)
-        files = write_patches(resized, dump, question.patches, warnings)
+        files = write_patches(resized, dump, options.patches, warnings)
     tell("writing the report")
-    found = document.Findings(today, packed, fleet, answer, sizes, files, limits)
-    return document.document(found, question.prices, question.by, shared=bool(question.peaks_mib))
+    found = document.Results(today, packed, fleet, answer, sizes, files, limits)
+    return document.document(found, options.prices, options.by, shared=bool(options.peaks_mib))
 
 
-def _snapshot(dump: Dump, question: Question) -> Snapshot:
+def _snapshot(dump: Dump, options: PlanOptions) -> Snapshot:
     snapshot = snapshot_of(dump)
-    if not (question.adopt or question.peaks_mib or question.types):
+    if not (options.adopt or options.peaks_mib or options.types):
         snapshot.keep_untranslated()
-    changes.adopt(snapshot, question.adopt)
+    changes.adopt(snapshot, options.adopt)
     daemons = [pod for pod in snapshot.waiting() if belongs_to_node(pod)]
     if daemons:
         run = DryRun(snapshot, DEFAULT_POLICY)
         for pod in daemons:
             run.offer(pod)
-    for pod in [] if question.waiting else snapshot.waiting():
+    for pod in [] if options.waiting else snapshot.waiting():
         snapshot.state.remove_pod(pod.uid)
     return snapshot
 
@@ -123,15 +121,15 @@ def _survival_key(written: str | None, nodes: list[Node], warnings: list[str]) -
 
 
 def _described(
-    question: Question, own: list[Node], key: str | None, warnings: list[str]
+    options: PlanOptions, own: list[Node], key: str | None, warnings: list[str]
 ) -> Iterator[Node]:
     """A machine that has no zone is on offer in each of the fleet's."""
     machines = {}
-    for spec in question.types:
+    for spec in options.types:
         machine = load_machine(spec)
         named = {} if spec.casefold() in PRESETS else {INSTANCE_TYPE: Path(spec).stem}
         machines[spec] = structs.replace(machine, labels=named | machine.labels)
-    if prices := question.prices:
+    if prices := options.prices:
         nodes = [*own, *(machine.node("new") for machine in machines.values())]
         used, unknown = {name for node in nodes for name in rows_for(node)}, []
         for row in prices.rows.values():
@@ -161,11 +159,13 @@ def _described(
 
 def _as_offered(draft: Draft, after: Fleet) -> Draft:
     """The draft, with each purchase as the other fleet offers it."""
-    sources = {offer.source.node.name: offer for offer in after.offers if offer.source.node}
-    sources = after.offer_of | sources
+    sources = {
+        offering.source.node.name: offering for offering in after.offerings if offering.source.node
+    }
+    sources = after.offering_of | sources
     bought = {
-        name: sources[offer.source.node.name]
-        for name, offer in draft.bought.items()
-        if offer.source.node and offer.source.node.name in sources
+        name: sources[offering.source.node.name]
+        for name, offering in draft.bought.items()
+        if offering.source.node and offering.source.node.name in sources
     }
     return replace(draft, bought=bought)

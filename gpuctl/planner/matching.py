@@ -8,13 +8,13 @@ import numpy as np
 from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.planner.filling import Filled
 from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.model import Host, Model
-from gpuctl.planner.site import Draft, Slot
+from gpuctl.planner.model import Model, NodeClass
+from gpuctl.planner.simulation import Draft, Slot
 
 _SWAP_PASSES, _HOLES_TRIED = 2, 40
 
 _Cards = tuple[int, ...]
-"""Positions among `Host.cards`."""
+"""Positions among `NodeClass.cards`."""
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class _Target:
     """A node of the planned fleet."""
 
     name: str
-    host: Host
+    host: NodeClass
     holes: list[tuple[int, _Cards]]
     """A class of pods, and its cards, for each pod that is planned here."""
     tenants: list[tuple[int, _Cards, str]] = field(default_factory=list)
@@ -49,18 +49,18 @@ def draft_of(fleet: Fleet, model: Model, filled: list[Filled]) -> Draft:
         ]
         own = _match_nodes(host, holes, tenants, len(model.members))
         for target in own:
-            if not target.name and host.offer:
+            if not target.name and host.offering:
                 target.name = f"new {len(draft.bought)}"
-                draft.bought[target.name] = host.offer
-                model.positions[target.name] = model.positions[host.offer.node.name]
+                draft.bought[target.name] = host.offering
+                model.positions[target.name] = model.positions[host.offering.node.name]
             _match_cards(target)
         _swap_cards(host, own, model.rivals)
         targets += [target for target in own if target.name]
-    draft.wishes = _wishes(model, targets)
-    used = {slot.node for _, slots in draft.wishes for slot in slots}
-    leaving = {uid for uids, _ in draft.wishes for uid in uids}
+    draft.assignments = _assignments(model, targets)
+    used = {slot.node for _, slots in draft.assignments for slot in slots}
+    leaving = {uid for uids, _ in draft.assignments for uid in uids}
     used |= {name for name, pods in tenants.items() if any(u not in leaving for *_, u in pods)}
-    draft.bought = {name: offer for name, offer in draft.bought.items() if name in used}
+    draft.bought = {name: offering for name, offering in draft.bought.items() if name in used}
     draft.removed = [name for name in fleet.nodes if name not in used and name not in fleet.forced]
     return draft
 
@@ -92,7 +92,7 @@ def _pairs(scores: Floats) -> dict[int, int]:
 
 
 def _match_nodes(
-    host: Host,
+    host: NodeClass,
     holes: list[list[tuple[int, _Cards]]],
     tenants: dict[str, list[tuple[int, _Cards, str]]],
     classes: int,
@@ -122,7 +122,7 @@ def _match_cards(target: _Target) -> None:
     target.holes = [(pod, tuple(sorted(map(pairs.__getitem__, on)))) for pod, on in target.holes]
 
 
-def _swap_cards(host: Host, targets: list[_Target], rivals: Ints) -> None:
+def _swap_cards(host: NodeClass, targets: list[_Target], rivals: Ints) -> None:
     """Exchange two cards' planned pods wherever more pods then stay, and both hosts have room."""
     places, plans, today = [], [], []
     for number, target in enumerate(targets):
@@ -190,7 +190,7 @@ class _Room:
         )
 
 
-def _wishes(model: Model, targets: list[_Target]) -> list[tuple[list[str], list[Slot]]]:
+def _assignments(model: Model, targets: list[_Target]) -> list[tuple[list[str], list[Slot]]]:
     """A pod stays if a hole of its class is under it, or can be brought there by one exchange."""
     holes: list[Counter[tuple[_Room, _Cards]]] = [Counter() for _ in model.members]
     under: dict[tuple[_Room, _Cards], Counter[int]] = defaultdict(Counter)

@@ -19,7 +19,7 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Shape
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.planner import footprints
-from gpuctl.planner.fleet import Fleet, Offer
+from gpuctl.planner.fleet import Fleet, Offering
 from gpuctl.planner.prices import Price
 
 MOST_CLASSES = 450
@@ -29,13 +29,13 @@ _MOST_SINGLED_OUT = 60
 
 
 @dataclass
-class Host:
+class NodeClass:
     """Nodes that are alike. Arrays named for pods have a row for each class of pods."""
 
     nodes: list[str]
     forced: int
     """How many of them must stay."""
-    offer: Offer | None
+    offering: Offering | None
     """How to buy more."""
     price: Price
     domain: str | None
@@ -59,11 +59,11 @@ class Model:
     members: list[list[str]]
     """By class, the UIDs."""
     running: Ints
-    hosts: list[Host]
+    hosts: list[NodeClass]
     rivals: Ints
-    """Classes with one number above 0 share their `Host.most`."""
+    """Classes with one number above 0 share their `NodeClass.most`."""
     positions: dict[str, list[int]]
-    """By node, where each of `Host.cards` is."""
+    """By node, where each of `NodeClass.cards` is."""
 
     @property
     def demand(self) -> Ints:
@@ -112,10 +112,12 @@ class _Builder:
     ) -> None:
         self._settled, self._names = settled, [name for name in fleet.nodes if name not in aside]
         self._fleet, self._anchors, self._strict = fleet, anchors or {}, anchors is not None
-        self._state, self._table = fleet.showroom.state, fleet.showroom.ledger.table()
+        self._state, self._table = fleet.templates.state, fleet.templates.ledger.table()
         self._masks: dict[bytes, int] = {}
         self._numbers: dict[Hashable, int] = {}
-        self._for_sale = {offer.node.name: offer for offer in fleet.offers if offer.for_sale}
+        self._for_sale = {
+            offering.node.name: offering for offering in fleet.offerings if offering.for_sale
+        }
 
     def build(self, uids: list[str], apart: str | None) -> Model:
         fleet, exact = self._fleet, defaultdict(list)
@@ -133,7 +135,7 @@ class _Builder:
         rivals: dict[Hashable, int] = {None: 0}
         for _, limit, _, _ in classes:
             rivals.setdefault(limit, len(rivals))
-        sizes = footprints.Sizes([shapes for _, _, shapes, _ in classes], strict=self._strict)
+        sizes = footprints.Footprints([shapes for _, _, shapes, _ in classes], strict=self._strict)
         limits = np.array([limit[1] if limit else NO_LIMIT for _, limit, _, _ in classes], np.int64)
         mask_of = np.array([mask for mask, _, _, _ in classes], np.int64)
         class_of = {uid: n for n, (*_, members) in enumerate(classes) for uid in members}
@@ -148,19 +150,19 @@ class _Builder:
                 here = (u for name in names for u in fleet.snapshot.ledger.books(name).bookings)
                 staying = np.isin(np.arange(len(classes)), [class_of.get(u, -1) for u in here])
                 fits = fits & masks[mask_of, self._table.rows[first.node.name]] | staying
-            elif first.node.name in fleet.offer_of or first.node.name in self._for_sale:
+            elif first.node.name in fleet.offering_of or first.node.name in self._for_sale:
                 fits = fits & masks[mask_of, self._table.rows[first.node.name]]
             else:
                 fits = fits & False
             room = np.min(rooms, axis=0) if self._strict else np.max(rooms, axis=0)
             fits &= (needs <= room).all(axis=1) & (spans <= len(cards))
-            offer = next(filter(None, map(self._for_sale.get, nodes)), None)
+            offering = next(filter(None, map(self._for_sale.get, nodes)), None)
             forced = len(fleet.forced.intersection(names))
             hosts.append(
-                Host(
+                NodeClass(
                     names,
                     forced,
-                    offer,
+                    offering,
                     price,
                     domain,
                     room,
@@ -202,7 +204,7 @@ class _Builder:
     def _alike(
         self,
         masks: Bools,
-        sizes: footprints.Sizes,
+        sizes: footprints.Footprints,
         apart: str | None,
         positions: dict[str, list[int]],
     ) -> dict[tuple[Hashable, Price, str | None], dict[str, NodeState]]:
@@ -210,8 +212,8 @@ class _Builder:
         fleet = self._fleet
         groups: dict[tuple[Hashable, Price, str | None], dict[str, NodeState]] = defaultdict(dict)
         for name in (*self._names, *self._for_sale):
-            offer = self._for_sale.get(name)
-            books = offer.empty if offer else fleet.without_tenants(name)
+            offering = self._for_sale.get(name)
+            books = offering.empty if offering else fleet.without_tenants(name)
             for uid in fleet.snapshot.ledger.books(name).bookings:
                 if uid in self._settled:
                     books.add(fleet.homes[uid])
@@ -221,10 +223,10 @@ class _Builder:
             # Rooms within 1% are alike. The leftovers of nodes that stay hardly bear on a bound.
             fineness = 1 if name in fleet.kept and not self._strict else 100
             nearly = np.where(room < UNLIMITED / 2, np.round(np.log1p(room) * fineness), -1)
-            is_open = offer is not None or name in fleet.offer_of
+            is_open = offering is not None or name in fleet.offering_of
             state = (is_open, name in fleet.forced, node.cards_ready) if self._strict else ()
             looks = footprints.likeness(node), cards.tobytes(), nearly.tobytes(), state
-            price = offer.price if offer else fleet.prices[name]
+            price = offering.price if offering else fleet.prices[name]
             domain = node.labels.get(apart) if apart and apart != HOSTNAME else None
             groups[(looks, masks[:, self._table.rows[name]].tobytes()), price, domain][name] = books
         return groups
@@ -239,7 +241,9 @@ def _merged(exact: Mapping[tuple[int, _Limit, Shape], list[str]], fleet: Fleet) 
     keys = list(exact)
     amounts = np.array([footprints.amounts(shape) for *_, shape in keys], float).reshape(-1, 4)
     totals = np.array([len(each) for each in exact.values()]) @ amounts
-    supply = np.sum([footprints.supply(offer.node) for offer in fleet.offers] or [(0,) * 4], axis=0)
+    supply = np.sum(
+        [footprints.supply(offering.node) for offering in fleet.offerings] or [(0,) * 4], axis=0
+    )
     pressure = totals / np.maximum(supply, 1)
     plenty = np.clip(1 - 1.25 * pressure / max(pressure.max(), 1e-30), 0, 1)
     means = np.maximum(totals / max(sum(map(len, exact.values())), 1), 1e-9)

@@ -119,7 +119,9 @@ class _Master:
     def _next_hosts(self) -> list[int]:
         """Where there are very many classes of nodes, they take turns."""
         used, hosts = Counter(host for host, _ in self._fixed), self._model.hosts
-        self._useful = [n for n in self._useful if hosts[n].offer or used[n] < len(hosts[n].nodes)]
+        self._useful = [
+            n for n in self._useful if hosts[n].offering or used[n] < len(hosts[n].nodes)
+        ]
         turn = self._useful[:_HOSTS_A_ROUND]
         self._useful = self._useful[_HOSTS_A_ROUND:] + turn
         return turn
@@ -129,7 +131,7 @@ class _Master:
         worth, duals, grown = self.worth.tolist(), self.programme.duals, False
         for number in self._next_hosts():
             host, price = self._model.hosts[number], -duals[self._hosts[number]]
-            fillings = _FILLINGS if host.offer else min(_FILLINGS, 4 + 2 * len(host.nodes))
+            fillings = _FILLINGS if host.offering else min(_FILLINGS, 4 + 2 * len(host.nodes))
             for pattern in self._fillers[number].fill(guess, self._left, fillings):
                 if _worth(pattern, worth) > price * 1.0001 + 1e-9:
                     grown |= self._add(number, pattern)

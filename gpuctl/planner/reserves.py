@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.objects.nodes import HOSTNAME
-from gpuctl.planner.fleet import Offer
-from gpuctl.planner.greedy import Shop, largest_first
-from gpuctl.planner.site import Site, Slot
+from gpuctl.planner.fleet import Offering
+from gpuctl.planner.provisioner import Provisioner
+from gpuctl.planner.simulation import Simulation, Slot
 
 _LOSING_STEPS = 20  # to take one node away and bring it back
 
@@ -18,21 +18,21 @@ class Reserves:
     After a loss, only the pods that were there are placed again; no other pod makes way.
     """
 
-    def __init__(self, site: Site, spare_percent: int, key: str | None) -> None:
-        self._site, self._spare_percent, self._key = site, spare_percent, key
-        self._shop, self._last_failure = Shop(site), ""
+    def __init__(self, sim: Simulation, spare_percent: int, key: str | None) -> None:
+        self._sim, self._spare_percent, self._key = sim, spare_percent, key
+        self._provisioner, self._last_failure = Provisioner(sim), ""
         self.lost: dict[str, list[str]] = {}
         """By value, the UIDs of the pods that found no place after its loss. `build` sets it."""
         self.refuges: dict[str, dict[str, Slot]] = {}
         """By value and UID, where each pod went last time, which is tried first."""
         self._unmet = Counter[str]()
 
-    def move_to(self, site: Site, names: dict[str, str]) -> None:
+    def move_to(self, sim: Simulation, names: dict[str, str]) -> None:
         """Go on with another copy of the cluster, in which the new nodes have these names."""
-        self._site, self._shop = site, Shop(site)
+        self._sim, self._provisioner = sim, Provisioner(sim)
         for slots in self.refuges.values():
             for uid, slot in list(slots.items()):
-                if slot.node in site.fleet.nodes or slot.node in names:
+                if slot.node in sim.fleet.nodes or slot.node in names:
                     slots[uid] = slot._replace(node=names.get(slot.node, slot.node))
                 else:
                     del slots[uid]
@@ -50,7 +50,7 @@ class Reserves:
         self._unmet = self.lacking_spare()
 
     def hold(self) -> bool:
-        """Whether the site is still as safe as `build` left it."""
+        """Whether the fleet is still as safe as `build` left it."""
         if self.lacking_spare() - self._unmet:
             return False
         refuges = dict(self.refuges)
@@ -64,9 +64,9 @@ class Reserves:
 
     def lacking_spare(self) -> Counter[str]:
         """By model in use, how many more cards should be empty."""
-        ledger, total, empty = self._site.ledger, Counter[str](), Counter[str]()
+        ledger, total, empty = self._sim.ledger, Counter[str](), Counter[str]()
         for node in ledger.nodes() if self._spare_percent else ():
-            self._site.steps += 1
+            self._sim.steps += 1
             for card in (card for card in node.cards if in_service(node, card)):
                 total[card.model] += 1
                 empty[card.model] += not ledger.books(node.name).use(card.uuid).charges
@@ -76,68 +76,75 @@ class Reserves:
         return Counter(wanted) - empty
 
     def _add_card_of(self, model: str) -> bool:
-        site, lacking = self._site, self.lacking_spare()[model]
+        sim, lacking = self._sim, self.lacking_spare()[model]
 
-        def cards(offer: Offer) -> int:
-            return sum(c.model == model and in_service(offer.node, c) for c in offer.node.cards)
+        def cards(offering: Offering) -> int:
+            return sum(
+                c.model == model and in_service(offering.node, c) for c in offering.node.cards
+            )
 
-        offers = [offer for offer in site.fleet.offers if cards(offer) and site.can_acquire(offer)]
-        if offers:
-            site.acquire(
+        offerings = [
+            offering
+            for offering in sim.fleet.offerings
+            if cards(offering) and sim.can_acquire(offering)
+        ]
+        if offerings:
+            sim.acquire(
                 min(
-                    offers,
-                    key=lambda o: (o.price.hourly / min(cards(o), lacking), not site.owns_spare(o)),
+                    offerings,
+                    key=lambda o: (o.price.hourly / min(cards(o), lacking), not sim.owns_spare(o)),
                 )
             )
-        return bool(offers)
+        return bool(offerings)
 
     def _domains(self) -> dict[str, list[str]]:
         """Those that have a pod to lose."""
-        site, key, names = self._site, self._key, defaultdict(list)
-        for node in site.ledger.nodes() if key else ():
+        sim, key, names = self._sim, self._key, defaultdict(list)
+        for node in sim.ledger.nodes() if key else ():
             if (value := node.name if key == HOSTNAME else node.labels.get(key or "")) is not None:
                 names[value].append(node.name)
-        return {
-            value: each for value, each in sorted(names.items()) if any(map(site.tenants, each))
-        }
+        return {value: each for value, each in sorted(names.items()) if any(map(sim.tenants, each))}
 
     def _lose(self, value: str, names: list[str], *, buys: bool) -> list[str]:
-        site, key = self._site, self._key or ""
-        site.steps += _LOSING_STEPS * len(names)
+        sim, key = self._sim, self._key or ""
+        sim.steps += _LOSING_STEPS * len(names)
 
-        def shunning(offer: Offer) -> float:
+        def penalty(offering: Offering) -> float:
             """The domain that has least is the one whose loss is covered already."""
-            there = offer.node.labels.get(key)
+            there = offering.node.labels.get(key)
             if key == HOSTNAME:
                 return 0
             if there in (value, None):
                 return math.inf
-            nodes = (n for n in site.ledger.nodes() if n.labels.get(key) == there)
-            return sum(site.present[node.name].hourly for node in nodes)
+            nodes = (n for n in sim.ledger.nodes() if n.labels.get(key) == there)
+            return sum(sim.present[node.name].hourly for node in nodes)
 
-        def house(uids: list[str], known: dict[str, Slot], *, buys: bool) -> list[str]:
-            rest = [uid for uid in uids if not (uid in known and site.place_in(uid, known[uid]))]
+        def place(uids: list[str], known: dict[str, Slot], *, buys: bool) -> list[str]:
+            rest = [uid for uid in uids if not (uid in known and sim.place_in(uid, known[uid]))]
             hopeless, lost = set(), []
             for number, uid in enumerate(rest):
-                if site.kind(uid) in hopeless or not (
-                    site.place(uid, site.open_rows())
-                    or (buys and self._shop.house(uid, len(rest) - number, site.place, shunning))
+                if sim.equivalence_class(uid) in hopeless or not (
+                    sim.place(uid, sim.open_rows())
+                    or (
+                        buys
+                        and self._provisioner.provision(uid, len(rest) - number, sim.place, penalty)
+                    )
                 ):
-                    hopeless.add(site.kind(uid))
+                    hopeless.add(sim.equivalence_class(uid))
                     lost.append(uid)
             return lost
 
-        with site.without(names) as displaced:
-            unreadable = [uid for uid in displaced if site.state.pods[uid].request is None]
-            uids = largest_first(site, sorted(set(displaced) - set(unreadable)))
-            uids.sort(key=lambda uid: site.state.rules.layout(uid).apart is None)
+        with sim.without(names) as displaced:
+            unreadable = [uid for uid in displaced if sim.state.pods[uid].request is None]
+            uids = sim.fleet.largest_first(sorted(set(displaced) - set(unreadable)))
+            uids.sort(key=lambda uid: sim.state.rules.layout(uid).apart is None)
             known, allowed = self.refuges.get(value, {}), len(self.lost.get(value, ()))
-            lost = unreadable + house(uids, known, buys=buys)
+            lost = unreadable + place(uids, known, buys=buys)
             if known and not buys and len(lost) > allowed:
                 for uid in uids:
-                    site.ledger.release(uid)
-                lost = unreadable + house(uids, {}, buys=False)
+                    sim.ledger.release(uid)
+                lost = unreadable + place(uids, {}, buys=False)
             if buys or len(lost) <= allowed:
-                bookings = filter(None, map(site.ledger.booking, uids))
-                self.refuges[value] = {each.uid: site.slot_of(each) for each in bookings}
+                bookings = filter(None, map(sim.ledger.booking, uids))
+                self.refuges[value] = {each.uid: sim.slot_of(each) for each in bookings}
         return lost

@@ -10,16 +10,19 @@ import numpy as np
 
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.objects.nodes import HOSTNAME
-from gpuctl.planner.bound import Bound, Loss, Relaxation
-from gpuctl.planner.carry_out import Plan, carry_out
+from gpuctl.planner.bound import Loss, LowerBound, Relaxation
+from gpuctl.planner.carry_out import FleetPlan, carry_out
 from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.greedy import Shop, Trimmer, drop_idle, evacuate, house_waiting
+from gpuctl.planner.greedy import Trimmer, drain, drop_idle
 from gpuctl.planner.matching import draft_of
 from gpuctl.planner.model import Model, relaxed_model, strict_model
 from gpuctl.planner.patterns import pack
 from gpuctl.planner.prices import Price
+from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.reserves import Reserves
-from gpuctl.planner.site import Draft, Site
+from gpuctl.planner.simulation import Draft, Simulation
+from gpuctl.planner.swaps import without_swaps
+from gpuctl.planner.waiting import place_waiting
 
 PLAN_STEPS = 6_000_000
 _MOST_REPAIRS, _FEW_NODES, _SMALL_FLEET, _MOST_LOSSES, _MOST_HOSTS = 3, 40, 200, 6, 80
@@ -38,7 +41,7 @@ class Limits:
 
 @dataclass
 class Answer:
-    plan: Plan
+    plan: FleetPlan
     greedy_hourly: float | None
     """None if the greedy search left out pods that the plan holds."""
     lower_bound: float = 0
@@ -65,8 +68,8 @@ class Search:
         self._tell("packing greedily")
         plans = list(self._greedy())
         greedy = self._best(plans)
-        shop = Shop(Site(fleet)) if greedy.unplaced else None
-        possible = [uid for uid in greedy.unplaced if shop and shop.holding(uid)]
+        provisioner = Provisioner(Simulation(fleet)) if greedy.unplaced else None
+        possible = [uid for uid in greedy.unplaced if provisioner and provisioner.holding(uid)]
         plans += [plan for draft in starts for plan in self._settled(draft)]
         self._tell("proving a lower bound")
         wanted = self._placed(greedy) + possible
@@ -94,28 +97,33 @@ class Search:
         self._budgets.append(WorkBudget(int(self._limits.steps * part)))
         return self._budgets[-1]
 
-    def _placed(self, plan: Plan) -> list[str]:
+    def _placed(self, plan: FleetPlan) -> list[str]:
         return [booking.uid for booking in plan.bookings[plan.moves :]]
 
-    def _allows(self, plan: Plan) -> bool:
+    def _allows(self, plan: FleetPlan) -> bool:
         return self._limits.max_moves is None or plan.moves <= self._limits.max_moves
 
-    def _best(self, plans: list[Plan]) -> Plan:
+    def _best(self, plans: list[FleetPlan]) -> FleetPlan:
         return min(filter(self._allows, plans), key=attrgetter("rank"))
 
-    def _greedy(self) -> Iterator[Plan]:
+    def _greedy(self) -> Iterator[FleetPlan]:
         """The first moves no pod, so some plan is always within the limits."""
-        site = Site(self._fleet)
-        drop_idle(site)
-        house_waiting(site, Shop(site))
-        unmoved = site.draft()
-        plan, site = carry_out(self._fleet, unmoved)
+        sim = Simulation(self._fleet)
+        drop_idle(sim)
+        place_waiting(sim, Provisioner(sim))
+        unmoved = sim.draft()
+        plan, sim = carry_out(self._fleet, unmoved)
         yield plan
-        yield from self._improved(site, by_moves=False)
-        if self._limits.max_moves is not None or len(site.present) <= _SMALL_FLEET:
+        if plan.unplaced:  # then the order decides who runs
+            in_turn = Simulation(self._fleet)
+            drop_idle(in_turn)
+            place_waiting(in_turn, Provisioner(in_turn), by_age=True)
+            yield carry_out(self._fleet, in_turn.draft())[0]
+        yield from self._improved(sim, by_moves=False)
+        if self._limits.max_moves is not None or len(sim.present) <= _SMALL_FLEET:
             yield from self._improved(carry_out(self._fleet, unmoved)[1], by_moves=True)
 
-    def _solved(self, greedy: Plan) -> list[Plan]:
+    def _solved(self, greedy: FleetPlan) -> list[FleetPlan]:
         """The solver's plans. What it cannot take on is left as the greedy plan has it."""
         fleet, anchors = self._fleet, self._anchors(greedy)
         where = {uid: home.node for uid, home in fleet.homes.items()}
@@ -133,7 +141,7 @@ class Search:
             plans = self._packed(without(aside), greedy, aside)
         return plans
 
-    def _packed(self, model: Model, greedy: Plan, aside: set[str]) -> list[Plan]:
+    def _packed(self, model: Model, greedy: FleetPlan, aside: set[str]) -> list[FleetPlan]:
         fleet, old = self._fleet, greedy.draft
         taken = Counter(fleet.prices.get(name) or old.bought[name].price for name in aside)
         caps = {price: max(most - taken[price], 0) for price, most in self._caps.items()}
@@ -144,70 +152,73 @@ class Search:
         self._tell("checking each pod on its card")
         new = draft_of(fleet, model, filled)
         draft = Draft(
-            {name: offer for name, offer in old.bought.items() if name in aside} | new.bought,
+            {name: offering for name, offering in old.bought.items() if name in aside} | new.bought,
             [name for name in new.removed if name not in aside],
-            [wish for wish in old.wishes if wish[1][0].node in aside] + new.wishes,
+            [assignment for assignment in old.assignments if assignment[1][0].node in aside]
+            + new.assignments,
         )
         return list(self._settled(draft))
 
-    def _settled(self, draft: Draft) -> Iterator[Plan]:
-        plan, site = carry_out(self._fleet, draft)
+    def _settled(self, draft: Draft) -> Iterator[FleetPlan]:
+        plan, sim = carry_out(self._fleet, draft)
         if self._allows(plan):
             yield plan
-            yield from self._improved(site, by_moves=False)
+            yield from self._improved(sim, by_moves=False)
 
-    def _improved(self, site: Site, *, by_moves: bool) -> Iterator[Plan]:
+    def _improved(self, sim: Simulation, *, by_moves: bool) -> Iterator[FleetPlan]:
         budget = self._budget(0.25)
         for _ in range(_MOST_REPAIRS):
-            before = set(site.present), len(site.unplaced())
-            house_waiting(site, Shop(site))
-            Trimmer(site, budget, self._limits.max_moves).trim(by_moves=by_moves)
-            if (set(site.present), len(site.unplaced())) == before:
+            before = set(sim.present), len(sim.unplaced())
+            place_waiting(sim, Provisioner(sim))
+            Trimmer(sim, budget, self._limits.max_moves).trim(by_moves=by_moves)
+            if (set(sim.present), len(sim.unplaced())) == before:
                 return
-            drafted = site.hourly, len(site.unplaced())
-            plan, site = carry_out(self._fleet, site.draft())
+            drafted = sim.hourly, len(sim.unplaced())
+            plan, sim = carry_out(self._fleet, sim.draft())
             yield plan
             if (plan.hourly, len(plan.unplaced)) == drafted:
                 return
 
-    def _anchors(self, plan: Plan) -> dict[str, dict[str, str]]:
-        nodes = self._fleet.nodes | {name: offer.node for name, offer in plan.draft.bought.items()}
+    def _anchors(self, plan: FleetPlan) -> dict[str, dict[str, str]]:
+        nodes = self._fleet.nodes | {
+            name: offering.node for name, offering in plan.draft.bought.items()
+        }
         return {each.uid: nodes[each.node].labels for each in plan.bookings[plan.moves :]}
 
-    def _loosened_caps(self, plan: Plan) -> dict[Price, int]:
+    def _loosened_caps(self, plan: FleetPlan) -> dict[Price, int]:
         """A cap that pods which must stay already exceed is no cap."""
         gone, fleet = set(plan.draft.removed), self._fleet
         kept = Counter(fleet.prices[name] for name in fleet.nodes if name not in gone)
         return {price: max(most, kept[price]) for price, most in self._caps.items()}
 
-    def _bound(self, waiting: list[str], plan: Plan) -> Bound:
+    def _bound(self, waiting: list[str], plan: FleetPlan) -> LowerBound:
         model = relaxed_model(self._fleet, waiting)
         return Relaxation(model, self._loosened_caps(plan), self._budget(0.3)).bound()
 
     # Reserves.
 
-    def _with_reserves(self, base: Answer, unmoved: Plan) -> Answer:
+    def _with_reserves(self, base: Answer, unmoved: FleetPlan) -> Answer:
         fleet, key, lower_bound = self._fleet, self._limits.survive, base.lower_bound
-        sites = [carry_out(fleet, base.plan.draft)[1]]
-        sites.append(carry_out(fleet, Draft(unmoved.draft.bought, [], unmoved.draft.wishes))[1])
-        first = Reserves(sites[1], self._limits.spare_percent, key)
+        sims = [carry_out(fleet, base.plan.draft)[1]]
+        sims.append(carry_out(fleet, Draft(unmoved.draft.bought, [], unmoved.draft.assignments))[1])
+        first = Reserves(sims[1], self._limits.spare_percent, key)
         first.build()
-        greedy_hourly = sites[1].hourly
-        values = {n.labels.get(key or "") for n in fleet.showroom.ledger.nodes()} - {None}
+        greedy_hourly = sims[1].hourly
+        values = {n.labels.get(key or "") for n in fleet.templates.ledger.nodes()} - {None}
         if key and key != HOSTNAME and len(values) <= _MOST_LOSSES:
             model = relaxed_model(fleet, self._placed(base.plan), key)
             relaxation = Relaxation(model, self._loosened_caps(base.plan), self._budget(0.3))
             bound = relaxation.bound(_losses(model, first.lost))
             if bound.counts is not None:
                 lower_bound = max(lower_bound, bound.hourly)
-                sites.insert(0, self._site_of(model, bound.counts))
+                sims.insert(0, self._with_counts(model, bound.counts))
         answers: list[Answer] = []
-        for site in sites:
-            if self._allows((answer := self._reinforced(site, lower_bound)).plan):
+        for sim in sims:
+            if self._allows((answer := self._reinforced(sim, lower_bound)).plan):
                 answers.append(answer)
                 as_safe = sum(map(len, answer.lost.values())) <= sum(map(len, first.lost.values()))
                 is_best = as_safe and answer.plan.hourly <= lower_bound + 1e-9
-                if is_best and (not answer.plan.moves or len(site.present) > _FEW_NODES):
+                if is_best and (not answer.plan.moves or len(sim.present) > _FEW_NODES):
                     break
         best = min(
             answers,
@@ -222,35 +233,35 @@ class Search:
         best.lower_bound = lower_bound
         return best
 
-    def _site_of(self, model: Model, counts: list[int]) -> Site:
+    def _with_counts(self, model: Model, counts: list[int]) -> Simulation:
         """With so many nodes of each class, as far as the pods allow."""
-        site, surplus = Site(self._fleet), list[str]()
+        sim, surplus = Simulation(self._fleet), list[str]()
         for host, count in zip(model.hosts, counts, strict=True):
             names = sorted(
-                host.nodes, key=lambda n: (n not in self._fleet.forced, -len(site.tenants(n)))
+                host.nodes, key=lambda n: (n not in self._fleet.forced, -len(sim.tenants(n)))
             )
             surplus += [name for name in names[count:] if name not in self._fleet.forced]
-            for _ in range(count - len(names) if host.offer else 0):
-                assert host.offer is not None
-                site.buy(host.offer)
+            for _ in range(count - len(names) if host.offering else 0):
+                assert host.offering is not None
+                sim.buy(host.offering)
         for name in surplus:
-            if evacuate(site, name, site.open_rows(but=surplus)):
-                site.remove(name)
-        house_waiting(site, Shop(site))
-        return site
+            if drain(sim, name, sim.open_rows(but=surplus)):
+                sim.remove(name)
+        place_waiting(sim, Provisioner(sim))
+        return sim
 
-    def _reinforced(self, site: Site, lower_bound: float) -> Answer:
+    def _reinforced(self, sim: Simulation, lower_bound: float) -> Answer:
         limits = self._limits
-        reserves = Reserves(site, limits.spare_percent, limits.survive)
+        reserves = Reserves(sim, limits.spare_percent, limits.survive)
         reserves.build()
-        Trimmer(site, self._budget(0.3), limits.max_moves, reserves.hold).trim(floor=lower_bound)
+        Trimmer(sim, self._budget(0.3), limits.max_moves, reserves.hold).trim(floor=lower_bound)
         for repairs_left in reversed(range(_MOST_REPAIRS)):
-            draft = site.draft()
-            plan, site = carry_out(self._fleet, draft)
-            reserves.move_to(site, dict(zip(draft.bought, plan.draft.bought, strict=True)))
-            before = set(site.present)
+            draft = without_swaps(self._fleet, sim.draft())
+            plan, sim = carry_out(self._fleet, draft)
+            reserves.move_to(sim, dict(zip(draft.bought, plan.draft.bought, strict=True)))
+            before = set(sim.present)
             reserves.build(buys=bool(repairs_left))
-            if set(site.present) == before:
+            if set(sim.present) == before:
                 break
         return Answer(plan, plan.hourly, lost=reserves.lost, lacking_spare=reserves.lacking_spare())
 
@@ -267,13 +278,13 @@ def _losses(model: Model, lost: dict[str, list[str]]) -> list[Loss]:
     return losses
 
 
-def unsteered_hourly(fleet: Fleet, plan: Plan) -> float:
+def unsteered_hourly(fleet: Fleet, plan: FleetPlan) -> float:
     """What the fleet comes to if its nodes are simply drained, and a scheduler spreads the pods."""
-    site = Site(fleet, "spread")
-    for offer in plan.draft.bought.values():
-        site.buy(offer)
-    rows = site.open_rows(but=plan.draft.removed)
-    for name in [name for name in plan.draft.removed if evacuate(site, name, rows)]:
-        site.remove(name)
-    house_waiting(site, Shop(site))
-    return max(site.hourly, plan.hourly)
+    sim = Simulation(fleet, "spread")
+    for offering in plan.draft.bought.values():
+        sim.buy(offering)
+    rows = sim.open_rows(but=plan.draft.removed)
+    for name in [name for name in plan.draft.removed if drain(sim, name, rows)]:
+        sim.remove(name)
+    place_waiting(sim, Provisioner(sim))
+    return max(sim.hourly, plan.hourly)

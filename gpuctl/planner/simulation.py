@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuctl.core.allocator.placement import find, named_rows
+from gpuctl.core.allocator.placement import named_rows
 from gpuctl.core.ledger.arrays import Bools
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.booking import Booking, Placement
@@ -14,9 +14,10 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.refusal import Code
 from gpuctl.core.policies import make_policy
-from gpuctl.planner.fleet import Fleet, Offer
+from gpuctl.planner.fleet import Fleet, Offering
 from gpuctl.planner.node_types import type_of
 from gpuctl.planner.prices import Price
+from gpuctl.scheduling.choose import choose
 from gpuctl.scheduling.moves import Mover
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.queues import Bound
@@ -34,24 +35,27 @@ class Slot(NamedTuple):
     """Positions on the node. With none, the allocator chooses."""
 
 
+Assignment = tuple[list[str], list[Slot]]
+"""Pods that are to leave or that wait, by UID, and slots of which any suits any of them."""
+
+
 @dataclass
 class Draft:
     """A proposal that nothing has checked yet."""
 
-    bought: dict[str, Offer] = field(default_factory=dict)
+    bought: dict[str, Offering] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
-    wishes: list[tuple[list[str], list[Slot]]] = field(default_factory=list)
-    """Pods that are to leave or that wait, by UID, and slots of which any suits any of them."""
+    assignments: list[Assignment] = field(default_factory=list)
 
 
-class Site:
+class Simulation:
     """Running pods move by the rules for advice. Waiting ones are booked in the ledger alone."""
 
     def __init__(self, fleet: Fleet, policy_name: str = "binpack") -> None:
         self.fleet, self.snapshot = fleet, fleet.snapshot.fork()
         self.state, self.ledger = self.snapshot.state, self.snapshot.ledger
         self.mover = Mover(self.state, WorkBudget(_ENDLESS))
-        self.offer_of = dict(fleet.offer_of)
+        self.offering_of = dict(fleet.offering_of)
         self.present = {name: fleet.prices[name] for name in fleet.nodes}
         self.counts: Counter[Price] = Counter(self.present.values())
         self.placed: dict[str, None] = {}
@@ -62,20 +66,20 @@ class Site:
         """The work done, as a `WorkBudget` counts it."""
         self._policy = make_policy(policy_name)
         self._gone: dict[str, NodeState] = {}
-        self._gone_by_offer: dict[Offer | None, dict[str, None]] = defaultdict(dict)
+        self._removed: dict[Offering | None, dict[str, None]] = defaultdict(dict)
         self._open: Bools | None = None
         self._numbers: Counter[str] = Counter()
 
     # Nodes.
 
-    def buy(self, offer: Offer) -> str:
-        stem = f"new-{type_of(offer.node).lower()}"
+    def buy(self, offering: Offering) -> str:
+        stem = f"new-{type_of(offering.node).lower()}"
         self._numbers[stem] += 1
         while (name := f"{stem}-{self._numbers[stem]}") in self.fleet.nodes:
             self._numbers[stem] += 1
-        add_copy(self.snapshot, self.fleet.dump, offer.source, name)
-        self.offer_of[name] = offer
-        self._enter(name, offer.price)
+        add_copy(self.snapshot, self.fleet.dump, offering.source, name)
+        self.offering_of[name] = offering
+        self._enter(name, offering.price)
         return name
 
     def remove(self, name: str) -> None:
@@ -85,7 +89,7 @@ class Site:
             self.ledger.release(uid)
         self.ledger.remove_node(name)
         self.counts[self.present.pop(name)] -= 1
-        self._gone_by_offer[self.offer_of.get(name)][name] = None
+        self._removed[self.offering_of.get(name)][name] = None
         self._open = None
 
     def restore(self, name: str) -> None:
@@ -94,22 +98,22 @@ class Site:
         self.ledger.set_node(books.node)
         for booking in books.bookings.values():
             self.ledger.book(booking)
-        self._gone_by_offer[self.offer_of.get(name)].pop(name, None)
-        self._enter(name, self.fleet.prices.get(name) or self.offer_of[name].price)
+        self._removed[self.offering_of.get(name)].pop(name, None)
+        self._enter(name, self.fleet.prices.get(name) or self.offering_of[name].price)
 
-    def can_acquire(self, offer: Offer) -> bool:
-        most = offer.price.max_nodes
-        has_room = most is None or self.counts[offer.price] < most
-        return has_room and (offer.for_sale or bool(self._gone_by_offer[offer]))
+    def can_acquire(self, offering: Offering) -> bool:
+        most = offering.price.max_nodes
+        has_room = most is None or self.counts[offering.price] < most
+        return has_room and (offering.for_sale or bool(self._removed[offering]))
 
-    def owns_spare(self, offer: Offer) -> bool:
-        return any(name in self.fleet.nodes for name in self._gone_by_offer[offer])
+    def owns_spare(self, offering: Offering) -> bool:
+        return any(name in self.fleet.nodes for name in self._removed[offering])
 
-    def acquire(self, offer: Offer) -> str:
+    def acquire(self, offering: Offering) -> str:
         """One more such node: the fleet's own if one was given up, and else a new one."""
-        gone = list(reversed(self._gone_by_offer[offer]))
+        gone = list(reversed(self._removed[offering]))
         if not gone:
-            return self.buy(offer)
+            return self.buy(offering)
         name = next((each for each in gone if each in self.fleet.nodes), gone[0])
         self.restore(name)
         return name
@@ -121,7 +125,7 @@ class Site:
         counted = {name: self.present[name] for name in names}
         for name in names:
             self.remove(name)
-            self._gone_by_offer[self.offer_of.get(name)].pop(name, None)  # it cannot be had back
+            self._removed[self.offering_of.get(name)].pop(name, None)  # it cannot be had back
         self.counts.update(counted.values())  # they are still paid for
         try:
             yield displaced
@@ -140,7 +144,7 @@ class Site:
         """The nodes that may take pods."""
         table = self.ledger.table()
         if self._open is None:
-            self._open = named_rows(table, filter(self.offer_of.__contains__, self.present))
+            self._open = named_rows(table, filter(self.offering_of.__contains__, self.present))
         return self._open & ~named_rows(table, but)
 
     def tenants(self, name: str) -> list[str]:
@@ -171,9 +175,8 @@ class Site:
         request, verdict = self.fleet.request(uid), self.state.rules.judge(uid)
         if verdict.refusal is not None:
             return False
-        request = self.state.queues.within(request, Bound.LIMIT) or request
         closed = Exclusions({**(verdict.excluded or Exclusions({})).by_code, Code.NO_NODES: ~rows})
-        return self._book(uid, find(self.ledger, request, None, self._policy, excluded=closed))
+        return self._book(uid, choose(self.state, request, None, closed, policy=self._policy))
 
     def put_in(self, uid: str, slot: Slot) -> bool:
         """Move a running pod, or place one that has no booking, exactly there."""
@@ -197,7 +200,7 @@ class Site:
         """None if the node is not there to take pods."""
         self.steps += PLACING_STEPS // 3
         node = self.ledger.node(slot.node)
-        if node is None or slot.node not in self.offer_of:
+        if node is None or slot.node not in self.offering_of:
             return None
         return [node.cards[position].uuid for position in slot.cards]
 
@@ -225,7 +228,7 @@ class Site:
     def unplaced(self) -> list[str]:
         return [uid for uid in self.fleet.waiting if uid not in self.placed]
 
-    def kind(self, uid: str) -> Hashable:
+    def equivalence_class(self, uid: str) -> Hashable:
         """Equal for pods that fare alike."""
         request = self.fleet.request(uid)
         queue = self.state.queues.limits(request.namespace) and request.namespace
@@ -241,7 +244,7 @@ class Site:
         """What has been done here, as a proposal to do it with one move a pod."""
         bookings = filter(None, map(self.ledger.booking, self.placed))
         return Draft(
-            {name: self.offer_of[name] for name in self.present if name not in self.fleet.nodes},
+            {name: self.offering_of[name] for name in self.present if name not in self.fleet.nodes},
             [name for name in self.fleet.nodes if name not in self.present],
             [([booking.uid], [self.slot_of(booking)]) for booking in bookings],
         )

@@ -10,7 +10,7 @@ from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import adopted
 from gpuctl.objects.dialects import nvidia
 from gpuctl.objects.meta import Json
-from gpuctl.report.document import encode_move, encode_tie, encode_unknown
+from gpuctl.report.repack import encode_repack
 from gpuctl.scheduling import repack as packing
 from gpuctl.scheduling.moves import tie_of
 from gpuctl.text import counted
@@ -29,17 +29,11 @@ def repack(snapshot: Snapshot, peaks_mib: Mapping[str, int] | None, headroom_per
             inferred=inferred - resized.keys(),
             assumed_run=True,
         )
-    unknown = snapshot.doubts_about_evicting([*resized, *(m.before.uid for m in plan.moves)])
     return {
         "cardsInUse": plan.cards_in_use,
         "cardsFreed": plan.cards_freed,
-        "nodesFreed": len(plan.freed_nodes),
-        "freedNodes": plan.freed_nodes,
         "resized": sizes,
-        "moves": [encode_move(ledger, move) for move in plan.moves],
-        "left": [encode_tie(booking, tie) for booking, tie in plan.left],
-        "cutShort": plan.ran_out,
-        **encode_unknown(unknown),
+        **encode_repack(snapshot, plan, resized),
     }
 
 

@@ -13,7 +13,7 @@ from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.kube.access import Access
 from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects.installation import SCHEDULER_LABELS
-from gpuctl.planner.main import Question, plan
+from gpuctl.planner.main import PlanOptions, plan
 from gpuctl.report import explanation
 from tests import fleets
 from tests.fleets import bind, machine, replica
@@ -141,7 +141,7 @@ def test_a_live_cluster_with_no_claims_lacks_the_claim():
 
 def test_a_live_cluster_is_planned_only_if_all_of_it_can_be_read():
     lists = live(replica("app0", 0, "plain"), replica("app0", 1, "plain"))
-    report = plan(asyncio.run(read_cluster(Cluster(lists, 404))), Question())
+    report = plan(asyncio.run(read_cluster(Cluster(lists, 404))), PlanOptions())
     assert [(each["like"], each["count"]) for each in report["plan"]["add"]] == [("n", 1)]
     with pytest.raises(ApiError):
         asyncio.run(read_cluster(Cluster({}, 403)))
