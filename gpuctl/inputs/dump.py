@@ -59,6 +59,10 @@ _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".csv", ".gz"}
 _KUBERNETES_TEXT = re.compile(rb'^[ -]*(kind|items):|"(kind|items)"\s*:', re.MULTILINE)
 
 
+class _NoSuchKind(InputError):
+    """A misspelt kind. No cluster stores one, so a person has edited the object."""
+
+
 class PriorityClass(Object):
     """What pods that name a class get from it at admission."""
 
@@ -112,6 +116,8 @@ class Dump:
         """File the object by its kind. One that has nothing to do with placement is skipped."""
         try:
             self._add(item)
+        except _NoSuchKind:
+            raise
         except InputError as error:
             problem = str(error).removeprefix(item.source).lstrip(",: ")
             if not self.leave_out(item.kind, _loosely(item), problem):
@@ -124,7 +130,7 @@ class Dump:
         Returns False for a manifest, whose author can correct it.
         """
         metadata = _identity(raw)
-        if not metadata.stored:
+        if not (metadata.stored and metadata.name):
             return False
         key = "/".join(filter(None, (metadata.namespace, metadata.name)))
         outcome = "it is left out"
@@ -142,7 +148,7 @@ class Dump:
         if group == names.GROUP and (group, kind) not in _CUSTOM_KINDS:
             for close in difflib.get_close_matches(_letters(kind), _OWN_KINDS, 1, 0.85):
                 fix = f"write {_OWN_KINDS[close]}"
-                raise InputError(f"{item.source}: there is no kind {quoted(kind)}; {fix}")
+                raise _NoSuchKind(f"{item.source}: there is no kind {quoted(kind)}; {fix}")
         if (group, kind) in OTHER_KINDS:
             self._add_other(item, group)
         elif group in _LOOSE_GROUPS or (group, kind) in _CUSTOM_KINDS:
@@ -175,7 +181,7 @@ class Dump:
             budget = _decode(item, Budget)
             self._keep(self.budgets, _key(budget), budget)
         elif meant := _BY_LETTERS.get(_letters(kind)):
-            raise InputError(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
+            raise _NoSuchKind(f"{item.source}: there is no kind {quoted(kind)}; write {meant}")
         else:
             self._add_unread(item)
 
@@ -190,7 +196,7 @@ class Dump:
                 self._keep(self.custom[hami.SETTINGS], _key(found), Loose(found.metadata, section))
 
     def _add_workload(self, item: Item, kind: str) -> None:
-        """A manifest replaces the cluster's copy, as `kubectl apply` would."""
+        """File a workload. A manifest replaces the cluster's copy, as `kubectl apply` would."""
         new = _decode(item, Loose)
         key = (new.metadata.namespace or "default", kind, new.metadata.name)
         self.arrival.setdefault(key, len(self.arrival))
@@ -228,7 +234,7 @@ class Dump:
             table[key] = _loosely(item)
 
     def _keep(self, table: dict[Any, T], key: object, new: T) -> None:
-        """The newer copy wins, whichever came first. A cluster's copy outranks a manifest."""
+        """File the object, unless the table has a newer copy. A manifest counts as the oldest."""
         old = table.get(key)
         if old is None or _age(new) >= _age(old):
             table[key] = new
@@ -256,7 +262,7 @@ def read_dump(paths: Iterable[str], reading: Callable[[str], object] = lambda la
 
 
 def _read_neighbour(dump: Dump, file: Path) -> None:
-    """A file of a folder. What is not Kubernetes' is skipped, but a damaged dump is an error."""
+    """Read a file of a folder. One that is no dump is skipped, but a damaged dump is an error."""
     content, skipped = None, list[str]()
     try:
         content = encoding.read_filled(str(file))
@@ -288,7 +294,7 @@ def _read_text(dump: Dump, content: bytes, label: str, skipped: list[str] | None
 
 def _full_key(kind: str, item: Object) -> tuple[str, str, str]:
     scoped = "Cluster" not in kind or kind.endswith("Cluster")
-    return item.metadata.namespace or "default" * scoped, kind, item.metadata.name
+    return item.metadata.namespace or ("default" if scoped else ""), kind, item.metadata.name
 
 
 def _identity(raw: Json) -> Metadata:

@@ -31,6 +31,7 @@ _OTHER_SYSTEMS = (
     (f"{DOMAIN_GROUP}/v1beta1", "ComputeDomain", "computedomains"),
 )
 _DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_TAINT_RULE_VERSIONS = ("v1", "v1beta2", "v1alpha3")
 _DRA_KINDS = {
     "ResourceSlice": "resourceslices",
     "DeviceClass": "deviceclasses",
@@ -47,7 +48,7 @@ _RULES = (
 async def read_cluster(
     client: Client, *, ledger: bool = False, own_namespace: str | None = None
 ) -> Listing:
-    """Only pods are required. Whatever else is missing or forbidden is left out.
+    """List what the commands need. Only pods are required, and the rest may be forbidden.
 
     Given `own_namespace`, a user who may not list all pods gets that namespace's and no nodes.
     """
@@ -66,10 +67,10 @@ async def read_cluster(
         dump.complete.update([name] if kind in _RULES else [])
         return [Item(path, api_version, name, raw) for raw in found]
 
-    async def of_dra() -> list[Item]:
-        """In the newest version that has any. Before 1.34 there is no v1."""
-        for version in () if dump.only_namespace else _DRA_VERSIONS:
-            kinds = ((f"{dra.GROUP}/{version}", *each) for each in _DRA_KINDS.items())
+    async def of_dra(versions: tuple[str, ...], plurals: dict[str, str]) -> list[Item]:
+        """DRA's objects, in the newest version that has any. Before 1.34 there is no v1."""
+        for version in () if dump.only_namespace else versions:
+            kinds = ((f"{dra.GROUP}/{version}", *each) for each in plurals.items())
             if any(lists := await asyncio.gather(*map(optional, kinds))):
                 return [item for items in lists for item in items]
         return []
@@ -82,7 +83,11 @@ async def read_cluster(
             raise
         dump.only_namespace, kinds = own_namespace, (_GPUPODS,)
         pods = await client.items(paths.pods(own_namespace), Raw, paths.LIVE_PODS)
-    others = await asyncio.gather(*map(optional, kinds), of_dra())
+    others = await asyncio.gather(
+        *map(optional, kinds),
+        of_dra(_DRA_VERSIONS, _DRA_KINDS),
+        of_dra(_TAINT_RULE_VERSIONS, {"DeviceTaintRule": "devicetaintrules"}),
+    )
     for raw in pods:
         dump.add(Item(paths.pods(), "v1", "Pod", raw))
     if not ledger and any(map(may_be_member, dump.pods.values())):

@@ -10,7 +10,7 @@ from gpuctl.core.model.inventory import DEFAULT_SLOTS, FULL_COMPUTE, GPUCTL, Car
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.objects import names
-from gpuctl.objects.dialects import Context, Held, foreign_node
+from gpuctl.objects.dialects import Context, Held, foreign_node, prepare
 from gpuctl.objects.dialects.base import MAX_MIB, capacity, count, numbered
 from gpuctl.objects.dialects.labels import describe
 from gpuctl.objects.meta import Metadata
@@ -19,10 +19,16 @@ from gpuctl.objects.quantity import LARGEST, MIB
 
 
 def read_nodes(dump: Dump, context: Context, recorded: Mapping[str, list[str]]) -> Iterator[Node]:
-    """`recorded` has the card UUIDs in gpuctl's records, by node."""
+    """Every node that can be read. `recorded` has the card UUIDs in gpuctl's records, by node.
+
+    An unreadable node of a cluster is left out, as `serve` leaves it out.
+    """
+    prepare(context)
     gpunodes = dump.custom[names.GROUP, "GpuNode"]
     for name in sorted({*dump.nodes, *gpunodes}):
         raw = dump.nodes.get(name)
+        if ("Node", name) in dump.unreadable or ("GpuNode", name) in dump.unreadable:
+            continue
         if raw is None:
             context.warnings.append(
                 f"GpuNode {name} has no Node in the input, so its CPU, memory, labels and taints "
@@ -41,7 +47,11 @@ def read_nodes(dump: Dump, context: Context, recorded: Mapping[str, list[str]]) 
             named = (
                 str(error) if str(error).startswith(f"{kind} {name}") else f"Node {name}: {error}"
             )
-            raise InputError(f"{dump.sources.get((kind, name), 'the cluster')}: {named}") from error
+            parts = (dump.nodes.get(name), *(table.get(name) for table in dump.custom.values()))
+            if not all(each.metadata.stored for each in parts if each):
+                source = dump.sources.get((kind, name), "the cluster")
+                raise InputError(f"{source}: {named}") from error
+            dump.warnings.append(f"Node {name} cannot be read, so it takes no pods ({named})")
     yield from (node for name, node in dump.trace.nodes.items() if name not in dump.nodes)
 
 

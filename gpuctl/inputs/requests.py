@@ -11,9 +11,11 @@ from gpuctl.errors import InputError
 from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Meaning, foreign_meaning, instaslice, kai
+from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
 from gpuctl.objects.resource_claims import other_claims
+from gpuctl.objects.storage import Claim
 
 _SYSTEM_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
@@ -24,10 +26,10 @@ _ANNOTATIONS = ("alibabacloud.com/", "run.ai/", kai.FRACTION, kai.MEMORY)
 
 
 class Requests:
-    """Equal shapes and constraints are shared, which is what keeps a large dump small."""
+    """Reads a dump's requests. Equal shapes and constraints are shared, to keep it small."""
 
     def __init__(self, dump: Dump, context: Context) -> None:
-        self._context = context
+        self._dump, self._context = dump, context
         self._shapes: dict[Shape, Shape] = {}
         self._constraints: dict[Constraints | None, Constraints | None] = {}
         self._plain: dict[bytes, Request] = {}  # by `_likeness`, of pods in no other dialect
@@ -35,7 +37,7 @@ class Requests:
         self.unknown_classes: set[str] = set()
 
     def read(self, pod: Pod) -> Request:
-        """Raises `InputError` with the value and the fix."""
+        """What the pod asks for. Raises `InputError` with the value and the fix."""
         return self.interpret(pod)[0]
 
     def interpret(self, pod: Pod) -> tuple[Request, Meaning | None]:
@@ -44,6 +46,8 @@ class Requests:
             raise InputError(pod.problem)
         if not pod.spec.containers:
             raise InputError("it has no containers; add spec.containers")
+        if self._dump.unreadable and not pod.spec.node_name:
+            self._check_references(pod)
         likeness = _likeness(pod)
         if (like := self._plain.get(likeness)) is not None:
             return replace(like, uid=pod.uid, namespace=pod.namespace, name=pod.metadata.name), None
@@ -75,6 +79,25 @@ class Requests:
         if not is_foreign and len(self._plain) < _MOST_REMEMBERED:
             self._plain[likeness] = request
         return request, meaning
+
+    def _check_references(self, pod: Pod) -> None:
+        """Raises `InputError` if the pod needs an object that had to be left out."""
+        needed = [("RuntimeClass", pod.spec.runtime_class_name)]
+        claims = self._dump.others.get(("", "PersistentVolumeClaim"), {})
+        for volume in pod.spec.volumes:
+            name = f"{pod.metadata.name}-{volume.name}" if volume.ephemeral else ""
+            if volume.persistent_volume_claim:
+                name = volume.persistent_volume_claim.claim_name
+            key = f"{pod.namespace}/{name}"
+            needed.append(("PersistentVolumeClaim", key))
+            if key in claims and needed[-1] not in self._dump.unreadable:
+                claim = typed(claims[key], Claim, key)
+                needed.append(("PersistentVolume", claim.spec.volume_name))
+                if not claim.spec.volume_name:
+                    needed.append(("StorageClass", claim.class_name or ""))
+        for each in needed:
+            if problem := self._dump.unreadable.get(each):
+                raise InputError(problem)
 
     def priority(self, pod: Pod) -> int:
         if pod.spec.priority is not None:
@@ -111,7 +134,7 @@ def may_be_foreign(pod: Pod) -> bool:
 
 
 def _priorities(dump: Dump) -> Mapping[str, int]:
-    """By class; the blank name has the default. Admitted pods show their class's value."""
+    """Each class's priority, and the default under a blank name. Admitted pods show theirs."""
     found = dict(_SYSTEM_PRIORITIES)
     for pod in dump.pods.values():
         if pod.spec.priority_class_name and pod.spec.priority is not None:

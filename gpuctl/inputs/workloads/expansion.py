@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
@@ -30,6 +31,15 @@ def expand(dump: Dump, scale: Mapping[str, int], extra_nodes: Sequence[Node] = (
         _Expansion(dump, extra_nodes).run(scale)
 
 
+class _Order(NamedTuple):
+    """Pods that are to be made, in the order of `add_pods`' arguments."""
+
+    part: Replicas
+    template: Pod
+    number: int
+    peers: Sequence[Pod]
+
+
 class _Expansion:
     def __init__(self, dump: Dump, extra_nodes: Sequence[Node]) -> None:
         self._dump, self._extra_nodes = dump, extra_nodes
@@ -37,7 +47,7 @@ class _Expansion:
         self._ownerless: dict[str, list[Pod]] = defaultdict(list)
         self._used: set[Key] = set()  # objects that a workload has looked up
         self._notes: dict[str, list[str]] = defaultdict(list)  # a warning, and its workloads
-        self._made = 0
+        self._orders: dict[Key, list[_Order]] = defaultdict(list)
         for pod in dump.pods.values():
             if key := workload_of(pod, dump.workloads):
                 self._members[key].append(pod)
@@ -52,15 +62,45 @@ class _Expansion:
             if key in sizes and key[1] in BY_NAME and not BY_NAME[key[1]].scales:
                 raise InputError(f"--scale: {_named(key)} has no number of replicas; leave it out")
             if key in workloads:
-                self._expand(key, sizes.get(key))
+                with self._apart(key, key in sizes):
+                    self._expand(key, sizes.get(key))
             else:
                 pods = self._members[key]
                 like = template_like((_live(pods) or pods)[-1])
                 self._resize(key, Replicas(key[2], sizes[key], {}), _live(pods), like)
+        self._make_pods(sizes.keys())
         dump.warnings += [
             f"{listed(names, _NAMED)}: it {note}" for note, names in self._notes.items()
         ]
         self._warn_of_unread()
+
+    @contextlib.contextmanager
+    def _apart(self, key: Key, is_scaled: bool) -> Iterator[None]:
+        """Keep a cluster's unreadable workload from stopping the others."""
+        try:
+            yield
+        except InputError as error:
+            if is_scaled or not self._dump.workloads[key].metadata.stored:
+                raise
+            self._orders.pop(key, None)
+            problem = str(error).removeprefix(self._source(key)).lstrip(",: ")
+            self._note(key, f"cannot be read, so only its pods in the input count ({problem})")
+
+    def _make_pods(self, scaled: Container[Key]) -> None:
+        """Carry out the orders. Past the limit, a cluster's largest workloads give way."""
+        numbers = {key: sum(each.number for each in own) for key, own in self._orders.items()}
+        total = sum(numbers.values())
+        workloads = self._dump.workloads
+        stored = {k for k in numbers if k not in scaled and workloads[k].metadata.stored}
+        for key in sorted(numbers, key=lambda each: (each not in stored, -numbers[each])):
+            if total > MAX_REPLICAS:
+                total -= numbers[key]
+                with self._apart(key, key in scaled):
+                    raise self._too_many(key)
+        for key, orders in list(self._orders.items()):
+            with self._apart(key, key in scaled):
+                for order in orders:
+                    add_pods(self._dump, key, *order)
 
     def _expand(self, key: Key, size: int | None) -> None:
         item, kind = self._dump.workloads[key], BY_NAME[key[1]]
@@ -68,7 +108,7 @@ class _Expansion:
         selected = workload.spec["selector"]["matchLabels"].labels().items()
         if selected and not pods:
             pods = [p for p in self._ownerless[key[0]] if selected <= p.metadata.labels.items()]
-        live, is_stored = _live(pods), bool(item.metadata.uid or item.metadata.resource_version)
+        live, is_stored = _live(pods), item.metadata.stored
         has_run = pods and not live and workload.spec["suspend"].value is not True
         if size is None and kind.ends and (workload.finished or has_run):
             return
@@ -99,7 +139,7 @@ class _Expansion:
             self._note(key, note)
 
     def _compare_sizes(self, key: Key, parts: list[Replicas], live: int, is_stored: bool) -> None:
-        """The input's pods stand. In a cluster, jobs and autoscaled services may well differ."""
+        """Warn if the input has another number of pods, unless it is a cluster's job or service."""
         wanted, kind = sum(part.count for part in parts), BY_NAME[key[1]]
         if live != wanted and not (is_stored and (kind.ends or kind.label)):
             size = wanted if len(parts) == 1 else "N"
@@ -135,7 +175,7 @@ class _Expansion:
         return [*nodes, *self._extra_nodes]
 
     def _parts(self, key: Key, made: Iterable[Replicas]) -> list[Replicas]:
-        """Stops at the limit, since a kind may yield without end."""
+        """The parts as a list, up to the limit, since a kind may yield without end."""
         parts: list[Replicas] = []
         for part in made:
             parts.append(part)
@@ -178,22 +218,19 @@ class _Expansion:
 
     def _resize(self, key: Key, part: Replicas, live: list[Pod], template: Pod) -> None:
         missing = max(part.count - len(live), 0)
-        self._made += missing
-        if self._made > MAX_REPLICAS:
-            raise self._too_many(key)
         # As the controllers do it: pods that wait go first, then the youngest; or by ordinal.
         live.sort(key=lambda p: (not p.spec.node_name, p.metadata.creation_timestamp or "", p.key))
         if part.ordinal_labels or key[1] == "StatefulSet":
             live.sort(key=lambda pod: (len(pod.key), pod.key))
         self._remove(live[part.count :])
-        add_pods(self._dump, key, part, template, missing, live)
+        self._orders[key].append(_Order(part, template, missing, live))
 
     def _remove(self, pods: Iterable[Pod]) -> None:
         for pod in pods:
             self._dump.pods.pop(pod.key, None)
 
     def _warn_of_unread(self) -> None:
-        """An object is left unnamed only where pods in the input stand for it."""
+        """Name each object that asks for GPUs, unless pods in the input stand for it."""
         dump = self._dump
         if not dump.unread:
             return

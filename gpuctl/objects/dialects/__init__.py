@@ -30,13 +30,17 @@ __all__ = [
     "foreign_booking",
     "foreign_meaning",
     "foreign_node",
+    "prepare",
     "translatable_meaning",
     "unused_claims",
 ]
 
 KINDS = {
-    **dict.fromkeys(((dra.GROUP, kind) for kind in ("ResourceSlice", "DeviceClass")), False),
-    **dict.fromkeys(((dra.GROUP, f"ResourceClaim{end}") for end in ("", "Template")), True),
+    (dra.GROUP, "ResourceSlice"): False,
+    (dra.GROUP, "DeviceClass"): False,
+    (dra.GROUP, "DeviceTaintRule"): False,
+    (dra.GROUP, "ResourceClaim"): True,
+    (dra.GROUP, "ResourceClaimTemplate"): True,
     (DOMAIN_GROUP, "ComputeDomain"): True,
     (KOORDINATOR_GROUP, "Device"): False,
 }
@@ -51,9 +55,19 @@ _DIALECTS: tuple[Dialect, ...] = (
 )
 
 
+def prepare(context: Context) -> None:
+    """Read every system's own objects. Raises `InputError` for a mistake in a manifest."""
+    for each in _DIALECTS:
+        each.prepare(context)
+
+
 def foreign_meaning(pod: Pod, context: Context) -> Meaning | None:
-    """Read the nodes first, since they say which names and settings the cluster uses."""
+    """What the pod asks of another system.
+
+    Read the nodes first, since they say which names and settings the cluster uses.
+    """
     meaning = next(filter(None, (each.meaning(pod, context) for each in _DIALECTS)), None)
+    meaning = meaning and _DRA.without_tainted_cards(meaning, context)
     if meaning is None or pod.spec.resource_claims:
         meaning = _DRA.with_claims(meaning, pod, context)
     if meaning is None or not context.variants:
@@ -68,7 +82,7 @@ def foreign_meaning(pod: Pod, context: Context) -> Meaning | None:
 
 
 def translatable_meaning(pod: Pod, context: Context) -> Meaning | None:
-    """Of the systems whose requests the webhook rewrites."""
+    """What the pod asks of a system whose requests the webhook rewrites."""
     meanings = (each.meaning(pod, context) for each in (*_TRANSLATED, _NVIDIA))
     return next(filter(None, meanings), None)
 

@@ -15,7 +15,7 @@ from gpuctl.core.model.request import Ask, CardFilter
 from gpuctl.errors import InputError
 from gpuctl.objects import quantity
 from gpuctl.objects.asks import MAX_COUNT
-from gpuctl.objects.meta import Loose
+from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Container, Pod
 from gpuctl.objects.quantity import MIB, Quantity
@@ -73,9 +73,30 @@ class Context:
     memo: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Adjust]] = field(default_factory=lambda: defaultdict(dict))
     """For a system that requests name, the other `Node.system`s that take them too, and how."""
+    unreadable: dict[tuple[str, str], str] = field(default_factory=dict)
+    """What is wrong with each object that `read` has left out, by its kind and key."""
 
     def named(self, group: str, kind: str) -> Mapping[str, Loose]:
         return self.objects.get((group, kind), {})
+
+    def read(
+        self, group: str, kind: str, form: type[T], check: Callable[[T], object] = lambda each: None
+    ) -> dict[str, T]:
+        """The spec and status of each such object, by its key. `check` may refuse one too.
+
+        One that is refused is an `InputError` if it is a manifest. One from a cluster, which any
+        tenant may have stored, is left out with a warning, and noted in `unreadable`.
+        """
+        found = {}
+        for key, raw in self.named(group, kind).items():
+            try:
+                found[key] = _checked(raw, form, check, f"{kind} {key}")
+            except InputError as error:
+                if not raw.metadata.stored:
+                    raise
+                self.unreadable[kind, key] = str(error)
+                self.warnings.append(f"{kind} {key} cannot be read, so it is left out ({error})")
+        return found
 
     def once(self, key: str, make: Callable[["Context"], T]) -> T:
         """Something that is worked out from the whole input when it is first needed."""
@@ -90,8 +111,23 @@ class Context:
             self.variants[base][system] = adjust
 
 
+def _checked(raw: Loose, form: type[T], check: Callable[[T], object], what: str) -> T:
+    item = typed(raw.spec | raw.status, form, what)
+    try:
+        check(item)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from error
+    return item
+
+
 class Dialect:
-    """Each method returns None for an object that is not this system's, or raises `InputError`."""
+    """One GPU system's way to ask for cards, to offer them and to record who has them.
+
+    Each method returns None for an object that is not this system's, or raises `InputError`.
+    """
+
+    def prepare(self, context: Context) -> None:
+        """Read the system's own objects, so that a mistake in one is not blamed on a node."""
 
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         return None

@@ -27,7 +27,7 @@ from gpuctl.objects.dialects.base import (
     listed,
 )
 from gpuctl.objects.dialects.registered import Device, cards_of, read_devices, read_grants
-from gpuctl.objects.meta import Wire, typed
+from gpuctl.objects.meta import Wire
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.quantity import Quantity
@@ -71,8 +71,8 @@ def are_settings(section: Mapping[str, object]) -> bool:
 class _Cluster:
     def __init__(self, context: Context) -> None:
         self.settings = _Settings()
-        for name, raw in context.named(*SETTINGS).items():
-            self.settings = typed(raw.spec, _Settings, f"ConfigMap {name}, {SETTINGS[1]}")
+        for settings in context.read(*SETTINGS, _Settings).values():
+            self.settings = settings
         self.count_names = {self.settings.resource_count_name: None}
         """Nodes add the names that they offer their cards under."""
         self.cores: dict[str, int] = {}
@@ -80,6 +80,9 @@ class _Cluster:
 
 
 class Hami(Dialect):
+    def prepare(self, context: Context) -> None:
+        context.once(SYSTEM, _Cluster)
+
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         cluster, annotations = context.once(SYSTEM, _Cluster), pod.metadata.annotations
         settings, same_numa = cluster.settings, annotations.get(_NUMA) in _TRUE

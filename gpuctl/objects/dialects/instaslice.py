@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import Mig, MigProfile, MigSlice, Node
+from gpuctl.errors import InputError
 from gpuctl.objects.dialects import nvidia, precut
 from gpuctl.objects.dialects.base import (
     Context,
@@ -20,13 +21,14 @@ from gpuctl.objects.dialects.base import (
     limited,
 )
 from gpuctl.objects.dialects.labels import Described, describe
-from gpuctl.objects.meta import Wire, typed
+from gpuctl.objects.meta import Wire
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 
 SYSTEM = "instaslice"
 GROUP = "inference.redhat.com"
 GATE = "instaslice.redhat.com/accelerator"
+_NODE_KINDS = ("Instaslice", "NodeAccelerator")
 _PREFIXES = ("instaslice.redhat.com/mig-", "mig.das.com/")
 
 
@@ -81,14 +83,13 @@ class _State(Struct):
 
 def _read_state(context: Context) -> _State:
     state = _State({}, {})
-    for kind in ("Instaslice", "NodeAccelerator"):
-        for name, raw in context.named(GROUP, kind).items():
-            body = state.nodes[name] = typed(raw.spec | raw.status, _Body, f"{kind} {name}")
+    for kind in _NODE_KINDS:
+        for name, body in context.read(GROUP, kind, _Body).items():
+            state.nodes[name] = body
             for uid, each in (body.allocations | body.pod_allocation_results).items():
                 asked = body.pod_allocation_requests.get(uid, each)
                 state.allocations[uid] = [replace(each, profile=asked.profile, nodename=name)]
-    for name, raw in context.named(GROUP, "AllocationClaim").items():
-        claim = typed(raw.spec, _Allocation, f"AllocationClaim {name}")
+    for claim in context.read(GROUP, "AllocationClaim", _Allocation).values():
         if claim.pod_ref:
             state.allocations.setdefault(claim.pod_ref.uid, []).append(claim)
     return state
@@ -105,6 +106,9 @@ def _profiles(body: _Body, described: Described) -> Iterator[MigProfile]:
 
 
 class InstaSlice(Dialect):
+    def prepare(self, context: Context) -> None:
+        context.once(SYSTEM, _read_state)
+
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         """Whatever the quantity, a container gets one slice."""
         asks = []
@@ -117,6 +121,9 @@ class InstaSlice(Dialect):
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
         body = context.once(SYSTEM, _read_state).nodes.get(host.name, _Body())
+        for kind in _NODE_KINDS:
+            if problem := context.unreadable.get((kind, host.name)):
+                raise InputError(problem)
         gpus = body.gpus | {each.gpu_uuid: each.gpu_name for each in body.node_resources.node_gpus}
         offered = [n for n in raw.status.capacity if n.startswith(_PREFIXES) and capacity(raw, n)]
         if not gpus and not offered:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import FULL_COMPUTE, Node
 from gpuctl.core.model.request import Ask, CardFilter
+from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects import nvidia, precut
@@ -23,16 +24,24 @@ from gpuctl.objects.dialects.base import (
     mebibytes,
     numbered,
 )
-from gpuctl.objects.dialects.dra import cel
+from gpuctl.objects.dialects.dra import capacity
 from gpuctl.objects.dialects.dra.cards import Place, index_of, read_cards
-from gpuctl.objects.dialects.dra.cluster import Cluster, Use
-from gpuctl.objects.dialects.dra.objects import Claim, Request, Result
-from gpuctl.objects.dialects.dra.requests import SLICES, Wanted, is_for_cards, wanted_by
+from gpuctl.objects.dialects.dra.cluster import SYSTEM, Cluster, Use
+from gpuctl.objects.dialects.dra.objects import Claim, Request, Result, Unreadable
+from gpuctl.objects.dialects.dra.requests import (
+    SLICES,
+    Wanted,
+    check_size,
+    is_for_cards,
+    shares_by_system,
+    sized,
+    wanted_by,
+)
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.quantity import unbounded
 from gpuctl.text import listed
 
-SYSTEM = "nvidia-dra"
 CLAIMS = "kubectl get resourceclaims,resourceclaimtemplates,deviceclasses -A -o json"
 _DOMAIN_DAEMON = "compute-domain-daemon"  # the driver's own name for its daemon's claim
 _PLACES = "dra places"
@@ -50,8 +59,18 @@ class _Reading:
 
 
 class Dra(Dialect):
+    def prepare(self, context: Context) -> None:
+        context.once(SYSTEM, Cluster)
+
+    def without_tainted_cards(self, meaning: Meaning, context: Context) -> Meaning:
+        """A request that is no claim, kept off the cards that only a toleration opens."""
+        if not (reserved := context.once(SYSTEM, Cluster).reserved_cards):
+            return meaning
+        excluded = (*meaning.cards.excluded_uuids, *reserved)
+        return replace(meaning, cards=replace(meaning.cards, excluded_uuids=excluded))
+
     def with_claims(self, other: Meaning | None, pod: Pod, context: Context) -> Meaning | None:
-        """A pod may have claims, for cards or anything else, beside another system's request."""
+        """What the pod's claims, for cards or anything else, add to another system's request."""
         cluster, reading = context.once(SYSTEM, Cluster), _Reading()
         for use in cluster.uses(pod):
             if use.name:
@@ -68,9 +87,12 @@ class Dra(Dialect):
         elif reading.wanted:
             if filters and any(each.cards not in filters for each in reading.wanted):
                 reading.unknown["device selector"] = _describe(pod)
-            asks = _merged([each.ask for each in reading.wanted])
+            foreign = tuple(
+                (system, _merged([each.ask_on(system) for each in reading.wanted]))
+                for system in dict.fromkeys((SYSTEM, *cluster.system_of.values()))
+            )
             cards, read = next(iter(filters), CardFilter()), frozenset(reading.resources)
-            other = Meaning(asks, ((SYSTEM, asks),), cards, read=read, untranslated="DRA")
+            other = Meaning(foreign[0][1], foreign, cards, read=read, untranslated="DRA")
         meaning = other or Meaning((), ())
         return replace(
             meaning,
@@ -81,6 +103,8 @@ class Dra(Dialect):
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
         cluster = context.once(SYSTEM, Cluster)
+        if problem := cluster.unreadable_nodes.get(host.name):
+            raise InputError(problem)
         if host.name not in cluster.by_node:
             return None
         places = read_cards(host, cluster, context)
@@ -101,11 +125,20 @@ class Dra(Dialect):
         served = sorted(plugin or filter(names.is_foreign_gpu, cluster.resources))
         profiles = {precut.profile_name(name.removeprefix(nvidia.MIG_PREFIX)) for name in served}
 
-        def adjust(ask: Ask) -> Ask | None:
-            return ask if ask.mig in profiles or (ask.exclusive and nvidia.GPU in served) else None
+        base, share = cluster.system_of[host.name], capacity.Share()
+        if not plugin:  # such a limit becomes a claim that names no capacity
+            whole = [
+                (host.name, d) for _, d in cluster.by_node[host.name] if d.text("type") == "gpu"
+            ]
+            share = shares_by_system(Request(), whole, cluster).get(base, share)
 
-        system = " ".join((SYSTEM, *plugin))
-        context.vary(system, SYSTEM)
+        def adjust(ask: Ask) -> Ask | None:
+            if ask.exclusive and nvidia.GPU in served:
+                return sized(ask, share)
+            return ask if ask.mig in profiles else None
+
+        system = " ".join((base, *plugin))
+        context.vary(system, base)
         context.vary(system, nvidia.WHOLE, adjust)
         if not cluster.classes and not plugin:
             context.warnings.append(
@@ -123,7 +156,12 @@ class Dra(Dialect):
                 for each in use.claim.cards:
                     name = name or cluster.node_of_pool.get(each.pool, each.pool)
                     place = context.memo.get(_PLACES, {}).get((each.pool, each.device))
-                    grant = _grant(_container(pod, use.name, each.request), each, place, node, name)
+                    container = _container(pod, use.name, each.request)
+                    if place is None:
+                        grant = _guessed_grant(container, each, node, name)
+                    else:
+                        grant = _grant(container, each, place, cluster)
+                        _warn_of_eviction(pod, each, place, context)
                     if grant is None:
                         return None
                     grants.append(grant)
@@ -143,12 +181,11 @@ class Dra(Dialect):
 
 
 def _may_want_cards(claim: Claim, cluster: Cluster) -> bool:
-    options = (each for request in claim.devices.requests for each in request.alternatives)
-    return any(is_for_cards(each, cluster) is not False for each in options)
+    return any(is_for_cards(each, cluster) is not False for each in claim.options)
 
 
 def _books(use: Use, pod: Pod, cluster: Cluster) -> bool:
-    """Of the pods that share a claim, the first has its cards."""
+    """Whether the claim's cards are booked under this pod: the first of those that share it."""
     return not use.exists or next(iter(cluster.users.get(use.key, ())), pod.uid) == pod.uid
 
 
@@ -160,6 +197,10 @@ def _read_use(reading: _Reading, use: Use, pod: Pod, cluster: Cluster) -> None:
     claim = use.claim
     if names.SCHEDULER in use.key.partition("/")[2] and pod.names_gpuctl:
         return  # gpuctl's own way to reach its agent
+    if use.problem:
+        raise InputError(use.problem)
+    if claim and not claim.allocation and not pod.spec.node_name:
+        check_size(claim, use.key)
     if claim is None and use.name != _DOMAIN_DAEMON and use.key not in cluster.channels:
         reading.unread.append(f"the DRA claim {use.name}, which is not in the input (`{CLAIMS}`)")
         return
@@ -179,9 +220,9 @@ def _read_use(reading: _Reading, use: Use, pod: Pod, cluster: Cluster) -> None:
             continue
         try:
             if kinds != {True}:
-                raise cel.Unreadable(f"its DeviceClass is not in the input (`{SLICES}`)")
+                raise Unreadable(f"its DeviceClass is not in the input (`{SLICES}`)")
             wanted = wanted_by(request, cluster)
-        except cel.Unreadable as error:
+        except Unreadable as error:
             if not claim.allocation:
                 reading.unread.append(f"the DRA claim {use.name}: {error}")
             if not given:
@@ -202,7 +243,7 @@ def _read_resources(reading: _Reading, pod: Pod, cluster: Cluster) -> None:
                 device_class_name=cluster.resources[name], count=count(amounts, name, MAX_COUNT)
             )
             if request.count and is_for_cards(request, cluster):
-                with contextlib.suppress(cel.Unreadable):  # it is then a resource that no node has
+                with contextlib.suppress(Unreadable):  # it is then a resource that no node has
                     wanted = wanted_by(request, cluster)
                     ask = replace(wanted.ask, container=blank.container, role=blank.role)
                     reading.wanted.append(replace(wanted, ask=ask))
@@ -221,29 +262,51 @@ def _container(pod: Pod, claim: str, request: str) -> str:
 
 
 def _merged(asks: list[Ask]) -> tuple[Ask, ...]:
-    """One container's requests for like devices are one ask."""
-    counts: dict[Ask, int] = {}
+    """One container's requests for like devices, as one ask."""
+    counts: dict[Ask, list[int]] = {}
     for ask in asks:
-        like = replace(ask, count=1)
-        counts[like] = counts.get(like, 0) + ask.count
-    return tuple(replace(like, count=number) for like, number in counts.items())
+        counts.setdefault(replace(ask, count=1), []).append(ask.count)
+    merged = []
+    for like, numbers in counts.items():
+        # The devices of one request differ, but two requests may share one.
+        may_stack = len(numbers) == sum(numbers) > 1 and not (like.exclusive or like.mig)
+        merged.append(replace(like, count=sum(numbers), distinct=not may_stack))
+    return tuple(merged)
 
 
-def _grant(
-    container: str, result: Result, place: Place | None, node: Node | None, name: str
-) -> Grant | None:
-    """None if the input does not say which card or slice the device is."""
-    if place is None:
-        index = index_of(result.device)
-        if index is None or "mig" in result.device:
-            return None
-        card = next((each for each in node.cards if each.index == index), None) if node else None
-        uuid, memory_mib = (card.uuid, card.memory_mib) if card else (numbered(name, index), 0)
-        return Grant(container, uuid, memory_mib, FULL_COMPUTE)
+def _grant(container: str, result: Result, place: Place, cluster: Cluster) -> Grant:
     card, mig = place.card, place.card.mig
-    if mig and place.mig:
-        profile = next(each for each in mig.profiles if each.name == place.mig.profile)
-        return Grant(container, card.uuid, profile.memory_mib, mig.compute_of(profile), place.mig)
-    if part_mib := mebibytes(result.consumed_capacity, "memory"):
-        return Grant(container, card.uuid, part_mib, 0)
-    return Grant(container, card.uuid, card.memory_mib, FULL_COMPUTE)
+    if mig and place.slices:
+        holders = cluster.holders[result.pool, result.device]
+        position = next(n for n, each in enumerate(holders) if each.result is result)
+        taken = place.slices[min(position, len(place.slices) - 1)]
+        profile = next(each for each in mig.profiles if each.name == taken.profile)
+        return Grant(container, card.uuid, profile.memory_mib, mig.compute_of(profile), taken)
+    share = capacity.Share()
+    if result.is_share:
+        amounts = {name: unbounded(each) for name, each in result.consumed_capacity.items()}
+        share = capacity.share_of(amounts, replace(place.device, allow_multiple_allocations=True))
+    return Grant(
+        container, card.uuid, sized(Ask(), share).memory_on(card.memory_mib), share.compute
+    )
+
+
+def _guessed_grant(container: str, result: Result, node: Node | None, name: str) -> Grant | None:
+    """A device that no slice in the input describes. None if its name tells no card."""
+    index = index_of(result.device)
+    if index is None or "mig" in result.device:
+        return None
+    card = next((each for each in node.cards if each.index == index), None) if node else None
+    uuid, memory_mib = (card.uuid, card.memory_mib) if card else (numbered(name, index), 0)
+    if result.is_share:
+        return Grant(container, uuid, mebibytes(result.consumed_capacity, "memory"), 0)
+    return Grant(container, uuid, memory_mib, FULL_COMPUTE)
+
+
+def _warn_of_eviction(pod: Pod, result: Result, place: Place, context: Context) -> None:
+    for taint in place.device.barring_taints(result.tolerations):
+        if taint.effect == "NoExecute":
+            context.warnings.append(
+                f"{pod.key}: its device {result.device} has the NoExecute taint {taint.key}, so "
+                "Kubernetes evicts it; it is shown as still running"
+            )

@@ -1,18 +1,14 @@
 """The objects of resource.k8s.io, in the forms of v1beta1, v1beta2 and v1."""
 
-import functools
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
+from gpuctl.core.model.constraints import BARRING_EFFECTS, Toleration
 from gpuctl.core.model.inventory import Taint
-from gpuctl.objects import quantity
-from gpuctl.objects.asks import MAX_COUNT
 from gpuctl.objects.dialects.base import mebibytes
-from gpuctl.objects.dialects.dra import cel
 from gpuctl.objects.meta import Wire
 from gpuctl.objects.quantity import Quantity
 
@@ -20,22 +16,47 @@ GROUP = "resource.k8s.io"
 DRIVER = "gpu.nvidia.com"
 
 
-class _Amount(Wire):
+class Unreadable(Exception):
+    """A request that gpuctl cannot judge, although a cluster may well serve it."""
+
+
+class _Range(Wire):
+    min: Quantity = 0
+    max: Quantity | None = None
+    step: Quantity = 0
+
+
+class _Policy(Wire):
+    default: Quantity | None = None
+    valid_values: tuple[Quantity, ...] = ()
+    valid_range: _Range | None = None
+
+
+class Capacity(Wire):
+    """How much of something a device has, and what parts of it a request may take."""
+
     value: Quantity = 0
+    request_policy: _Policy = field(default_factory=_Policy)
+
+    def quantities(self) -> Iterator[Quantity]:
+        policy, bounds = self.request_policy, self.request_policy.valid_range or _Range()
+        written = (policy.default, bounds.min, bounds.max, bounds.step, *policy.valid_values)
+        return (each for each in (self.value, *written) if each is not None)
 
 
 class _Consumption(Wire):
     counter_set: str = ""
-    counters: dict[str, _Amount] = {}
+    counters: dict[str, Capacity] = {}
 
 
-class Device(Wire, dict=True, gc=True):
+class Device(Wire):
     """A card, or one MIG slice of a card."""
 
     name: str = ""
-    attributes: dict[str, dict[str, str | int | bool]] = {}
+    attributes: dict[str, dict[str, str | int | bool | list[str | int | bool]]] = {}
     """Each has one entry, whose key is its type."""
-    capacity: dict[str, _Amount] = {}
+    capacity: dict[str, Capacity] = {}
+    allow_multiple_allocations: bool = False
     consumes_counters: tuple[_Consumption, ...] = ()
     taints: tuple[Taint, ...] = ()
     basic: "Device | None" = None
@@ -44,6 +65,10 @@ class Device(Wire, dict=True, gc=True):
     def text(self, name: str) -> str:
         found = self.attributes.get(name) or self.attributes.get(f"{DRIVER}/{name}") or {}
         return str(next(iter(found.values()), ""))
+
+    @property
+    def is_slice(self) -> bool:
+        return self.text("type") == "mig"
 
     @property
     def memory_mib(self) -> int:
@@ -60,25 +85,13 @@ class Device(Wire, dict=True, gc=True):
         found = (re.fullmatch(r"memory-?[sS]lice-?([0-9]{1,2})", name) for name in names)
         return sorted({int(each[1]) for each in found if each})
 
-    @functools.cached_property
-    def variable(self) -> dict[str, Any]:
-        """What a selector sees as `device`."""
-        attributes: dict[str, dict[str, Any]] = defaultdict(dict)
-        capacity: dict[str, dict[str, Any]] = defaultdict(dict)
-        for key, entry in self.attributes.items():
-            domain, _, name = key.rpartition("/")
-            for kind, value in entry.items():
-                attributes[domain or DRIVER][name] = (
-                    cel.version(str(value)) if kind == "version" else value
-                )
-        for key, amount in self.capacity.items():
-            domain, _, name = key.rpartition("/")
-            capacity[domain or DRIVER][name] = quantity.unbounded(amount.value)
-        return {"driver": DRIVER, "attributes": attributes, "capacity": capacity}
-
-    def is_selected(self, expressions: Sequence[str]) -> bool:
-        """Raises `cel.Unreadable`."""
-        return all(cel.selects(each, self.variable) for each in expressions)
+    def barring_taints(self, tolerations: tuple[Toleration, ...] = ()) -> list[Taint]:
+        """The taints that keep a request with these tolerations off the device."""
+        return [
+            taint
+            for taint in self.taints
+            if taint.effect in BARRING_EFFECTS and not any(t.tolerates(taint) for t in tolerations)
+        ]
 
 
 class _Pool(Wire):
@@ -117,16 +130,35 @@ class DeviceClass(_Selecting):
     extended_resource_name: str = ""
 
 
+class _TaintSelector(_Selecting):
+    driver: str | None = None
+    pool: str | None = None
+    device: str | None = None
+    device_class_name: str = ""
+    """This and `selectors` were dropped in Kubernetes 1.35."""
+
+
+class TaintRule(Wire):
+    """The `spec` of a DeviceTaintRule."""
+
+    device_selector: _TaintSelector | None = None
+    taint: Taint = Taint()
+
+
+class _Requested(Wire):
+    requests: dict[str, Quantity] = {}
+
+
 class Request(_Selecting):
     """One request of a claim, or one of its alternatives."""
 
     name: str = ""
     device_class_name: str = ""
     allocation_mode: str = "ExactCount"
-    count: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 1
+    count: Annotated[int, Meta(ge=0)] = 1
     admin_access: bool = False
-    capacity: dict[str, Any] = {}
-    tolerations: tuple[Any, ...] = ()
+    capacity: _Requested = field(default_factory=_Requested)
+    tolerations: tuple[Toleration, ...] = ()
     exactly: "Request | None" = None
     first_available: "tuple[Request, ...]" = ()
 
@@ -143,7 +175,13 @@ class Result(Wire):
     pool: str = ""
     device: str = ""
     admin_access: bool = False
+    share_id: str = field(default="", name="shareID")
     consumed_capacity: dict[str, Quantity] = {}
+    tolerations: tuple[Toleration, ...] = ()
+
+    @property
+    def is_share(self) -> bool:
+        return bool(self.share_id or self.consumed_capacity)
 
 
 class _Devices(Wire):
@@ -161,6 +199,11 @@ class Claim(Wire):
 
     devices: _Devices = field(default_factory=_Devices)
     allocation: _Allocation | None = None
+
+    @property
+    def options(self) -> list[Request]:
+        """Every request, and every alternative of one."""
+        return [each for request in self.devices.requests for each in request.alternatives]
 
     @property
     def cards(self) -> list[Result]:
