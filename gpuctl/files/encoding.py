@@ -13,9 +13,7 @@ from gpuctl.errors import InputError
 MAX_BYTES = 2**30
 STDIN = "-"
 
-MARKED_ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
-"""For short text with terminal escape codes, which can pass for UTF-16 that has no mark."""
-_ENCODINGS = (*MARKED_ENCODINGS, "utf_16_le", "utf_16_be")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _CHUNK_BYTES = 2**24
 
 
@@ -37,9 +35,7 @@ def label_of(path: str) -> str:
     return "standard input" if path == STDIN else path
 
 
-def read_utf8(
-    path: str, *, most_bytes: int | None = None, encodings: tuple[str, ...] = _ENCODINGS
-) -> bytes:
+def read_utf8(path: str, *, most_bytes: int | None = None) -> bytes:
     """A file's text, as UTF-8 with no byte order mark. The limit also applies after unpacking."""
     label, most_bytes = label_of(path), most_bytes or MAX_BYTES
     try:
@@ -57,7 +53,7 @@ def read_utf8(
             raise InputError(
                 f"{label}: the gzip data is cut off or damaged; copy it again"
             ) from error
-    return _recoded(raw, label, encodings)
+    return _recoded(raw, label)
 
 
 def read_filled(path: str) -> bytes:
@@ -82,25 +78,16 @@ def _bounded(stream: IO[bytes] | gzip.GzipFile, label: str, most_bytes: int) -> 
     return gathered.getvalue()
 
 
-def _recoded(raw: bytes, label: str, encodings: tuple[str, ...]) -> bytes:
+def _recoded(raw: bytes, label: str) -> bytes:
     from charset_normalizer import from_bytes  # slow to load, and `--help` does not need it
 
-    # Every byte must decode, but only the head is judged by its looks: further into a dump, a
-    # sample can hit a certificate or escaped JSON. A `charset=` in an annotation is no declaration.
-    matches = from_bytes(
-        raw,
-        cp_isolation=list(encodings),
-        steps=1,
-        chunk_size=2048,
-        threshold=1.0,
-        preemptive_behaviour=False,
-    )
-    # Any UTF-8 also decodes as Windows-1252, and a short table with a euro sign looks better so.
-    is_utf8 = any(each.encoding == "utf_8" for each in matches)
-    match = next((m for m in matches if not (is_utf8 and m.encoding == "cp1252")), None)
+    # Every byte must decode, but only the first few are judged by their looks, which mislead in a
+    # table or a dump. A `charset=` in some annotation is no declaration.
+    match = from_bytes(
+        raw, steps=1, chunk_size=8, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
     if match is None:
         raise InputError(f"{label} is not text; save the file again as UTF-8")
-    text = raw if match.encoding == "utf_8" else match.output()
-    del match, matches  # its decoded copy is as large as the file, or larger
-    # Files that were joined with `cat` have a mark at the start of each part.
-    return text if text.isascii() else text.replace("\ufeff".encode(), b"")
+    # Files that were joined with `cat` have a mark at the start of each part, and some exports
+    # pad their text with NULs.
+    return str(match).replace("\ufeff", "").replace("\0", "").encode()

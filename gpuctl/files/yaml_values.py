@@ -45,16 +45,16 @@ def yaml_value(text: bytes, label: str) -> Any:
 def yaml_documents(
     text: bytes, label: str, *, unique_keys: bool = False
 ) -> Iterator[tuple[int, Any]]:
-    """Each document that is not empty, with the line where it begins."""
+    """Each document that is not empty, with its first line. What is too deep becomes null."""
     try:
         yield from _documents(_Loader(text), label, unique_keys)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise InputError(
-            f"{label}{place}: not valid YAML ({error.problem}); correct it there, or save the "
-            "file again if it was cut off"
-        ) from error
+        fix = "correct it there, or save the file again if it was cut off"
+        if "nesting depth" in str(error.problem):  # libyaml's own limit, of 1,000 levels
+            fix = "save it with `-o json`, which has no such limit"
+        raise InputError(f"{label}{place}: not valid YAML ({error.problem}); {fix}") from error
     except yaml.YAMLError as error:
         raise InputError(
             f"{label} has control characters, so it is not YAML; save it again as UTF-8 text"
@@ -76,11 +76,13 @@ def _documents(loader: Any, label: str, unique_keys: bool) -> Iterator[tuple[int
             value, anchor = event.value if is_key else _scalar(loader, event), event.anchor
             size += len(event.value) // 100
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-            if len(stack) >= MAX_DEPTH:
+            if len(stack) < MAX_DEPTH:
+                first_line = first_line if stack else event.start_mark.line + 1
+                stack.append(_Open({} if kind is yaml.MappingStartEvent else [], event.anchor))
+                continue
+            if not _skip(loader, event):
                 raise refuse(f"nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
-            first_line = first_line if stack else event.start_mark.line + 1
-            stack.append(_Open({} if kind is yaml.MappingStartEvent else [], event.anchor))
-            continue
+            value, anchor = None, None
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
             done = stack.pop()
             value, anchor, size = done.value, done.anchor, done.size
@@ -103,6 +105,24 @@ def _documents(loader: Any, label: str, unique_keys: bool) -> Iterator[tuple[int
                 raise refuse(problem)
         elif value is not None:
             yield (event.start_mark.line + 1 if kind is yaml.ScalarEvent else first_line), value
+
+
+def _skip(loader: Any, event: Any) -> bool:
+    """Pass over a collection that lies too deep, as one tenant's object in a dump may.
+
+    False at brackets that hold something. kubectl writes none, and the parser is slow in them.
+    """
+    depth = 0
+    while True:
+        if isinstance(event, yaml.CollectionStartEvent):
+            if event.flow_style and not isinstance(loader.peek_event(), yaml.CollectionEndEvent):
+                return False
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if not depth:
+            return True
+        event = loader.get_event()
 
 
 def _add(parent: _Open, value: Any, unique_keys: bool) -> str | None:

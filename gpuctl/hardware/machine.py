@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuctl.core.model.inventory import UNLIMITED, Card, Mig, Node, Taint
 from gpuctl.errors import InputError
-from gpuctl.files.encoding import MARKED_ENCODINGS, read_utf8
+from gpuctl.files.encoding import read_utf8
 from gpuctl.hardware.matrix import Links, Matrix, cells, is_header, parse_matrix
 from gpuctl.hardware.models import find_model, models_named
 from gpuctl.hardware.presets import PRESETS
@@ -80,7 +80,7 @@ def load_machine(spec: str) -> Machine:
         raise InputError(
             f"{quoted(spec, 200)} is neither a preset nor a file; presets: {', '.join(PRESETS)}"
         )
-    text = read_utf8(spec, most_bytes=MAX_FILE_BYTES, encodings=MARKED_ENCODINGS).decode()
+    text = read_utf8(spec, most_bytes=MAX_FILE_BYTES).decode()
     settings, pasted = _without_matrix(text)
     from gpuctl.files.yaml_values import yaml_value  # slow to load, and a preset does not need it
 

@@ -19,6 +19,7 @@ from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
 from gpuctl.inputs.gpu_mentions import MAY_MENTION, gpu_request_in
 from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind
 from gpuctl.inputs.trace import Trace, is_trace, read_trace
+from gpuctl.kube.decoding import decode
 from gpuctl.objects import dialects, names
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.dialects import gpu_scheduler, hami, instaslice
@@ -320,8 +321,8 @@ def _age(item: Object) -> tuple[int, str, str]:
 
 def _loosely(item: Item) -> Any:
     try:
-        return msgspec.json.decode(item.raw)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return decode(item.raw, Json)
+    except InputError as error:
         raise InputError(f"{item.source}: unreadable {item.kind} ({error}); correct it") from error
 
 

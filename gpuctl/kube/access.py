@@ -1,18 +1,16 @@
 """Finding the cluster and the credentials for it, as kubectl does."""
 
+import base64
 import os
 import ssl
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
-import msgspec
-
 from gpuctl.errors import InputError, RunError
-from gpuctl.kube.credentials import Credentials, read_token, run_plugin
+from gpuctl.kube.credentials import Credentials, ask_provider, read_token, run_plugin
 from gpuctl.kube.kubeconfig import Context, User, choose_context
 from gpuctl.kube.proxy import choose_proxy, is_loopback, split_url
 from gpuctl.text import quoted
@@ -30,9 +28,11 @@ class Access:
     namespace: str = "default"
     """Where kubectl would look when it is given no `-n`."""
     ca_file: str | None = None
+    ca_pem: str = field(default="", repr=False)
+    """In place of `ca_file`."""
     verify: bool = True
-    cert_file: str | None = None
-    key_file: str | None = None
+    certificate_pem: str = field(default="", repr=False)
+    """A client certificate and its key."""
     server_name: str | None = None
     proxy: str | None = None
     impersonation: tuple[tuple[str, str], ...] = ()
@@ -52,16 +52,16 @@ class Access:
     def tls(self, *, ca_file: str | None = None, verify: bool | None = None) -> ssl.SSLContext:
         """A context with the client certificate. The arguments are for a kubelet."""
         try:
-            context = ssl.create_default_context(cafile=ca_file or self.ca_file)
+            context = ssl.create_default_context(
+                cafile=ca_file or self.ca_file, cadata=None if ca_file else self.ca_pem or None
+            )
             if not (self.verify if verify is None else verify):
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             # Go accepts the loosely formed CAs that many clusters have, and trusts any
             # certificate of the bundle, where OpenSSL wants the chain to end in a self-signed one.
             context.verify_flags &= ~ssl.VERIFY_X509_STRICT
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-            if self.cert_file:
-                context.load_cert_chain(self.cert_file, self.key_file, password="")
-            elif pem := self.credentials.certificate_pem:
+            if pem := self.certificate_pem or self.credentials.certificate_pem:
                 with tempfile.NamedTemporaryFile("w") as file:  # ssl loads a key from a file only
                     print(pem, file=file, flush=True)
                     context.load_cert_chain(file.name, password="")
@@ -71,7 +71,7 @@ class Access:
 
 
 def find_access(kubeconfig: str = "", context: str = "") -> Access:
-    """In order: the given file, `KUBECONFIG`, `~/.kube/config`, the pod's service account."""
+    """The cluster to call. In order: the given file, `KUBECONFIG`, `~/.kube/config`, the pod's."""
     if kubeconfig and not Path(kubeconfig).exists():
         raise InputError(f"kubeconfig {kubeconfig} does not exist; check --kubeconfig")
     listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: PTH111
@@ -101,30 +101,36 @@ def _from_context(context: Context) -> Access:
     cluster, user = context.cluster, context.user
     url = split_url(cluster.server, f"the server of context {quoted(context.name)}")
     server = url._replace(query="", fragment="").geturl().rstrip("/")
-    proxy, loaded = choose_proxy(server, cluster.proxy_url, os.environ), _load(context, server)
+    proxy = choose_proxy(server, cluster.proxy_url, os.environ)
+    what = f"context {quoted(context.name)}"
+    ca_pem, certificate_pem = "", ""
+    if url.scheme == "https":
+        ca_pem = _pem(cluster.certificate_authority_data, cluster.certificate_authority, what)
+        certificate_pem = _certificate(user, what)
 
     def issue() -> Credentials:
         if url.scheme == "http" and (proxy or not is_loopback(server)):
             return Credentials()  # they would cross the network in the clear
         if user.token_file:
             return read_token(Path(user.token_file), user.token)
-        if user.plugin and not (user.token or user.username or loaded.cert_file):
+        if user.token:
+            return Credentials(f"Bearer {user.token}")
+        if user.username:
+            secret = base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+            return Credentials(f"Basic {secret}")
+        if user.auth_provider:
+            return ask_provider(user.auth_provider, what)
+        if user.plugin and not certificate_pem:
             return run_plugin(user.plugin, cluster)
-        try:
-            if loaded.refresh_api_key_hook is not None:
-                loaded.refresh_api_key_hook(loaded)
-        except Exception as error:  # it passes on whatever an identity provider causes
-            raise RunError(f"cannot log in to context {quoted(context.name)}: {error}") from error
-        return Credentials(loaded.api_key.get("BearerToken") or loaded.api_key.get("authorization"))
+        return Credentials()
 
     return Access(
         server=server,
         context=context.name,
         namespace=context.namespace,
-        ca_file=loaded.ssl_ca_cert,
+        ca_pem=ca_pem,
         verify=not cluster.insecure_skip_tls_verify,
-        cert_file=loaded.cert_file,
-        key_file=loaded.key_file,
+        certificate_pem=certificate_pem,
         server_name=cluster.tls_server_name or None,
         proxy=proxy,
         impersonation=tuple(_impersonation(user)),
@@ -132,30 +138,32 @@ def _from_context(context: Context) -> Access:
     )
 
 
-def _load(context: Context, server: str) -> Any:
-    """The Python client's reading of the certificates, a token, a password or an auth-provider."""
-    # Slow to import, and an agent in a pod must be back at its kubelet at once.
-    from kubernetes import client, config
+def _certificate(user: User, what: str) -> str:
+    """The user's client certificate with its key, if it has one."""
+    certificate = _pem(user.client_certificate_data, user.client_certificate, what)
+    return certificate and f"{certificate}\n{_pem(user.client_key_data, user.client_key, what)}"
 
-    user = msgspec.structs.replace(context.user, plugin=None, token_file="")
-    cluster = msgspec.structs.replace(context.cluster, server=server, extensions=())
-    alone = {
-        "current-context": "",
-        "contexts": [{"name": "", "context": {"cluster": "", "user": "user"}}],
-        "clusters": [{"name": "", "cluster": msgspec.to_builtins(cluster)}],
-        "users": [{"name": "user", "user": msgspec.to_builtins(user)}],
-    }
-    loaded = client.Configuration()
+
+def _pem(data: str, path: str, what: str) -> str:
+    """What a kubeconfig gives either in Base64 or as a file. Blank if it gives neither."""
+    if not (data or path):
+        return ""
     try:
-        config.load_kube_config_from_dict(alone, None, loaded, persist_config=False)
-    except Exception as error:  # the loader passes on whatever a malformed entry causes
-        detail = " ".join(str(error).split())
-        raise InputError(f"cannot use context {quoted(context.name)}: {detail}") from error
-    return loaded
+        content = base64.b64decode(data) if data else Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot use {what}: cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"cannot use {what}: its certificate data is not Base64") from error
+    if b"-----BEGIN" not in content:
+        raise InputError(f"cannot load the certificates of {what}: {path or 'its data'} is not PEM")
+    return content.decode("ascii", errors="ignore")
 
 
 def _impersonation(user: User) -> Iterator[tuple[str, str]]:
-    """https://kubernetes.io/docs/reference/access-authn-authz/user-impersonation/"""
+    """The headers that act as another user.
+
+    https://kubernetes.io/docs/reference/access-authn-authz/user-impersonation/
+    """
     if user.as_user:
         yield "Impersonate-User", user.as_user
     if user.as_uid:

@@ -1,4 +1,4 @@
-"""Credentials that change while a program runs: a token's file, and a login plugin's output.
+"""Credentials that change while a program runs: from a token's file, a plugin or a provider.
 
 The Python client's own runner of plugins only logs a failure, and then calls with no credentials.
 See https://kubernetes.io/docs/reference/access-authn-authz/authentication/#client-go-credential-plugins.
@@ -11,6 +11,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated
 
 import msgspec
@@ -54,8 +55,28 @@ def read_token(path: Path, fallback: str = "") -> Credentials:
     return Credentials(f"Bearer {token}")
 
 
+def ask_provider(provider: Json, what: str) -> Credentials:
+    """Log in with an `auth-provider`. The Python client refreshes its token, in `provider`."""
+    from kubernetes.config.kube_config import KubeConfigLoader  # slow to import, and seldom needed
+
+    alone = {
+        "current-context": "",
+        "contexts": [{"name": "", "context": {"cluster": "", "user": "user"}}],
+        "clusters": [{"name": "", "cluster": {}}],
+        "users": [{"name": "user", "user": {"auth-provider": provider}}],
+    }
+    loaded = SimpleNamespace(api_key={})
+    try:
+        KubeConfigLoader(alone).load_and_set(loaded)
+    except Exception as error:  # it passes on whatever an identity provider causes
+        raise RunError(f"cannot log in to {what}: {error}") from error
+    if not loaded.api_key:
+        raise RunError(f"the auth-provider of {what} gave no token; log in again")
+    return Credentials(next(iter(loaded.api_key.values())))
+
+
 def run_plugin(plugin: Plugin, cluster: Cluster) -> Credentials:
-    """Log in. The plugin's stderr is the user's, since it may ask them to open a browser."""
+    """Log in with a plugin. Its stderr is the user's, since it may ask them to open a browser."""
     who = f"the login plugin {plugin.command}"
     interactive = plugin.interactive_mode != "Never" and os.isatty(0)
     if plugin.interactive_mode == "Always" and not interactive:

@@ -1,11 +1,6 @@
-"""Reading Kubernetes' JSON so that one odd object cannot spoil the list or the stream around it.
-
-The API server stores JSON nested up to 10,000 deep, in `managedFields` or in a custom resource's
-unknown fields. msgspec recurses even through what it skips, and gives up at about 1,000.
-"""
+"""Reading Kubernetes' JSON so that one odd object cannot spoil the list or the stream around it."""
 
 import logging
-import re
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -13,17 +8,14 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from gpuctl.errors import InputError
-from gpuctl.objects.meta import Json, Metadata, typed
+from gpuctl.files.json_text import shallow as shallow
+from gpuctl.objects.meta import Metadata, without_nulls
 from gpuctl.text import printable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_KEPT_DEPTH = 64  # the deepest field that gpuctl reads is about 15 levels down, in a list
 _FAILURES = (msgspec.DecodeError, RecursionError, UnicodeError)
-_ESCAPE = re.compile(
-    rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<lone>u[dD][89a-fA-F]\w\w))"
-)
 
 
 class Unreadable(Struct, frozen=True):
@@ -63,14 +55,19 @@ def log_skipped(item: Unreadable) -> None:
 
 
 def decode(body: bytes | Raw, kind: type[T]) -> T:
-    """One JSON value as `kind`, however deep it is. Raises `InputError` if it is something else.
+    """One JSON value as `kind`, as Go reads it. Raises `InputError` if it is something else.
 
-    Only a value that cannot be read as it is loses what lies deeper than 64 levels.
+    A value that msgspec refuses as it is loses what lies too deep, and its nulls, which Go writes
+    for an empty list that is required.
     """
     try:
         return msgspec.json.decode(body, type=kind)
     except _FAILURES:
-        return _decode_shallow(shallow(body), kind)
+        try:
+            plain = without_nulls(msgspec.json.decode(shallow(body)))
+            return msgspec.json.decode(msgspec.json.encode(plain), type=kind)
+        except msgspec.DecodeError as error:
+            raise InputError(str(error).replace("`$.", "`")) from error
 
 
 def decode_page(body: bytes, kind: type[T], skipped: Skipped = log_skipped) -> Page[T]:
@@ -78,14 +75,10 @@ def decode_page(body: bytes, kind: type[T], skipped: Skipped = log_skipped) -> P
 
     Raises `InputError` if the body is no list at all.
     """
-    try:
-        return msgspec.json.decode(body, type=Page[kind])  # type: ignore[valid-type]
-    except _FAILURES:
-        page = _decode_shallow(shallow(body), Page[Raw])
-    items = []
+    page, items = decode(body, Page[Raw]), []
     for raw in page.items or ():
         try:
-            items.append(_decode_shallow(raw, kind))
+            items.append(decode(raw, kind))
         except InputError as error:
             skipped(identify(raw, str(error)))
     return Page(page.metadata, items)
@@ -104,39 +97,6 @@ def identify(body: bytes | Raw, problem: str) -> Unreadable:
         resource_version=_text(metadata, "resourceVersion"),
     )
     return Unreadable(names, _text(spec, "nodeName"), problem)
-
-
-def shallow(body: bytes | Raw) -> bytes:
-    """The same JSON with null for each value below 64 levels, and with bad text made U+FFFD.
-
-    Go reads broken UTF-8 and half a surrogate pair that way, where msgspec refuses the document.
-    """
-    import numpy as np  # slow to import, and most processes never get here
-
-    text = bytes(body).decode(errors="replace").encode()
-    text = _ESCAPE.sub(lambda match: rb"\ufffd" if match["lone"] else match[0], text)
-    unescaped = np.frombuffer(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
-    step_of = np.zeros(256, np.int8)
-    step_of[list(b"[{")], step_of[list(b"]}")] = 1, -1
-    steps = step_of[unescaped]
-    steps[np.logical_xor.accumulate(unescaped == ord('"'))] = 0  # brackets inside strings
-    places = np.flatnonzero(steps)
-    steps = steps[places]
-    depths = np.cumsum(steps, dtype=np.int32)
-    cuts = places[(steps > 0) & (depths == _KEPT_DEPTH + 1)].tolist()
-    resumes = (places[(steps < 0) & (depths == _KEPT_DEPTH)] + 1).tolist()
-    kept = zip([0, *resumes], [*cuts, len(text)], strict=False)  # a truncated body stays invalid
-    return b"null".join(text[start:end] for start, end in kept)
-
-
-def _decode_shallow(body: bytes | Raw, kind: type[T]) -> T:
-    try:
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except msgspec.ValidationError:  # Go writes null for an empty list that is required
-            return typed(msgspec.json.decode(body, type=Json), kind, "its JSON")
-    except msgspec.DecodeError as error:
-        raise InputError(str(error)) from error
 
 
 def _members(body: bytes | Raw) -> dict[str, Raw]:

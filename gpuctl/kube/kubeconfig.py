@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
 from msgspec import Struct, field
 
 from gpuctl.errors import InputError
+from gpuctl.files.yaml_values import yaml_documents
 from gpuctl.objects.meta import Json, typed
 from gpuctl.text import listed, quoted
 
@@ -142,14 +142,13 @@ def choose_context(paths: Sequence[Path], name: str = "") -> Context | None:
 
 def _read(path: Path) -> _File | None:
     try:
-        document = yaml.safe_load(path.read_bytes())
+        text = path.read_bytes()
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"cannot read kubeconfig {path}: {error.strerror}") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"kubeconfig {path} is not YAML") from error
-    return typed(document or {}, _File, f"kubeconfig {path}")
+    _, document = next(yaml_documents(text, f"kubeconfig {path}"), (1, {}))
+    return typed(document, _File, f"kubeconfig {path}")
 
 
 def _anchored(entry: Json, folder: Path) -> Json:

@@ -37,6 +37,9 @@ FORMS = {
     + "---\n\n---\n".join(map(yaml.safe_dump, ITEMS))
     + "---\n",
     "json documents": "\n---\n".join(map(json.dumps, ITEMS)),
+    "last commas": LIST.replace("\n  ]", ",\n  ]"),
+    "single quotes": repr(json.loads(LIST)),
+    "a comment": LIST.replace("\n", "\n# from prod\n", 1),
     "bom": codecs.BOM_UTF8 + LIST.encode(),
     "powershell": LIST.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": YAML.encode("utf-16-be"),
@@ -93,7 +96,9 @@ DEPLOYMENT = (
         (gzip.compress(LIST.encode(), mtime=0)[:500], "cut off"),
         ("NAME    READY   STATUS\nweb-0   1/1     Running\n", "add `-o json`"),
         ('error: the server doesn\'t have a resource type "gpunodes"', "kubectl wrote"),
-        ("[" * 100_000, "about 1,000 levels"),
+        ("[" * 100_000, "cut off"),
+        ('{"kind": "Service"}\n\n{"kind": "Pod" "spec": {}}', "line 3, column 1"),
+        ('{"kind": "Service"}\n\n{"a":\n1}\n{"b": 1}', "line 3: the object has no kind"),
         ("a: " + "[" * 200 + "]" * 200, "limit of 100 levels"),
         (BOMB, "aliases expand"),
         (DEPLOYMENT, "limit of 100,000"),
@@ -117,6 +122,14 @@ def test_bad_input_exits_2_naming_the_file_and_the_fix(content, said, tmp_path):
     assert (result.exit_code, result.stdout) == (2, "")
     assert str(tmp_path / "dump") in result.stderr and said in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["type,hourly\na,€2.5\n", "sn;gpu\nKöln;1\n", '{"a": "charset=cp1252", "b": "é"}']
+)
+def test_short_text_is_read_in_the_encoding_that_it_has(text, codec, tmp_path):
+    assert encoding.read_utf8(str(saved(tmp_path / "f", text.encode(codec)))).decode() == text
 
 
 def test_size_is_limited_after_unpacking(tmp_path, monkeypatch):

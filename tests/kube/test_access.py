@@ -176,6 +176,14 @@ def test_the_same_identity_is_sent_under_an_intermediate_ca(user, seen, agreed, 
     assert agreed() == [{"method": "GET", "path": PATH, **seen}]
 
 
+def test_an_auth_providers_token_is_sent(agreed, api, tmp_path):
+    parts = ('{"alg": "none"}', '{"exp": 4102444800}', "signature")
+    token = ".".join(encoded(each).rstrip("=") for each in parts)
+    config = {"id-token": token, "idp-issuer-url": api.url, "client-id": "c"}
+    configure(tmp_path, cluster(api.url), {"auth-provider": {"name": "oidc", "config": config}})
+    assert agreed() == [{"method": "GET", "path": PATH, "authorization": [f"Bearer {token}"]}]
+
+
 def test_a_login_plugin_is_told_the_same_and_may_give_a_token_or_a_certificate(
     agreed, api, tmp_path
 ):

@@ -1,6 +1,5 @@
 """From a file's text to Kubernetes objects, each still as JSON."""
 
-import json
 import re
 from collections.abc import Iterator
 
@@ -8,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gpuctl.errors import InputError
+from gpuctl.files.json_text import shallow
 
 DUMP_COMMAND = "kubectl get nodes,gpunodes,pods -A -o json"
 
@@ -18,9 +18,10 @@ _DESCRIBED = re.compile(
 _MESSAGE = re.compile(
     rb"\s*((error:|Error from server|No resources found|Unable to connect|The connection).*)"
 )
-_JSON = re.compile(rb"\s*[\[{]")
-_BETWEEN = re.compile(r"(?:\s|^---+\s*$)*", re.MULTILINE)
-_FLOW_YAML_BYTES = 2**20
+_JSON = re.compile(rb'[\s\[]*(\{\s*["}]|\]|\Z)')
+_YAML_ONLY = re.compile(rb"\n\s*#|,[ \t\r]*\n\s*[\]}]")  # a comment, or a last comma
+_TYPED_BYTES = 2**20  # nobody has edited more by hand
+_SPACE = re.compile(rb"\s*")
 
 
 class Item(Struct, gc=False):
@@ -44,6 +45,7 @@ class _Head(Struct, rename="camel", gc=False):
 
 
 _head = msgspec.json.Decoder(_Head).decode
+_values = msgspec.json.Decoder(Raw).decode_lines
 _array = msgspec.json.Decoder(list[Raw] | None).decode
 
 
@@ -71,62 +73,54 @@ def read_items(text: bytes, label: str, skipped: list[str] | None = None) -> lis
     if message := _MESSAGE.match(text):
         said = message[1][:120].decode(errors="replace").strip()
         raise InputError(f"{label}, line 1: kubectl wrote “{said}”; fix that and save it again")
+    if not _JSON.match(text) or b"\n---" in text or _YAML_ONLY.search(text, 0, _TYPED_BYTES):
+        return _objects(_yaml(text, label), label, skipped)
     try:
-        documents = _json_documents(text, label) if _JSON.match(text) else _yaml(text, label)
-        items = []
-        for source, raw in documents:
-            try:
-                items += list(_items(source, raw))
-            except _NoObject as error:
-                if skipped is None:
-                    raise
-                skipped.append(str(error))
-    except RecursionError:
-        raise InputError(
-            f"{label}: nested deeper than JSON's limit of about 1,000 levels; flatten it"
-        ) from None
+        return _objects(_json(text, label), label, skipped)
+    except (RecursionError, msgspec.DecodeError):
+        text = shallow(text)
+    try:
+        return _objects(_json(text, label), label, skipped)
+    except msgspec.DecodeError as error:
+        raise _not_json(text, label, error) from error
+
+
+def _objects(documents: list[tuple[str, Raw]], label: str, skipped: list[str] | None) -> list[Item]:
     if not documents:
         raise InputError(f"{label} holds no objects; check the command that wrote it")
+    items = []
+    for source, raw in documents:
+        try:
+            items += list(_items(source, raw))
+        except _NoObject as error:
+            if skipped is None:
+                raise
+            skipped.append(str(error))
     return items
 
 
-def _json_documents(text: bytes, label: str) -> list[tuple[str, Raw]]:
-    try:
-        return [(label, msgspec.json.decode(text, type=Raw))]
-    except msgspec.DecodeError:
-        pass
-    try:
-        return _joined_json(text.decode(), label)
-    except json.JSONDecodeError as error:
-        cut_off = not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated")
-        if not cut_off and (len(text) <= _FLOW_YAML_BYTES or b"\n---" in text):
-            try:
-                return _yaml(text, label)
-            except InputError as other:
-                if "limit" in str(other):
-                    raise
-        problem = "the JSON is cut off; save the file again"
-        if not cut_off:
-            problem = f"not valid JSON ({error.msg}); correct it there, or save the file again"
-        raise InputError(
-            f"{label}, line {error.lineno}, column {error.colno}: {problem}"
-        ) from error
+def _json(text: bytes, label: str) -> list[tuple[str, Raw]]:
+    """One document, JSON Lines, or documents one after another, each with where it begins."""
+    values = _values(text)
+    if len(values) == 1:
+        return [(label, values[0])]
+    documents, start, end, line = [], 0, 0, 1
+    for raw in values:
+        space = _SPACE.match(text, end)
+        assert space is not None
+        line += text.count(b"\n", start, space.end())
+        start, end = space.end(), space.end() + len(raw)
+        documents.append((f"{label}, line {line}", raw))
+    return documents
 
 
-def _joined_json(text: str, label: str) -> list[tuple[str, Raw]]:
-    """JSON Lines, or documents one after another. Only their ends are looked for here."""
-    scanner = json.JSONDecoder(object_pairs_hook=len, parse_int=len)
-    documents: list[tuple[str, Raw]] = []
-    position, line = 0, 1
-    while True:
-        between = _BETWEEN.match(text, position)
-        start = between.end() if between else position
-        if start == len(text):
-            return documents
-        line += text.count("\n", position, start)
-        _, position = scanner.raw_decode(text, start)
-        documents.append((f"{label}, line {line}", Raw(text[start:position].encode())))
-        line += text.count("\n", start, position)
+def _not_json(text: bytes, label: str, error: msgspec.DecodeError) -> InputError:
+    position, problem = len(text), "the JSON is cut off; save the file again"
+    if found := re.fullmatch(r"JSON is malformed: (.*) \(byte ([0-9]+)\)", str(error)):
+        position = int(found[2])
+        problem = f"not valid JSON ({found[1]}); correct it there, or save the file again"
+    line, column = text.count(b"\n", 0, position) + 1, position - text.rfind(b"\n", 0, position)
+    return InputError(f"{label}, line {line}, column {column}: {problem}")
 
 
 def _yaml(text: bytes, label: str) -> list[tuple[str, Raw]]:
@@ -144,7 +138,7 @@ def _yaml(text: bytes, label: str) -> list[tuple[str, Raw]]:
 
 
 def _items(source: str, raw: Raw, api_version: str = "", kind: str = "") -> Iterator[Item]:
-    """The items of a `PodList` have no kind of their own, so it is passed down."""
+    """The objects in one document. A `PodList` passes its kind down, as its items have none."""
     try:
         if bytes(memoryview(raw)[:1]) == b"[":
             head, inner = _Head(), _array(raw)
@@ -157,15 +151,16 @@ def _items(source: str, raw: Raw, api_version: str = "", kind: str = "") -> Iter
             f"{source}: not a Kubernetes object ({error}); give the output of `{DUMP_COMMAND}`"
         ) from error
     api_version, kind = head.api_version or api_version, head.kind or kind
+    is_builtin = api_version.rpartition("/")[0] in ("", "meta.k8s.io")
     if inner is not None:
         for number, each in enumerate(inner, 1):
             yield from _items(
                 f"{source}, item {number}", each, api_version, kind.removesuffix("List")
             )
-    elif kind == "Status" and head.message:
+    elif kind == "Status" and head.message and is_builtin:
         said = bytes(head.message)[:160].decode(errors="replace")
         raise InputError(f"{source}: this is the API server's error {said}; fix that and try again")
-    elif kind == "Table":
+    elif kind == "Table" and is_builtin:
         raise InputError(f"{source}: this is the API server's table form; use `{DUMP_COMMAND}`")
     elif kind := kind or _evident_kind(head):
         yield Item(source, api_version, kind, raw)
@@ -174,7 +169,7 @@ def _items(source: str, raw: Raw, api_version: str = "", kind: str = "") -> Iter
 
 
 def _evident_kind(head: _Head) -> str:
-    """For items that `jq` has lifted out of a raw list."""
+    """The kind of an item that `jq` has lifted out of a raw list, by its fields."""
 
     def keys(part: Raw) -> set[str]:
         try:
