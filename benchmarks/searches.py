@@ -14,7 +14,8 @@ from tabulate import tabulate
 from benchmarks import synthetic
 from benchmarks.offline import timed
 from gpuctl import Booking, Ledger, Placement, make_policy, place
-from gpuctl.core.allocator.preemption import index_victims, plan_preemption
+from gpuctl.core.allocator.ceilings import Ceilings
+from gpuctl.core.allocator.preemption import plan_preemption
 from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import MigSlice
 from tests import making
@@ -168,7 +169,7 @@ def worst():
         rows.append([name])
         for nodes in (40, 1000):
             ledger, policy = cluster(nodes), make_policy()
-            index_victims(ledger)
+            Ceilings.of(ledger)
             _decide(ledger, policy, **ordinary)
             with ledger.trial():
                 usual_s = median(_decide(ledger, policy, **ordinary)[0] for _ in range(200))

@@ -27,8 +27,6 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Ask, CardFilter, HostNeeds, Shape
 
 NO_PLACE = -1
-NEARNESS = np.array([code.nearness for code in Code], np.int8)
-"""`Code.nearness`, by the code's number."""
 _BATCH_ROWS = 8192  # bounds the memory of one step; smaller ones cost more in calls
 
 
@@ -42,7 +40,10 @@ class Rows:
     __slots__ = ("_cards", "free_mib", "host", "index", "kinds", "levels", "room", "table")
 
     def __init__(self, table: Table, index: Ints, columns: Ints | None = None) -> None:
-        """`columns` stands in for those of the table, to ask about the nodes in another state."""
+        """Copy these rows.
+
+        `columns` stands in for those of the table, to ask about the nodes in another state.
+        """
         self.table, self.index, width = table, index, table.width
         start = fields.HOST_FIELDS
         copy = table.columns[: start + 4 * width].take(index, 1) if columns is None else columns
@@ -199,7 +200,10 @@ class _Verdicts:
 
 
 def _verdicts(table: Table, constraints: fit.Constraints) -> _Verdicts:
-    """Worked out again only for nodes that have themselves changed."""
+    """Each row's verdict on the constraints.
+
+    Worked out again only for nodes that have themselves changed.
+    """
     verdicts = table.derived(constraints, lambda: _Verdicts(len(table.stamps)))
     if verdicts.version < table.last_node_change:
         for row in (table.node_stamps > verdicts.version).nonzero()[0].tolist():

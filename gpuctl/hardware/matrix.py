@@ -85,7 +85,10 @@ def _links_in(row: list[str], names: list[str]) -> list[str]:
 
 
 def _numa_nodes(header: list[str], rows: list[list[str]]) -> tuple[int | None, ...]:
-    """From the NUMA column. Old drivers have none: cards beside the same CPUs then share a node."""
+    """Each card's NUMA node.
+
+    From the NUMA column. Old drivers have none: cards beside the same CPUs then share a node.
+    """
     if "CPU" not in header:
         return (None,) * len(rows)
     column = header.index("CPU") + 1  # a row starts with its own name

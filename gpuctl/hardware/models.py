@@ -65,7 +65,7 @@ def estimated_mig_profiles(total_mib: int) -> tuple[MigProfile, ...]:
 
 
 def _rtx_pro_6000() -> tuple[MigProfile, ...]:
-    """Four compute slices over twelve memory slices."""
+    """That card's MIG profiles: four compute slices over twelve memory slices."""
     layout = (  # name, MiB, compute slices, and each suffix with its greatest number
         ("1g.24gb", 24192, 1, {"": 4, "+me": 1, "+gfx": 4, "+me.all": 1, "-me": 4}),
         ("2g.48gb", 48512, 2, {"": 2, "+gfx": 2, "+me.all": 1, "-me": 2}),

@@ -133,11 +133,13 @@ class Dump:
         metadata = _identity(raw)
         if not (metadata.stored and metadata.name):
             return False
-        key = "/".join(filter(None, (metadata.namespace, metadata.name)))
+        is_namespaced = metadata.namespace or OTHER_KINDS.get((_USUAL_GROUPS.get(kind, ""), kind))
+        key = _key(Object(metadata)) if is_namespaced else metadata.name
         outcome = "it is left out"
         if kind == "PodDisruptionBudget":
-            self.budgets[key] = typed({"spec": {"selector": {}}}, Budget, key)
-            self.budgets[key].metadata = metadata
+            budget = typed({"spec": {"selector": {}}}, Budget, key)
+            budget.metadata = metadata
+            self.budgets[budget.key] = budget
             outcome = "it is taken to allow no eviction in its namespace"
         self.unreadable[kind, key] = problem
         self.warnings.append(f"{kind} {key} cannot be read, so {outcome} ({problem})")

@@ -10,7 +10,7 @@ from gpuctl.core.model.request import Ask, Role
 
 
 def infer_grants(books: NodeState, asks: Sequence[Ask]) -> tuple[Grant, ...] | None:
-    """None if the node has no card of the right kind."""
+    """The likeliest cards for a bound pod's asks. None if the node has none of the right kind."""
     grants: list[Grant] = []
     # Init containers come last here, because they reuse the others' devices.
     for ask in sorted(asks, key=lambda each: each.role is Role.INIT):

@@ -13,7 +13,7 @@ from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Meaning, foreign_meaning, instaslice, kai
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.requests import read_request
+from gpuctl.objects.requests import check_volume_sizes, read_request
 from gpuctl.objects.resource_claims import other_claims
 from gpuctl.objects.storage import Claim
 
@@ -50,6 +50,7 @@ class Requests:
             self._check_references(pod)
         likeness = _likeness(pod)
         if (like := self._plain.get(likeness)) is not None:
+            check_volume_sizes(pod)
             return replace(like, uid=pod.uid, namespace=pod.namespace, name=pod.metadata.name), None
         request = read_request(pod, default_count=not pod.metadata.uid)
         shape, constraints, policy = request.shape, request.constraints, request.policy
@@ -81,7 +82,7 @@ class Requests:
         return request, meaning
 
     def _check_references(self, pod: Pod) -> None:
-        """Raises `InputError` if the pod needs an object that had to be left out."""
+        """Refuse a pod that needs an object that had to be left out."""
         needed = [("RuntimeClass", pod.spec.runtime_class_name)]
         claims = self._dump.others.get(("", "PersistentVolumeClaim"), {})
         for volume in pod.spec.volumes:
@@ -109,7 +110,7 @@ class Requests:
 
 
 def _likeness(pod: Pod) -> bytes:
-    """Equal for pods that ask for the same, as replicas do."""
+    """A key that is equal for pods that ask for the same, as replicas do."""
     status, annotations = pod.status, pod.metadata.annotations
     return msgspec.json.encode(
         (
@@ -122,7 +123,7 @@ def _likeness(pod: Pod) -> bytes:
 
 
 def may_be_foreign(pod: Pod) -> bool:
-    """A quick way past the dialects for the many pods that name none of their resources."""
+    """Whether a dialect has to read the pod. Most pods name none of their resources."""
     for key in pod.metadata.annotations:
         if key.startswith(_ANNOTATIONS):
             return True

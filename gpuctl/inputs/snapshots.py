@@ -33,7 +33,7 @@ class Listing(Dump):
 def snapshot_of(
     dump: Dump, extra_nodes: Iterable[Node] = (), scale: Mapping[str, int] | None = None
 ) -> Snapshot:
-    """The arguments are `build`'s."""
+    """The cluster that a dump describes. The arguments are `build`'s."""
     snapshot = build(dump, extra_nodes, scale)
     snapshot.origin = _origin(dump)
     marks = ((name, node_mark(node.metadata.annotations)) for name, node in dump.nodes.items())

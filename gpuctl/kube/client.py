@@ -186,7 +186,7 @@ class Client:
         return _decode(await self.request("PATCH", path, body, content_type=content_type), Json)
 
     async def delete(self, path: str, *, uid: str | None = None) -> None:
-        """Done if the object is gone, or, given its `uid`, if its name has passed to another."""
+        """Delete an object. It is no error if it is gone or, given its `uid`, has been replaced."""
         with tolerate(404, 409):
             await self.request("DELETE", path, {"preconditions": {"uid": uid}} if uid else None)
 

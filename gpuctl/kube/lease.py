@@ -49,7 +49,7 @@ class Election:
                     await asyncio.wait_for(self._resign(), 2)
 
     async def _keep(self, retry_s: float) -> None:
-        """Returns when the Lease could not be renewed in time, well before another may take it."""
+        """Renew the Lease. Returns when a renewal is late, well before another may take it."""
         with contextlib.suppress(TimeoutError):
             while True:
                 async with asyncio.timeout(self._duration_s * 2 / 3):

@@ -34,7 +34,10 @@ def choose_proxy(server: str, proxy_url: str, environ: Mapping[str, str]) -> str
 
 
 def split_url(url: str, source: str) -> SplitResult:
-    """As in kubectl, no scheme means http. An error leaves out the URL, which may hold a secret."""
+    """Parse a URL.
+
+    As in kubectl, no scheme means http. An error leaves out the URL, which may hold a secret.
+    """
     with contextlib.suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:

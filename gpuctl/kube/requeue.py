@@ -9,7 +9,7 @@ from gpuctl.objects.pods import Pod
 
 
 async def touch(client: Client, pod: Pod) -> Pod:
-    """kube-scheduler then tries the pod again, and no write sent earlier can still land on it.
+    """Change a waiting pod, so that kube-scheduler tries it again and no earlier write can land.
 
     Returns whichever pod now has its name.
     """

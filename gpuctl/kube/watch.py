@@ -140,7 +140,9 @@ class Watch(Generic[T]):
                     self._broken_at, retry_s, told = _now(), _FIRST_RETRY_S, None
                 if error.status != told:
                     told = error.status
-                    hint = "; is it installed? see `gpuctl manifests`" * (error.status == 404)
+                    hint = ""
+                    if error.status == 404:
+                        hint = "; is it installed? see `gpuctl manifests`"
                     level = logging.INFO if error.status == 410 else logging.WARNING
                     log.log(
                         level, "watch failed, retrying path=%s error=%s%s", self.path, error, hint

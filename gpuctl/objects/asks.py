@@ -84,7 +84,7 @@ def keeps_apart(pod: Pod) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _near_miss(key: str) -> str | None:
-    """A key that is merely unknown may be a later release's, but a misspelt one is a mistake."""
+    """The annotation that a key is a misspelling of. An unknown key may be a later release's."""
     if key in (names.GROUP_STATE, names.SCALE_UP):
         return None
     known = [each.removeprefix(names.PREFIX) for each in _AUTHORED]

@@ -52,7 +52,7 @@ def exact(value: Quantity) -> Fraction:
 
 @functools.lru_cache(maxsize=8192)
 def rounded_up(value: Quantity, scale: int = 1) -> int:
-    """As Kubernetes converts it: ``rounded_up("250m", 1000)`` is 250 millicores."""
+    """A Quantity as an integer: ``rounded_up("250m", 1000)`` is 250 millicores."""
     return min(math.ceil(exact(value) * scale), LARGEST)
 
 

@@ -16,12 +16,15 @@ _NO_CONSTRAINTS = Constraints()
 
 
 def read_request(pod: Pod, *, default_count: bool = False, offline: bool = True) -> Request:
-    """Raises `InputError` with the container, the value and the fix; the caller names the pod.
+    """What a pod asks for.
+
+    Raises `InputError` with the container, the value and the fix; the caller names the pod.
 
     Only an `offline` request carries constraints, since kube-scheduler checks them for a live one.
     """
     asks = read_asks(pod, default_count=default_count)
     host = read_host_needs(pod)
+    check_volume_sizes(pod)
     return Request(
         uid=pod.uid,
         namespace=pod.namespace,
@@ -33,6 +36,20 @@ def read_request(pod: Pod, *, default_count: bool = False, offline: bool = True)
         priority=pod.spec.priority or 0,
         policy=read_policy(pod),
     )
+
+
+def check_volume_sizes(pod: Pod) -> None:
+    """Refuse a bad size in a claim that is made for the pod, before a decision meets it."""
+    for volume in pod.spec.volumes:
+        source = volume.persistent_volume_claim
+        template = source.template if source else None
+        if volume.ephemeral:
+            template = volume.ephemeral.volume_claim_template
+        if template:
+            try:
+                quantity.unbounded(template.size)
+            except InputError as error:
+                raise InputError(f"volume {volume.name}: {error}") from error
 
 
 def read_host_needs(pod: Pod) -> HostNeeds:
@@ -59,7 +76,7 @@ def _requested(resources: Resources) -> _Amounts:
 
 
 def _during_resize(pod: Pod, written: list[tuple[Role, _Amounts]]) -> list[tuple[Role, _Amounts]]:
-    """A container holds the most of what it asks for, was allotted and has now.
+    """The containers' amounts during a resize: the most of what each asks, was allotted and has.
 
     What it asks for does not count if the node can never give it. Where the three differ, a
     resource is listed several times.

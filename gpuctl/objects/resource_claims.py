@@ -71,7 +71,10 @@ class ResourceClaim(Object):
     status: _Status = field(default_factory=_Status)
 
     def was_made_for(self, pod: Pod) -> bool:
-        """Anyone with `edit` may create a claim of any name, but may not write its status."""
+        """Whether gpuctl made the claim for this pod.
+
+        Anyone with `edit` may create a claim of any name, but may not write its status.
+        """
         owners = [each.uid for each in self.metadata.owner_references if each.controller]
         classes = {each.exactly.device_class_name for each in self.spec.devices.requests}
         return owners == [pod.uid] and classes == {DRIVER}
@@ -81,7 +84,7 @@ class ResourceClaim(Object):
 
     @property
     def has_results(self) -> bool:
-        """Only then does the kubelet call the agent for it."""
+        """Whether it is allocated devices. Only then does the kubelet call the agent."""
         return bool((self.status.allocation or {}).get("devices", {}).get("results"))
 
 
@@ -99,7 +102,7 @@ def claim_name(pod: Pod) -> str:
 
 
 def other_claims(pod: Pod) -> list[PodClaim]:
-    """Those of other drivers, which only kube-scheduler can allocate."""
+    """The pod's claims of other drivers, which only kube-scheduler can allocate."""
     return [entry for entry in pod.spec.resource_claims if not is_gpuctls(entry)]
 
 
@@ -126,7 +129,8 @@ def check_references(pod: Pod, gpu_containers: Sequence[str]) -> None:
     """Raise `InputError` unless each GPU container, and no other, takes its own request alone."""
     for _, container in pod.containers():
         taken = [each.request for each in container.resources.claims if each.name == ENTRY]
-        if taken != [container.name] * (container.name in gpu_containers):
+        expected = [container.name] if container.name in gpu_containers else []
+        if taken != expected:
             raise InputError(
                 f"container {container.name} does not use the claim {ENTRY} as gpuctl's webhook "
                 "writes it; create the pod again without that claim"
@@ -187,5 +191,5 @@ def encode_reservation(pod: Pod) -> list[Json]:
 
 
 def new_name() -> str:
-    """Random, so that nobody can have made the claim before its pod."""
+    """A claim's name. It is random, so that nobody can have made the claim before its pod."""
     return NAME_PREFIX + secrets.token_hex(NAME_DIGITS // 2)

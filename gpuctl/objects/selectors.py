@@ -43,7 +43,7 @@ class LabelSelector(Wire):
 
 
 def read_selector(written: LabelSelector | None, more: Iterable[Requirement] = ()) -> Selector:
-    """An empty selector matches everything, and an absent one nothing."""
+    """A selector to match with. An empty one matches everything, and an absent one nothing."""
     if written is None:
         return NOTHING
     equal = (Requirement(key, "In", (value,)) for key, value in written.match_labels.items())

@@ -83,7 +83,7 @@ class Claim(Object):
 
     @property
     def class_name(self) -> str | None:
-        """None leaves the choice to admission; a blank name means no class."""
+        """Its StorageClass. None leaves the choice to admission, and a blank name means none."""
         return self.metadata.annotations.get(_CLASS_ANNOTATION, self.spec.storage_class_name)
 
     @property

@@ -174,7 +174,7 @@ def by_model(report: Json) -> Grid:
 
 
 def by_place(report: Json, by: str) -> Grid:
-    """`by` is pool or zone. No rows if no node has one."""
+    """The totals of each pool or zone. `by` is pool or zone. No rows if no node has one."""
     groups: dict[str, list[Json]] = defaultdict(list)
     for node in (node for node in report["nodes"] if node["devices"]):
         groups[node[by] or "(none)"].append(node)
@@ -196,7 +196,7 @@ def by_place(report: Json, by: str) -> Grid:
 
 
 def changes(report: Json) -> list[Grid]:
-    """The answers to what-ifs. Any may have no rows."""
+    """A grid for each what-if's answer. Any may have no rows."""
     repack, comparison = report.get("repack", {}), report.get("comparison", [])
     timed = ("mean wait s",) if "replay" in report else ()
     return [

@@ -56,7 +56,7 @@ def _part(card: Card, charge: Charge) -> float:
 
 
 def held_cards(snapshot: Snapshot) -> dict[str, float]:
-    """By the UID of each bound pod. A time-sliced replica is one slot of its card."""
+    """How many cards each bound pod holds, by UID. A time-sliced replica is one slot's worth."""
     held, pods = defaultdict[str, float](float), snapshot.state.pods
     in_use = {pod.bound.node for pod in pods.values() if pod.bound}
     for node in (each for each in snapshot.ledger.nodes() if each.name in in_use):
@@ -75,9 +75,9 @@ def asks_of(pod: PodState) -> tuple[Ask, ...]:
 def amounts_of(asks: tuple[Ask, ...]) -> dict[str, int]:
     """A pod's request, in the units that do not depend on a card."""
     by_container = {
-        "wholeCards": [a.count * a.exclusive for a in asks],
-        "slices": [a.count * bool(a.mig) for a in asks],
-        "shareMemoryMiB": [a.count * (a.memory_mib or 0) * (not a.exclusive) for a in asks],
+        "wholeCards": [a.count if a.exclusive else 0 for a in asks],
+        "slices": [a.count if a.mig else 0 for a in asks],
+        "shareMemoryMiB": [0 if a.exclusive else a.count * (a.memory_mib or 0) for a in asks],
         "shareCompute": [a.count * (a.compute % FULL_COMPUTE) for a in asks],
     }
     roles = [ask.role for ask in asks]
@@ -85,7 +85,7 @@ def amounts_of(asks: tuple[Ask, ...]) -> dict[str, int]:
 
 
 def owner_of(pod: PodState) -> str | None:
-    """As ``namespace/Kind/name``. A ReplicaSet is named by its Deployment."""
+    """A pod's owner, as ``namespace/Kind/name``. A ReplicaSet is named by its Deployment."""
     kind, name = pod.owner_kind, pod.owner_name
     if kind == "ReplicaSet":
         stem, _, suffix = name.rpartition("-")
@@ -107,7 +107,10 @@ def pod_key(snapshot: Snapshot, by: str) -> Callable[[PodState], str | None] | N
 
 
 def groups(snapshot: Snapshot, by: str) -> Json:
-    """`by` is pool, zone, model, namespace, owner or ``label:KEY``: a pod's, or else a node's."""
+    """What is held and waited for, in groups.
+
+    `by` is pool, zone, model, namespace, owner or ``label:KEY``: a pod's, or else a node's.
+    """
     key = pod_key(snapshot, by)
     totals = _by_pods(snapshot, key) if key else _by_nodes(snapshot, by)
     rows = [

@@ -44,9 +44,8 @@ def _replay_costs(replay: Json) -> Iterator[str]:
             f"{replay['peakNodes']:,} at once."
         )
     if replay["evictions"] or "nodeHours" in replay:
-        lost = f", which lost {replay['lostGpuHours']:,.1f} GPU-hours" * bool(
-            replay["lostGpuHours"]
-        )
+        hours = replay["lostGpuHours"]
+        lost = f", which lost {hours:,.1f} GPU-hours" if hours else ""
         yield f"{counted(replay['evictions'], 'eviction')}{lost}."
 
 
@@ -95,7 +94,7 @@ def savings(report: Json) -> list[str]:
     lines = []
     if repack := report.get("repack"):
         resized = sum("heldBack" not in each for each in repack["resized"])
-        sizing = f" after resizing {counted(resized, 'pod')}" * bool(resized)
+        sizing = f" after resizing {counted(resized, 'pod')}" if resized else ""
         lines.append(
             f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
             f"{counted(repack['cardsInUse'], 'card')} in use and "

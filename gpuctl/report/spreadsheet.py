@@ -18,7 +18,7 @@ def render(grid: Grid) -> str:
 
 
 def _inert(value: Cell) -> Cell:
-    """A spreadsheet would run text that begins like a formula."""
+    """A cell that a spreadsheet shows as it is, even if it begins like a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -23,7 +23,10 @@ _TIMELINE_ROWS = 10
 
 
 def render(report: Json, *, everything: bool = False) -> str:
-    """Unless `everything` is wanted, a large cluster is summarised. Colours are always included."""
+    """A report as text.
+
+    Unless `everything` is wanted, a large cluster is summarised. Colours are always included.
+    """
     most = None if everything else _MOST_ROWS
     lines = [click.style(line, bold=True) for line in wrap(phrases.headline(report))]
     lines += [line for finding in phrases.findings(report) for line in wrap(finding)]
@@ -82,7 +85,9 @@ def wrap(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
 
 
 def table(grid: Grid, most: int | None = None) -> list[str]:
-    """Nothing for a grid with no rows. Cells are folded between words, so names can be copied.
+    """A grid as lines of text.
+
+    Nothing for a grid with no rows. Cells are folded between words, so names can be copied.
 
     If that is not enough, columns that hold nothing are left out, and then each row is a paragraph.
     """
@@ -106,7 +111,7 @@ def table(grid: Grid, most: int | None = None) -> list[str]:
 
 
 def _aligned(header: list[str], rows: list[list[str]], numeric: list[bool]) -> list[str] | None:
-    """None if the columns cannot be made narrow enough."""
+    """A grid in columns. None if they cannot be made narrow enough."""
     header = list(map(printable, header))
     columns = list(zip(*rows, strict=True))
 
@@ -217,7 +222,7 @@ def reasons(
     groups: Sequence[tuple[str, list[str]] | tuple[str, list[str], str]],
     most: int | None,
 ) -> Iterator[str]:
-    """Each group has a reason, its pods and perhaps a remark on them."""
+    """A titled list of reasons. Each group has a reason, its pods and perhaps a remark."""
     if groups:
         yield from ("", click.style(title, bold=True))
     for reason, pods, *remark in groups[:most]:

@@ -105,7 +105,6 @@ def test_preemption_evicts_the_lowest_priorities_and_then_the_fewest_pods(mig):
                 may_evict=rules.may_evict,
                 permitted=rules.permitted,
                 excluded=rules.excluded,
-                rule_version=seed % 2 or None,
                 **terms,
             )
             assert list(ledger.bookings()) == before

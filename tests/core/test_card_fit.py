@@ -58,7 +58,7 @@ def test_the_arrays_and_the_rule_agree_on_every_card_and_on_the_reason():
                 outcome = place(ledger, request, [name], policy)
                 code = Code.FITS if isinstance(outcome, Placement) else outcome.nearest.code
                 if code is not Code.POD_LIMIT:
-                    assert code is max(codes, key=lambda each: each.nearness), seed
+                    assert code is max(codes), seed
                 seen.update(codes)
     rule = inspect.getsource(card_fit)
     assert seen.keys() == {code for code in Code if re.search(rf"Code\.{code.name}\b", rule)}

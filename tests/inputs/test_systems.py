@@ -1,76 +1,10 @@
-"""DRA, KAI, Volcano, Koordinator and HAMi's settings, each with its own meaning."""
+"""KAI, Volcano, Koordinator and HAMi's settings, each with its own meaning."""
 
 import json
 
 import pytest
 
-from tests.inputs.written import GPU, made, node, outcomes, pod, warnings
-from tests.running import simulate
-
-API, DRIVER = "resource.k8s.io/v1", "gpu.nvidia.com"
-ATTRIBUTE = f"device.attributes['{DRIVER}']"
-
-
-def dra(*cards):
-    devices = [
-        {
-            "name": f"gpu-{index}",
-            "attributes": {
-                "type": {"string": "gpu"},
-                "productName": {"string": model},
-                "uuid": {"string": f"GPU-{index}"},
-            },
-            "capacity": {"memory": {"value": f"{size_mib}Mi"}},
-        }
-        for index, (model, size_mib) in enumerate(cards)
-    ]
-    spec = {"driver": DRIVER, "nodeName": "n", "pool": {"name": "n"}, "devices": devices}
-    selectors = [{"cel": {"expression": f"device.driver == '{DRIVER}'"}}]
-    return [
-        node(),
-        made(API, "ResourceSlice", "n-gpus", spec),
-        made(API, "DeviceClass", DRIVER, {"selectors": selectors}),
-    ]
-
-
-def claim(expression=None, **more):
-    selectors = [{"cel": {"expression": expression}}] if expression else []
-    request = {"name": "r", "exactly": {"deviceClassName": DRIVER, "selectors": selectors, **more}}
-    return made(API, "ResourceClaim", "c", {"devices": {"requests": [request]}})
-
-
-def claiming(name):
-    return pod(name, resourceClaims=[{"name": "gpu", "resourceClaimName": "c"}])
-
-
-MIXED = dra(("NVIDIA L4", 23034), ("NVIDIA A40", 46068))
-
-
-@pytest.mark.parametrize(
-    ("written", "outcome"),
-    [
-        (claim(count=2), [23034, 46068]),
-        (claim(count=3), "too-few-cards"),
-        (claim(allocationMode="All"), [23034, 46068]),
-        (claim(f"{ATTRIBUTE}.productName.lowerAscii().matches('^.*a40.*$')"), [46068]),
-        (claim(f"device.capacity['{DRIVER}'].memory.compareTo(quantity('30Gi')) < 0"), [23034]),
-        (claim(f"!({ATTRIBUTE}.type == 'gpu') || {ATTRIBUTE}.uuid in ['GPU-1']"), [46068]),
-        (claim(f"{ATTRIBUTE}.uuid == 'GPU-1' ? true : false"), "unsupported-request"),
-        (claim("__import__('os').getpid() > 0"), "unsupported-request"),
-    ],
-)
-def test_a_claims_selector_is_tried_on_the_devices(written, outcome):
-    assert outcomes(*MIXED, written, claiming("p")) == {"p": outcome}
-
-
-def test_pods_that_share_a_claim_take_one_card():
-    report = simulate(objects=[*MIXED, claim(), claiming("p"), claiming("q")])
-    assert (report["summary"]["placed"], report["summary"]["emptyGpus"]) == (2, 1)
-
-
-def test_a_claim_with_no_pod_is_named():
-    assert "default/c: no pod in the input uses" in warnings(*MIXED, claim())
-
+from tests.inputs.written import GPU, made, node, outcomes, pod
 
 T4 = node({GPU: 2}, {f"{GPU}.product": "Tesla-T4", f"{GPU}.memory": "15360"})
 VOLCANO = node(

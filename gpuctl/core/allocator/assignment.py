@@ -270,7 +270,10 @@ def _one_by_one(ask: Ask) -> bool:
 
 
 def _steps(asks: tuple[Ask, ...]) -> list[Ask]:
-    """Largest first. Init containers come last, so that they can borrow the others' cards."""
+    """The order in which asks get their cards: largest first, and init containers last.
+
+    Those can then borrow the others' cards.
+    """
 
     def size(ask: Ask) -> tuple[int, ...]:
         named = re.match(r"(\d{1,2})g\.", ask.mig or "")  # 3g.40gb has three compute slices

@@ -111,7 +111,7 @@ def _displaces(large: Ask, small: Ask, offers: Collection[Mig]) -> int:
 
 
 def may_fit(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
-    """False for the nodes whose cards cannot hold the asks. A search settles the others."""
+    """Which nodes' cards may hold the asks. False is certain, and a search settles the rest."""
     may = np.ones(len(rows.index), np.bool_)
     for ask in largest_asks(asks):
         fit = AskFit.of(rows.table, ask, accepted)
@@ -127,7 +127,7 @@ def may_fit(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
 def _may_fit_together(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
     empty = rows.room == FULL_COMPUTE
     lasting = [ask for ask in asks if ask.role is not Role.INIT and ask.mig is None]
-    may: Bools = empty.sum(axis=0) >= peak([(a.role, a.count * a.exclusive) for a in asks])
+    may: Bools = empty.sum(axis=0) >= peak([(a.role, a.count) for a in asks if a.exclusive])
     may &= rows.room.clip(0).sum(axis=0) >= sum(ask.count * ask.compute for ask in lasting)
     whole = sum(a.count for a in lasting if a.exclusive and _takes_all_memory(a))
     offers = {kind.mig for kind in rows.table.kinds.values if kind.mig}
@@ -177,7 +177,7 @@ def _capacity(rows: Rows, fit: AskFit, *, mixed: bool = False) -> Ints:
 
 
 def surely_fits(rows: Rows, asks: tuple[Ask, ...], accepted: CardFilter) -> Bools:
-    """True for the nodes that have room even if each container takes the roomiest cards left."""
+    """Which nodes have room even if each container takes the roomiest cards left."""
     fits = np.zeros(len(rows.index), np.bool_)
     wired = accepted.nvlink or any(ask.same_numa for ask in asks)
     if wired or sum(ask.count for ask in asks) > _MOST_GREEDY_STEPS:

@@ -10,7 +10,10 @@ from gpuctl.core.model.request import Request, leading
 
 
 def most_copies(table: Table, request: Request) -> Ints:
-    """By row. It is never too low, and it is exact for whole cards and for shares of one card."""
+    """How many pods of a shape each row could hold at most.
+
+    It is never too low, and it is exact for whole cards and for shares of one card.
+    """
     shape, most = request.shape, np.zeros(table.capacity, np.int64)
     for rows, asks in feasibility.by_meaning(table, np.arange(table.capacity), shape):
         if not asks:

@@ -39,7 +39,7 @@ class CardShortfalls:
 
     def _examine(self, rows: Rows, shape: Shape, asks: tuple[Ask, ...]) -> None:
         size = len(rows.index)
-        codes, gaps = np.full(size, Code.FITS.nearness), np.zeros(size, np.int64)
+        codes, gaps = np.full(size, Code.FITS.value), np.zeros(size, np.int64)
 
         def lower(to: Ints | int, where: Bools | bool = True, gap: Ints | int = 0) -> Bools:
             worse: Bools = where & (to < codes)
@@ -53,12 +53,12 @@ class CardShortfalls:
             self.culprits[rows.index[worse], 0] = asks.index(ask)
             self.culprits[rows.index[worse], 1] = card[worse]
         if needs_search(asks):
-            lower(Code.CONTAINERS.nearness, ~bounds.may_fit(rows, asks, shape.cards))
+            lower(Code.CONTAINERS.value, ~bounds.may_fit(rows, asks, shape.cards))
         if shape.needs_gpu:
             closed = rows.host[fields.CLOSED]
-            lower(Code.NO_GPU.nearness, (rows.kinds[0] == 0) | (not asks))
-            lower(Code.NODE_NOT_READY.nearness, closed == fields.AGENT_SILENT)
-            lower(Code.UNSETTLED.nearness, closed == fields.UNSETTLED)
+            lower(Code.NO_GPU.value, (rows.kinds[0] == 0) | (not asks))
+            lower(Code.NODE_NOT_READY.value, closed == fields.AGENT_SILENT)
+            lower(Code.UNSETTLED.value, closed == fields.UNSETTLED)
         self.nearness[rows.index], self.gaps[rows.index] = codes, gaps
 
 
@@ -68,26 +68,26 @@ def _examine_ask(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints, Ints]:
     width, size = rows.kinds.shape
     if count > width:
         return (
-            np.full(size, Code.TOO_FEW_CARDS.nearness),
+            np.full(size, Code.TOO_FEW_CARDS.value),
             np.zeros(size, np.int64),
             np.zeros(size, np.int64),
         )
-    fixed = feasibility.NEARNESS[ask_fit.codes].astype(np.int64)[rows.kinds.T]
+    fixed = ask_fit.codes.astype(np.int64)[rows.kinds.T]
     if ask_fit.accepted.uuids or ask_fit.accepted.excluded_uuids:
-        fixed = np.where(ask_fit.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED.nearness))
+        fixed = np.where(ask_fit.named(rows), fixed, np.minimum(fixed, Code.CARD_EXCLUDED.value))
     usable = ask_fit.fitting(rows)
     busy, gaps = _busy(rows, ask_fit)
-    codes = np.where(usable, Code.FITS.nearness, np.minimum(fixed, busy))
+    codes = np.where(usable, Code.FITS.value, np.minimum(fixed, busy))
     too_large = ask_fit.wanted_mib[rows.kinds.T] - rows.cards[:, fields.MEMORY_MIB]
-    gaps = np.where(codes == Code.TOO_LARGE.nearness, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
+    gaps = np.where(codes == Code.TOO_LARGE.value, too_large, gaps).clip(0, (1 << _GAP_BITS) - 1)
     card = _nth_lowest(gaps - (codes << _GAP_BITS), count)
     code, gap = codes[np.arange(size), card], gaps[np.arange(size), card]
     if ask.exclusive:
-        gap += (code == Code.NO_FREE_CARD.nearness) * (count - usable.sum(axis=1)) * PER_CARD
+        gap += (code == Code.NO_FREE_CARD.value) * (count - usable.sum(axis=1)) * PER_CARD
     if ask_fit.wants_links and ask_fit.accepted.nvlink:
         for cards, failure in (
-            (usable, Code.NVLINK_BUSY.nearness),
-            (fixed >= Code.UNHEALTHY.nearness, Code.NO_NVLINK.nearness),
+            (usable, Code.NVLINK_BUSY.value),
+            (fixed >= Code.UNHEALTHY.value, Code.NO_NVLINK.value),
         ):
             unjoined = ask_fit.linkage(rows, cards) != topology.JOINED
             code = np.where(unjoined, np.minimum(code, failure), code)
@@ -95,7 +95,7 @@ def _examine_ask(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints, Ints]:
 
 
 def _nth_lowest(keys: Ints, count: int) -> Ints:
-    """Its position in each row. Of equal keys, the first counts as the lower."""
+    """The position of each row's n-th lowest key. Of equal keys, the first is the lower."""
     width = keys.shape[1]
     keys = keys * width + np.arange(width)
     if count in (1, width):  # sorting along a short axis is slow
@@ -115,13 +115,13 @@ def _busy(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints]:
             offered, used = rows.table.layouts.values[layout]
             profile = mig.profile_for(offered, ask)
             if profile and mig.open_places(profile, used):
-                return Code.GPU_SLOTS.nearness
+                return Code.GPU_SLOTS.value
             fragmented = profile and mig.is_fragmented(offered, used, profile)
-            return Code.MIG_FRAGMENTED.nearness if fragmented else Code.MIG_FULL.nearness
+            return Code.MIG_FRAGMENTED.value if fragmented else Code.MIG_FULL.value
 
         return map_distinct(cards[:, fields.LAYOUT], code), cards[:, fields.TENANTS]
     if ask.exclusive:
-        return np.full(cards[:, fields.KIND].shape, Code.NO_FREE_CARD.nearness), cards[
+        return np.full(cards[:, fields.KIND].shape, Code.NO_FREE_CARD.value), cards[
             :, fields.TENANTS
         ]
     room = cards[:, fields.ROOM]
@@ -129,8 +129,8 @@ def _busy(rows: Rows, ask_fit: AskFit) -> tuple[Ints, Ints]:
     # Where memory merely follows from a percentage, compute is what the user wrote.
     memory = (short_mib > 0) & ((ask.memory_mib is not None) | (room >= ask.compute))
     taken = (cards[:, fields.FREE_MIB] == 0) & (cards[:, fields.FREE_COMPUTE] == 0)
-    closed = np.where(taken, Code.NO_FREE_CARD.nearness, Code.GPU_SLOTS.nearness)
+    closed = np.where(taken, Code.NO_FREE_CARD.value, Code.GPU_SLOTS.value)
     codes = np.where(
-        room < 0, closed, np.where(memory, Code.GPU_MEMORY.nearness, Code.GPU_COMPUTE.nearness)
+        room < 0, closed, np.where(memory, Code.GPU_MEMORY.value, Code.GPU_COMPUTE.value)
     )
     return codes, np.where(memory, short_mib, ask.compute - room)

@@ -5,7 +5,7 @@ entry in which only the pods that are leaving anyway have gone. Preemption asks 
 once, whether a pod could fit and with how few victims, and then looks at only the best nodes.
 """
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, groupby
 from operator import attrgetter
 
@@ -46,34 +46,27 @@ _ONE_POD = 840
 
 
 class Ceilings:
-    """Kept beside a ledger's table, and written again only for the nodes that change."""
+    """Every node's entries, kept beside a ledger's table and rewritten as nodes change."""
 
     def __init__(self) -> None:
         self._width = self._version = 0
         self._leaving: frozenset[str] = frozenset()
-        self._spared: set[str] = set()  # the pods that the victim rule has refused
-        self._rule_version: Hashable = None
         self._stale: set[int] = set()
         self._entries: dict[int, list[int]] = {}  # by row
         self._vacant: list[int] = []
         self._allocate(0)
 
     @staticmethod
-    def of(
-        ledger: Ledger, leaving: Collection[str] = (), rule_version: Hashable = None
-    ) -> "Ceilings":
-        """The ledger's entries, brought up to date. The arguments are `plan_preemption`'s."""
+    def of(ledger: Ledger, leaving: Collection[str] = ()) -> "Ceilings":
+        """The ledger's entries, brought up to date. The pods in `leaving` count as gone."""
         table = ledger.table()
         self = table.companion(Ceilings)
         if self._width != table.width:
             self._width, self._version, self._entries, self._vacant = table.width, 0, {}, []
             self._allocate(0)
-        changed = set(self._leaving.symmetric_difference(leaving))
+        changed = self._leaving.symmetric_difference(leaving)
         if changed:
             self._leaving = frozenset(leaving)
-        if rule_version is None or rule_version != self._rule_version:
-            changed |= self._spared
-            self._spared, self._rule_version = set(), rule_version
         for uid in changed:
             if (booking := ledger.booking(uid)) and booking.node in table.rows:
                 self._stale.add(table.rows[booking.node])
@@ -84,12 +77,6 @@ class Ceilings:
             self._write(table, sorted(self._stale))
             self._stale.clear()
         return self
-
-    def spare(self, row: int, uid: str) -> None:
-        """The pod may not be evicted, so later searches need not count on its room."""
-        if uid not in self._spared:
-            self._spared.add(uid)
-            self._stale.add(row)
 
     def plausible(self, shape: Shape) -> Bools:
         """A first, coarse test of every entry, which reads one figure for all of a node's cards."""
@@ -129,7 +116,7 @@ class Ceilings:
     def _count(
         self, table: Table, entries: Ints, after: Rows, shape: Shape, asks: tuple[Ask, ...]
     ) -> Floats:
-        """Each amount that is short now, over the most that one victim frees of it."""
+        """The fewest victims: each amount that is short, over the most that one victim frees."""
         facts, victims = self.facts.take(entries, 1), self._victims.take(entries, 2)
         now, host = self._rows(table, facts[_FIRST]), shape.host
         least = np.maximum(
@@ -163,7 +150,10 @@ class Ceilings:
         return bound
 
     def _allocate(self, size: int) -> None:
-        """`_data` has a column for each entry: its facts, a table's fields, and `_victims`."""
+        """Make empty arrays for so many entries.
+
+        `_data` has a column for each entry: its facts, a table's fields, and `_victims`.
+        """
         table_end = _FACTS + HOST_FIELDS + CARD_FIELDS * self._width
         self._data: Ints = np.zeros((table_end + 3 * self._width, size), np.int64)
         self.facts, self._columns = self._data[:_FACTS], self._data[_FACTS:table_end]
@@ -197,7 +187,7 @@ class Ceilings:
         positions = {card.uuid: i for i, card in enumerate(node.cards)}
         pods = state.bookings.values()
         leaving = [pod for pod in pods if pod.uid in self._leaving]
-        others = [p for p in pods if p.uid not in self._leaving and p.uid not in self._spared]
+        others = [pod for pod in pods if pod.uid not in self._leaving]
         by_priority = groupby(sorted(others, key=attrgetter("priority")), attrgetter("priority"))
         groups = [(NOBODY, leaving), *((priority, list(group)) for priority, group in by_priority)]
         largest_mib, largest_compute, clearing = ([0] * self._width for _ in range(3))

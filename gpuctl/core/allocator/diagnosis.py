@@ -14,16 +14,14 @@ from gpuctl.core.model import constraints as fit
 from gpuctl.core.model import mig
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.inventory import Card, MigSlice
-from gpuctl.core.model.refusal import BY_NEARNESS, Code, Refusal, Refused
+from gpuctl.core.model.refusal import Code, Refusal, Refused
 from gpuctl.core.model.request import Ask, Request, Shape
-
-_NUMBERS = np.array(BY_NEARNESS)
 
 
 class Diagnosis:
     """Each row's reason for refusing one shape of pod, and how far it is from fitting.
 
-    Reasons are held as `Code.nearness`, and a gap is in its code's own unit.
+    Reasons are held as the values of `Code`, and a gap is in its code's own unit.
     """
 
     def __init__(self, table: Table, shape: Shape, rules: fit.Constraints | None) -> None:
@@ -42,8 +40,7 @@ class Diagnosis:
 
     def codes(self, excluded: Exclusions | None) -> Ints:
         """Each row's `Code`, by number."""
-        codes: Ints = _NUMBERS[self._reasons(excluded)[0]]
-        return codes
+        return self._reasons(excluded)[0].astype(np.int64)
 
     def summary(self, allowed: Bools | None, excluded: Exclusions | None) -> Refused:
         """The nearest miss among the allowed rows, and a count of them by reason."""
@@ -54,11 +51,11 @@ class Diagnosis:
         if allowed is not None:
             nearness = nearness * allowed
         counts = enumerate(np.bincount(nearness).tolist())
-        node_counts = {BY_NEARNESS[near]: count for near, count in counts if near and count}
+        node_counts = {Code(near): count for near, count in counts if near and count}
         if not node_counts:
             return Refused(Refusal(code=Code.NO_NODES), {})
         code = next(reversed(node_counts))
-        nearest = (nearness == code.nearness).nonzero()[0]
+        nearest = (nearness == code.value).nonzero()[0]
         row = int(nearest[gaps[nearest].argmin()])
         if excluded is not None and code in excluded.by_code and excluded.by_code[code][row]:
             subject = excluded.subject(code, row)
@@ -75,13 +72,13 @@ class Diagnosis:
         table, cards = self._table, CardShortfalls.of(self._table, self._shape)
         nearness, gaps = cards.nearness.copy(), cards.gaps.copy()
         for limit, _, wanted, free in feasibility.host_limits(table, self._shape.host):
-            worse = (free < wanted) & (nearness > limit.nearness)
-            nearness[worse], gaps[worse] = limit.nearness, wanted - free[worse]
+            worse = (free < wanted) & (nearness > limit.value)
+            nearness[worse], gaps[worse] = limit.value, wanted - free[worse]
         if self._rules is not None:
-            broken = feasibility.NEARNESS[feasibility.constraint_codes(table, self._rules)]
+            broken = feasibility.constraint_codes(table, self._rules)
             worse = broken < nearness
             nearness[worse], gaps[worse] = broken[worse], 0
-        nearness[table.hosts[:, fields.FREE_PODS] < 0] = Code.NO_NODES.nearness
+        nearness[table.hosts[:, fields.FREE_PODS] < 0] = Code.NO_NODES.value
         self._nearness, self._gaps, self._culprits = nearness, gaps, cards.culprits
         self._searched = is_searched(self._shape)
 
@@ -89,14 +86,14 @@ class Diagnosis:
         """Add what the searches so far have shown, and the exclusions."""
         nearness, gaps = self._nearness, self._gaps
         if self._searched:
-            undecided = nearness == Code.FITS.nearness
+            undecided = nearness == Code.FITS.value
             unfit = Verdicts.of(self._table, self._shape).unfit()
             nearness, gaps = nearness.copy(), np.where(undecided, 0, gaps)
-            nearness[undecided] = Code.SEARCH_LIMIT.nearness
-            nearness[undecided & unfit] = Code.CONTAINERS.nearness
+            nearness[undecided] = Code.SEARCH_LIMIT.value
+            nearness[undecided & unfit] = Code.CONTAINERS.value
         for code, rows in excluded.by_code.items() if excluded else ():
-            worse = rows & (nearness > code.nearness)
-            nearness, gaps = np.where(worse, code.nearness, nearness), np.where(worse, 0, gaps)
+            worse = rows & (nearness > code.value)
+            nearness, gaps = np.where(worse, code.value, nearness), np.where(worse, 0, gaps)
         return nearness, gaps
 
     def _refusal(self, code: Code, row: int) -> Refusal:

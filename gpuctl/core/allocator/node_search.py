@@ -81,7 +81,10 @@ class NodeSearch:
         self._assigners: dict[str, Assigner] = {}  # by `Node.system`
 
     def place(self, row: int, budget: WorkBudget, *, priced: bool = True) -> Placement | None:
-        """None if the pod does not fit, or if `budget`, which must be this row's own, ran out."""
+        """The pod's cards on one row.
+
+        None if the pod does not fit, or if `budget`, which must be this row's own, ran out.
+        """
         state = self.table.books[row]
         assert state.node is not None, "a vacant row has a price"
         system = state.node.system

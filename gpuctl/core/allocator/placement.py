@@ -25,7 +25,7 @@ _REMEMBERED_PODS = 32_768
 
 
 class Candidates(tuple[str, ...]):
-    """Names that are used for several calls in a row, and so are looked up only once."""
+    """The names of nodes to choose from, looked up once for several calls."""
 
     looked_up: tuple[Table, int, Ints] | None = None
 
@@ -83,7 +83,7 @@ def find(
     excluded: Exclusions | None = None,
     budget: WorkBudget | None = None,
 ) -> Placement | None:
-    """`place` without the reasons, which cost more than the decision."""
+    """Choose a place as `place` does, but give no reasons, which cost more than the choice."""
     if _gates(request):
         return None
     table, shape = ledger.table(), request.shape
@@ -112,7 +112,7 @@ def find_apart(
     *,
     excluded: Exclusions | None = None,
 ) -> Placement | None:
-    """`find`, without some cards, whose UUIDs are given by node."""
+    """Choose a place as `find` does, but avoid some cards, whose UUIDs are given by node."""
     table, shape = ledger.table(), request.shape
     if is_searched(shape) or shape.foreign or shape.cards.nvlink:
         uuids = (*shape.cards.excluded_uuids, *(u for each in shunned.values() for u in each))
@@ -233,7 +233,7 @@ def _is_named(table: Table, row: int, names: Candidates | None) -> bool:
 
 
 def _rows(table: Table, names: Iterable[str]) -> Ints:
-    """Row numbers; -1 for a name that has none."""
+    """The row of each named node, or -1."""
     memo = names.looked_up if isinstance(names, Candidates) else None
     if memo is not None and memo[:2] == (table, table.last_node_change):
         return memo[2]

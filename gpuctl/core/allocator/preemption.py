@@ -5,7 +5,7 @@ one node at a time, until no other could do better.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -39,7 +39,7 @@ class Preemption(Struct, frozen=True):
 
     @property
     def harm(self) -> tuple[float, int, int, int]:
-        """Of two plans, the one with less is better."""
+        """The plan's rank by its victims. Lower is better."""
         return harm(self.victims)
 
 
@@ -50,11 +50,6 @@ class NoPlan(Struct, frozen=True):
     """The budget ended the search, so one may exist."""
 
 
-def index_victims(ledger: Ledger) -> None:
-    """Do now the work for each booked pod that the next `plan_preemption` would have to."""
-    Ceilings.of(ledger)
-
-
 def plan_preemption(
     ledger: Ledger,
     request: Request,
@@ -63,7 +58,6 @@ def plan_preemption(
     *,
     may_evict: Callable[[Booking], bool] = lambda booking: True,
     permitted: Permitted = lambda victims: True,
-    rule_version: Hashable = None,
     by_priority: bool = True,
     leaving: Collection[str] = (),
     excluded: Excluded | None = None,
@@ -74,16 +68,13 @@ def plan_preemption(
     A victim has a lower priority than the pod, and `may_evict` accepts it. Without `by_priority`,
     priorities neither protect a pod nor outweigh the number of victims. The pods whose UIDs are in
     `leaving` count as gone. `may_evict` and `permitted` are called outside this search's trials.
-
-    While `rule_version` stays the same and is not None, a pod that those two refused alone is taken
-    to stay refused, for any urgent pod. Nodes full of protected pods then cost only one visit.
     """
     if request.constraints is not None and request.constraints.gates:
         return NoPlan()
     budget = budget or WorkBudget(PREEMPTION_STEPS)
     own = budget.part(budget.steps_left)
     rule = _VictimRule(may_evict, permitted, by_priority, leaving, excluded)
-    planner = _Planner(ledger, request, rule, Ceilings.of(ledger, leaving, rule_version))
+    planner = _Planner(ledger, request, rule, Ceilings.of(ledger, leaving))
     found = planner.best(candidates, own.part(own.steps_left * 7 // 8))
     if found is not None and (placement := planner.place(*found, policy, own)):
         return Preemption(placement, found[1])
@@ -178,7 +169,7 @@ class _Planner:
         return found if self._rule.by_priority else np.where(found == NOBODY, NOBODY, 0)
 
     def _batches(self, entries: Ints) -> Iterator[Ints]:
-        """By ceiling and then by row, for as long as one could beat the best plan."""
+        """The entries in batches, by ceiling and row, while one could beat the best plan."""
         keys = self._ceilings(entries) * self._table.capacity + self._index.facts[ROW, entries]
         size = _FIRST_BATCH
         while len(entries):
@@ -216,12 +207,8 @@ class _Planner:
         ]
         if not budget.spend(1 + len(pods) // 2):
             return
-        pool = []
-        for pod in sorted(pods, key=lambda each: each.key):
-            if rule.may_evict(pod) and rule.permitted((pod,)):
-                pool.append(pod)
-            else:
-                self._index.spare(row, pod.uid)
+        pods.sort(key=lambda each: each.key)
+        pool = [pod for pod in pods if rule.may_evict(pod) and rule.permitted((pod,))]
         if (pods and not pool) or not budget.spend(3):
             return
         leaving, shape = self._leaving_from(row), self._request.shape
@@ -230,7 +217,7 @@ class _Planner:
         )
         victims = search.fewest(pool, self._to_beat[1] if ceiling == self._to_beat[0] else math.inf)
         if victims is not None:
-            top = max((pod.priority * rule.by_priority for pod in victims), default=NOBODY)
+            top = max((pod.priority if rule.by_priority else 0 for pod in victims), default=NOBODY)
             self._best, self._to_beat = (row, victims), (top, len(victims))
 
     def _leaving_from(self, row: int) -> Victims:

@@ -24,7 +24,10 @@ _TWINNED_FROM_ROWS = 256  # the same, for finding the nodes that are alike
 
 
 class Ranking:
-    """`costs` is infinite where the pod does not fit. A lower tier beats any cost."""
+    """The nodes' prices for one shape of pod.
+
+    `costs` is infinite where the pod does not fit. A lower tier beats any cost.
+    """
 
     def __init__(self, table: Table, shape: Shape, rules: Constraints | None, policy: Policy):
         rows, _, width = table.cards.shape
@@ -175,7 +178,7 @@ def _cheapest(cards: Floats, count: int) -> Floats:
 
 
 def price(policy: Policy, offer: Offer) -> tuple[Floats, Floats]:
-    """By card, infinite where the ask does not fit, and by node."""
+    """The policy's prices: by card, infinite where the ask does not fit, and by node."""
     cards, nodes = policy.prices(offer)
     if offer.ask is not None:
         cards = np.where(offer.usable, np.fmin(cards, _LARGEST_COST), np.inf)

@@ -35,7 +35,10 @@ INCURABLE = Shortage(math.inf, [])
 
 
 def harm(victims: Victims) -> tuple[float, int, int, int]:
-    """Highest priority first, as Kubernetes has it: no number of minor pods outweighs a major."""
+    """Rank a set of victims.
+
+    Highest priority first, as Kubernetes has it: no number of minor pods outweighs a major.
+    """
     priorities = [victim.priority for victim in victims]
     memory_mib = sum(grant.memory_mib for victim in victims for grant in victim.grants)
     return max(priorities, default=-math.inf), len(victims), sum(priorities), memory_mib
@@ -61,7 +64,10 @@ def on_host(state: NodeState, needs: HostNeeds, pool: Pool) -> Iterator[Shortage
 
 
 def on_cards(state: NodeState, ask: Ask, accepted: CardFilter, pool: Pool) -> Shortage | None:
-    """None if enough cards have room for the ask, leaving aside the pod's other containers."""
+    """What the node's cards lack for the ask.
+
+    None if enough cards have room for the ask, leaving aside the pod's other containers.
+    """
     assert state.node is not None
     missing, busy = ask.count if ask.distinct and ask.mig is None else 1, []
     for card in state.node.cards:
@@ -93,7 +99,7 @@ def _part(shortage: Shortage, ask: Ask) -> float:
 
 
 def _on_card(card: Card, use: CardUse, ask: Ask, pool: Pool) -> Shortage:
-    """For a card whose tenants are in the ask's way."""
+    """The ways to make room for the ask on a card whose tenants are in its way."""
     tenants = sorted((pool[uid] for uid in use.charges if uid in pool), key=lambda pod: pod.key)
     if card.mig is not None:
         return _for_slice(card, use, ask, pool, tenants)

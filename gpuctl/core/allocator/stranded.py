@@ -35,7 +35,10 @@ class Largest(Struct):
 
 
 def booked_share(card: Card, use: CardUse) -> float:
-    """From 0 to 1, by whichever resource is fullest. Time-sliced tenants book only a slot."""
+    """How much of a card is booked.
+
+    From 0 to 1, by whichever resource is fullest. Time-sliced tenants book only a slot.
+    """
     if not use.charges:
         return 0.0
     if not use.memory_mib and not use.compute:
@@ -60,7 +63,7 @@ def causes(ledger: Ledger, requests: Iterable[Request]) -> dict[str, list[str]]:
 
 
 def _by_system(table: Table) -> Iterator[tuple[Rows, str]]:
-    """Only the nodes that have any room."""
+    """The nodes that have any room, by the system that serves them."""
     roomy = (table.cards[:, fields.ROOM] >= 0).any(axis=1)
     for number, system in enumerate(table.systems.values):
         if len(index := (roomy & (table.hosts[:, fields.SYSTEM] == number)).nonzero()[0]):

@@ -8,7 +8,10 @@ _CHANGED_ONE_IN = 8  # with more rows changed, comparing them all again pays
 
 
 class Twins:
-    """A table's companion. A row that has changed since they were compared stands alone."""
+    """Which of a table's rows are alike, so that one can stand for all.
+
+    A row that has changed since they were compared stands alone.
+    """
 
     def __init__(self) -> None:
         self._numbers: Ints = np.zeros(0, np.int64)  # by row, equal for twins

@@ -51,7 +51,10 @@ class Interned(Generic[T]):
 
 
 class Table:
-    """Rows are stamped when written, so that whatever is derived from them can catch up cheaply."""
+    """The ledger as arrays, with a row for each node.
+
+    Rows are stamped when written, so that whatever is derived from them can catch up cheaply.
+    """
 
     def __init__(self) -> None:
         self.rows: dict[str, int] = {}
@@ -148,7 +151,7 @@ class Table:
         return value
 
     def current(self, key: Hashable, epoch: int, make: Callable[[], T]) -> T:
-        """Like `derived`, but made again for each epoch and whenever a new kind of card appears."""
+        """A cached value, as `derived` gives, that lasts for one epoch and set of card kinds."""
         made: dict[tuple[int, int], T] = self.derived(key, dict)
         if (stamp := (epoch, len(self.kinds.values))) not in made:
             made.clear()

@@ -112,11 +112,11 @@ class Ledger:
 
     @property
     def in_trial(self) -> bool:
-        """Internal. Whether a trial is open, or is being undone."""
+        """Whether a trial is open, or is being undone. Internal."""
         return self._trial is not None
 
     def gained_since(self, version: int) -> list[str]:
-        """Internal. The nodes that changed or lost a pod after that version, in no undone trial."""
+        """The nodes that changed or lost a pod after that version, in no undone trial. Internal."""
         if self.last_gain <= version:
             return []
         states = self._states.items()
@@ -157,7 +157,7 @@ class Ledger:
         return self._states.get(name) or NodeState()
 
     def table(self) -> Table:
-        """Internal. The same facts as arrays, brought up to date."""
+        """The same facts as arrays, brought up to date. Internal."""
         if self._changed:
             for name, booked in self._changed.items():
                 self._table.write(name, self._states.get(name), booked)

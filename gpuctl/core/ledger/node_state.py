@@ -25,7 +25,8 @@ class CardUse:
         self.memory_mib += sign * charge.memory_mib
         self.compute += sign * charge.compute
         self.slots += sign * charge.slots
-        self.exclusive_pods += sign * (charge.compute >= FULL_COMPUTE)
+        if charge.compute >= FULL_COMPUTE:
+            self.exclusive_pods += sign
 
     @property
     def slices(self) -> list[MigSlice]:

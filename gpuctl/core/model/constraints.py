@@ -15,7 +15,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 
 
 def _compares(value: str, operator: str, bound: str) -> bool:
-    """`Gt` or `Lt`, which hold between integers only."""
+    """Whether `Gt` or `Lt` holds, which it does between integers only."""
     if not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(bound)):
         return False
     return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
@@ -43,7 +43,7 @@ class Requirement(Struct, frozen=True):
         return False
 
     def __str__(self) -> str:
-        """As ``kubectl --selector`` writes it."""
+        """The requirement as ``kubectl --selector`` writes it."""
         match self.operator, self.values:
             case "Exists", _:
                 return self.key
@@ -106,7 +106,10 @@ def check(constraints: Constraints, node: Node) -> tuple[Code, str]:
 
 
 def _not_ready_taints(node: Node) -> list[Taint]:
-    """kube-scheduler knows readiness only by these taints, which a hand-written Node may lack."""
+    """The taints of a node that is not ready.
+
+    kube-scheduler knows readiness only by these taints, which a hand-written Node may lack.
+    """
     taints = [t for t in node.taints if t.key in NOT_READY_KEYS and t.effect == "NoSchedule"]
     return taints or [Taint(NOT_READY_KEYS[0], "", "NoSchedule")]
 

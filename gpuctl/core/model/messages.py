@@ -69,7 +69,7 @@ def describe(refused: Refused) -> str:
     nearest, counts = describe_node(refused.nearest), refused.node_counts
     if sum(counts.values()) <= 1:
         return nearest
-    nearest_first = sorted(counts, key=lambda code: -code.nearness)
+    nearest_first = sorted(counts, reverse=True)
     tally = "; ".join(f"{counts[code]:,}: {brief(code)}" for code in nearest_first)
     return f"{nearest} ({counted(sum(counts.values()), 'node')}; {tally})"
 
@@ -79,7 +79,8 @@ def describe_node(refusal: Refusal) -> str:
     node, subject, wanted, free = refusal.node, refusal.subject, refusal.wanted, refusal.free
     match refusal.code:
         case code if code in _RULES:
-            return brief(code) + f" on {node}" * bool(node) + f": {subject}" * bool(subject)
+            rule = f"{brief(code)} on {node}" if node else brief(code)
+            return f"{rule}: {subject}" if subject else rule
         case Code.SEARCH_LIMIT:
             return f"may fit {node or 'a node'}, but the search for its cards reached its limit"
         case Code.GATED:
@@ -126,8 +127,11 @@ def describe_node(refusal: Refusal) -> str:
 
 def _no_profile(refusal: Refusal) -> str:
     what = "a MIG slice" if refusal.subject == AUTO_PROFILE else f"MIG profile {refusal.subject}"
-    covers = [f"{refusal.wanted} MiB"] * bool(refusal.wanted)
-    covers += [f"{refusal.free} compute"] * bool(refusal.free)
+    covers = []
+    if refusal.wanted:
+        covers.append(f"{refusal.wanted} MiB")
+    if refusal.free:
+        covers.append(f"{refusal.free} compute")
     if covers:
         what += f" that covers {' and '.join(covers)}"
     if not refusal.known:
@@ -137,7 +141,9 @@ def _no_profile(refusal: Refusal) -> str:
 
 def _about_card(refusal: Refusal, card: Card) -> str:
     where, wanted, free = f"{refusal.node} GPU {card.index}", refusal.wanted, refusal.free
-    notes = [f"the driver reserves {card.reserved_mib} MiB"] * bool(card.reserved_mib)
+    notes = []
+    if card.reserved_mib:
+        notes.append(f"the driver reserves {card.reserved_mib} MiB")
     if card.foreign_memory_mib:
         notes.append(f"processes outside any booking hold {card.foreign_memory_mib} MiB")
     if card.idle_memory_mib and refusal.code is Code.GPU_MEMORY:

@@ -8,54 +8,62 @@ from gpuctl.core.model.inventory import Card, MigSlice
 
 
 class Code(enum.IntEnum):
-    """Why a node refuses a pod. Names and numbers are public: a new code takes the next number."""
+    """Why a node refuses a pod, from the farthest miss to the nearest.
 
+    A node gives its lowest reason, and a refusal that of the node with the highest.
+    """
+
+    # No pod causes these.
     NO_NODES = 0
-    GATED = 1
-    NO_GPU = 2
-    NODE_SELECTOR = 3
-    TAINT = 4
-    TOO_FEW_CARDS = 5
-    MODEL = 6
-    CARD_EXCLUDED = 7
-    MIG_ONLY = 8
-    MIG_PROFILE = 9
-    HARD_LIMIT = 10
-    TOO_LARGE = 11
-    NO_NVLINK = 12
-    CORDONED = 13
-    NODE_NOT_READY = 14
-    UNSETTLED = 15
-    UNHEALTHY = 16
-    NO_FREE_CARD = 17
-    GPU_SLOTS = 18
-    GPU_MEMORY = 19
-    GPU_COMPUTE = 20
-    MIG_FULL = 21
-    MIG_FRAGMENTED = 22
-    NVLINK_BUSY = 23
-    CONTAINERS = 24
-    POD_LIMIT = 25
-    OTHER_RESOURCE = 26
-    HOST_MEMORY = 27
-    HOST_CPU = 28
-    FITS = 29
-    POD_AFFINITY = 30
-    POD_ANTI_AFFINITY = 31
-    TOPOLOGY_SPREAD = 32
-    HOST_PORT = 33
-    VOLUME_NODE = 34
-    VOLUME_LIMIT = 35
-    VOLUME_IN_USE = 36
-    VOLUME_CLAIM = 37
-    QUOTA = 38
-    LIMIT_RANGE = 39
-    RUNTIME_CLASS = 40
-    SEARCH_LIMIT = 41
-    WHOLE_ONLY = 42
-    GROUP = 43
-    QUEUE = 44
-    HAND_OFF = 45
+    GATED = enum.auto()
+    RUNTIME_CLASS = enum.auto()
+    LIMIT_RANGE = enum.auto()
+    QUOTA = enum.auto()
+    QUEUE = enum.auto()
+    VOLUME_CLAIM = enum.auto()
+    NO_GPU = enum.auto()
+    NODE_SELECTOR = enum.auto()
+    TAINT = enum.auto()
+    VOLUME_NODE = enum.auto()
+    POD_AFFINITY = enum.auto()
+    GROUP = enum.auto()
+    TOO_FEW_CARDS = enum.auto()
+    MODEL = enum.auto()
+    CARD_EXCLUDED = enum.auto()
+    HAND_OFF = enum.auto()
+    MIG_ONLY = enum.auto()
+    MIG_PROFILE = enum.auto()
+    WHOLE_ONLY = enum.auto()
+    HARD_LIMIT = enum.auto()
+    TOO_LARGE = enum.auto()
+    NO_NVLINK = enum.auto()
+    CORDONED = enum.auto()
+    NODE_NOT_READY = enum.auto()
+    UNSETTLED = enum.auto()
+    UNHEALTHY = enum.auto()
+
+    # Other pods cause these.
+    NO_FREE_CARD = enum.auto()
+    GPU_SLOTS = enum.auto()
+    GPU_MEMORY = enum.auto()
+    GPU_COMPUTE = enum.auto()
+    MIG_FULL = enum.auto()
+    MIG_FRAGMENTED = enum.auto()
+    NVLINK_BUSY = enum.auto()
+    CONTAINERS = enum.auto()
+    POD_LIMIT = enum.auto()
+    OTHER_RESOURCE = enum.auto()
+    HOST_MEMORY = enum.auto()
+    HOST_CPU = enum.auto()
+    VOLUME_IN_USE = enum.auto()
+    VOLUME_LIMIT = enum.auto()
+    HOST_PORT = enum.auto()
+    TOPOLOGY_SPREAD = enum.auto()
+    POD_ANTI_AFFINITY = enum.auto()
+
+    # A node that was not searched to the end may fit, so it outranks every refusal.
+    SEARCH_LIMIT = enum.auto()
+    FITS = enum.auto()
 
     @property
     def label(self) -> str:
@@ -63,70 +71,14 @@ class Code(enum.IntEnum):
         return self.name.lower().replace("_", "-")
 
     @property
-    def nearness(self) -> int:
-        """How near the pod came. A node gives its lowest reason; a refusal, the highest node's."""
-        return _NEARNESS[self]
-
-    @property
     def eviction_could_help(self) -> bool:
         """Whether pods that leave could lift this reason."""
-        return self in _CAUSED_BY_PODS
+        return Code.NO_FREE_CARD <= self < Code.SEARCH_LIMIT
 
     @property
     def about_host(self) -> bool:
         """Whether it is the node's CPU, memory, pod limit or another resource that is short."""
-        return self in _ABOUT_HOST
-
-
-_CAUSED_BY_NO_POD = (
-    Code.NO_NODES,
-    Code.GATED,
-    Code.RUNTIME_CLASS,
-    Code.LIMIT_RANGE,
-    Code.QUOTA,
-    Code.QUEUE,
-    Code.VOLUME_CLAIM,
-    Code.NO_GPU,
-    Code.NODE_SELECTOR,
-    Code.TAINT,
-    Code.VOLUME_NODE,
-    Code.POD_AFFINITY,
-    Code.GROUP,
-    Code.TOO_FEW_CARDS,
-    Code.MODEL,
-    Code.CARD_EXCLUDED,
-    Code.HAND_OFF,
-    Code.MIG_ONLY,
-    Code.MIG_PROFILE,
-    Code.WHOLE_ONLY,
-    Code.HARD_LIMIT,
-    Code.TOO_LARGE,
-    Code.NO_NVLINK,
-    Code.CORDONED,
-    Code.NODE_NOT_READY,
-    Code.UNSETTLED,
-    Code.UNHEALTHY,
-)
-_ABOUT_HOST = (Code.POD_LIMIT, Code.OTHER_RESOURCE, Code.HOST_MEMORY, Code.HOST_CPU)
-_CAUSED_BY_PODS = (
-    Code.NO_FREE_CARD,
-    Code.GPU_SLOTS,
-    Code.GPU_MEMORY,
-    Code.GPU_COMPUTE,
-    Code.MIG_FULL,
-    Code.MIG_FRAGMENTED,
-    Code.NVLINK_BUSY,
-    Code.CONTAINERS,
-    *_ABOUT_HOST,
-    Code.VOLUME_IN_USE,
-    Code.VOLUME_LIMIT,
-    Code.HOST_PORT,
-    Code.TOPOLOGY_SPREAD,
-    Code.POD_ANTI_AFFINITY,
-)
-BY_NEARNESS = (*_CAUSED_BY_NO_POD, *_CAUSED_BY_PODS, Code.SEARCH_LIMIT, Code.FITS)
-"""Farthest first. A node that was not searched to the end may fit, so it outranks every refusal."""
-_NEARNESS = {code: nearness for nearness, code in enumerate(BY_NEARNESS)}
+        return Code.POD_LIMIT <= self <= Code.HOST_CPU
 
 
 class Refusal(Struct, frozen=True, kw_only=True):

@@ -145,4 +145,5 @@ def leading(asks: tuple[Ask, ...]) -> Ask:
 
 
 def size_of(ask: Ask) -> tuple[int, int, int]:
-    return ask.count * ask.exclusive, ask.memory_on(1 << 15) * ask.count, ask.compute
+    whole_cards = ask.count if ask.exclusive else 0
+    return whole_cards, ask.memory_on(1 << 15) * ask.count, ask.compute

@@ -40,7 +40,10 @@ def strength(word: str) -> tuple[int, int]:
 
 
 def of(node: Node) -> "Topology | None":
-    """None if nothing is known that tells one pair of the node's cards from another."""
+    """A node's topology.
+
+    None if nothing is known that tells one pair of the node's cards from another.
+    """
     numa = tuple(card.numa_node for card in node.cards)
     if not 2 <= len(numa) <= MAX_CARDS or not (node.links or len(set(numa)) > 1):
         return None

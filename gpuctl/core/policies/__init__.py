@@ -43,7 +43,7 @@ def policy_names() -> list[str]:
 
 
 def make_policy(name: str = DEFAULT_POLICY) -> Policy:
-    """A new instance, which has learnt nothing."""
+    """A new instance of the named policy, which has learnt nothing."""
     if name not in _registered:
         raise InputError(f"there is no policy {quoted(name)}; use one of {', '.join(_registered)}")
     return _registered[name]()
@@ -79,7 +79,7 @@ class Policies:
 
 
 def _as_demand(request: Request) -> Request:
-    """That one pod lacks a claim says nothing of the next ones, which admission gives theirs."""
+    """The request as policies learn from it: with a claim, as later pods will have one."""
     shape = request.shape
     return replace(request, shape=_with_claim(shape)) if shape.cards.no_claim else request
 

@@ -27,10 +27,10 @@ class Offer:
     __slots__ = ("_fit", "ask", "rows", "shape", "usable")
 
     def __init__(
-        self, rows: "Rows", shape: "Shape", sieve: "AskFit | None" = None, usable: Bools = _NONE
+        self, rows: "Rows", shape: "Shape", fit: "AskFit | None" = None, usable: Bools = _NONE
     ) -> None:
-        self.rows, self.shape, self._fit = rows, shape, sieve
-        self.ask = sieve.ask if sieve else None  # the container being priced, if it needs a GPU
+        self.rows, self.shape, self._fit = rows, shape, fit
+        self.ask = fit.ask if fit else None  # the container being priced, if it needs a GPU
         self.usable = usable  # the cards where it fits
 
     @property
@@ -40,7 +40,7 @@ class Offer:
 
     @property
     def wanted_levels(self) -> Ints:
-        """Internal, and indexed ``[card, node]``."""
+        """What the ask would take of each card, in levels, by ``[card, node]``. Internal."""
         assert self._fit is not None
         levels: Ints = self._fit.levels[self.rows.kinds]
         return levels
@@ -105,14 +105,14 @@ class Policy:
         return np.zeros(len(offer.memory_mib))
 
     def prices(self, offer: Offer) -> tuple[Floats, Floats]:
-        """Both of the above. A policy whose two prices share their work overrides this instead."""
+        """The prices of cards and of nodes. Override it if the two share their work."""
         return self.card_costs(offer) if offer.ask else np.zeros(0), self.node_costs(offer)
 
     def prepare(self) -> None:
-        """Called before each decision: the moment to change `epoch`."""
+        """Get ready for a decision. This is the moment to change `epoch`."""
 
     def observe(self, ledger: "Ledger", request: Request) -> None:
         """Learn from a pod. Called once for each pod, bound or waiting, before it is placed."""
 
     def foresee(self, requests: Sequence[Request]) -> None:
-        """Told every waiting pod in advance, by `simulate` only. An online policy ignores it."""
+        """Learn of every waiting pod in advance, from `simulate` only."""

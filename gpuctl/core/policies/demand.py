@@ -14,7 +14,7 @@ _MOST_PODS = 32_768
 
 
 class History:
-    """Bounded: rare shapes are forgotten, and old pods count for less and less."""
+    """The shapes of recent pods. Rare ones are forgotten, and old pods count for less and less."""
 
     def __init__(self) -> None:
         self.counts: dict[Shape, float] = {}

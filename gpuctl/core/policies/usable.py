@@ -38,7 +38,10 @@ def _classes(demand: Demand, steps: Ints, kind: Kind) -> tuple[Ints, Ints, Ints]
 def usable_tables(
     demand: Demand, weights: Floats, steps: Ints, kind: Kind
 ) -> tuple[Floats, Floats]:
-    """By ``[rank, level]`` for one card, and by ``[rank, empty cards]`` for a node's groups."""
+    """How much free room the expected pods could use.
+
+    By ``[rank, level]`` for one card, and by ``[rank, empty cards]`` for a node's groups.
+    """
     ranks, *needs = _classes(demand, steps, kind)
     tables = []
     for need, size, unit in zip(needs, (LEVELS, MOST_EMPTIES + 1), (1, EMPTY_LEVEL), strict=True):

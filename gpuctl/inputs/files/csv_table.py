@@ -125,7 +125,7 @@ def _rows(
 
 
 def _is_total(first: str, cells: list[str]) -> bool:
-    """A row that says Total and has only figures beside that. A pod may be named ``total``."""
+    """Whether a row says Total, with only figures beside that. A pod may be named ``total``."""
     if not _TOTAL.fullmatch(first):
         return False
     words = [cell for cell in cells if cell[:1].isalpha()]
@@ -144,7 +144,7 @@ def plain_number(cell: str) -> str | None:
 
 
 def whole(cell: str, column: str, most: int = 2**50) -> int:
-    """A cell that must hold a whole number."""
+    """The whole number in a cell. Raises `InputError` if it holds anything else."""
     value: int | Decimal | None
     if len(cell) < 16 and cell.isascii() and cell.isdigit():
         value = int(cell)

@@ -42,7 +42,10 @@ def deployment(workload: Workload) -> Iterator[Replicas]:
 
 
 def rollout(workload: Workload) -> Iterator[Replicas]:
-    """https://argoproj.github.io/argo-rollouts/features/specification/"""
+    """A Rollout's pods, which may come from the Deployment that it refers to.
+
+    https://argoproj.github.io/argo-rollouts/features/specification/
+    """
     (pods,) = replica_set(workload)
     if reference := workload.spec["workloadRef"]:
         kind, name = reference["kind"].text("Deployment"), reference["name"].text()
@@ -59,7 +62,7 @@ def rollout(workload: Workload) -> Iterator[Replicas]:
 
 
 def _most_unavailable(update: Field, replicas: int) -> int:
-    """ResolveFenceposts: a percentage rounds down, and with no surge one pod may stop."""
+    """How many old pods a rolling update may stop first. With no surge, one may."""
 
     def share(name: str) -> float:
         value = update[name].value

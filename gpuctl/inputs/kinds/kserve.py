@@ -28,7 +28,7 @@ _POD_FIELDS = (
 
 
 def service(workload: Workload) -> Iterator[Replicas]:
-    """Each component is a Deployment. One that scales to zero needs a pod to answer at all."""
+    """An InferenceService's pods. A component that scales to zero needs one to answer at all."""
     workload.suspend_if(workload.metadata.annotations.get(f"{GROUP}/stop", "").lower() == "true")
     for name in ("predictor", "transformer", "explainer"):
         if not (component := workload.spec[name]):
@@ -113,7 +113,7 @@ def _with_gpus(template: Json, container: str, count: int) -> Json:
 
 
 def llm(workload: Workload) -> Iterator[Replicas]:
-    """A Deployment, or with `worker` a LeaderWorkerSet; and the same again for `prefill`."""
+    """An LLMInferenceService's pods: a Deployment or a LeaderWorkerSet, and one for `prefill`."""
     workload.suspend_if(workload.metadata.annotations.get(f"{GROUP}/stop", "").lower() == "true")
     whole: Json = {}
     for reference in workload.spec["baseRefs"].elements():

@@ -17,7 +17,7 @@ _PLAIN_RUNTIME = [{"name": _NODE, "template": _TRAINING_STEP}]
 
 
 def job(workload: Workload) -> Iterator[Replicas]:
-    """Every such kind has a map ``...ReplicaSpecs`` from a role to its replicas.
+    """A job's pods, from the map ``...ReplicaSpecs`` that every such kind has.
 
     https://github.com/kubeflow/trainer/blob/release-1.9/pkg/controller.v1/common/pod.go
     https://github.com/kubeflow/mpi-operator/blob/master/pkg/controller/mpi_job_controller.go

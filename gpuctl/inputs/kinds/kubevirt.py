@@ -41,7 +41,10 @@ def instance(workload: Workload) -> Iterator[Replicas]:
 
 
 def _launcher(name: str, labels: dict[str, str], spec: Field, size: Field) -> Replicas:
-    """`size` is the spec of an instance type. The overhead in memory is an estimate."""
+    """A machine's pod.
+
+    `size` is the spec of an instance type. The overhead in memory is an estimate.
+    """
     domain = spec["domain"]
     devices = Counter(
         device["deviceName"].text()
@@ -60,7 +63,9 @@ def _launcher(name: str, labels: dict[str, str], spec: Field, size: Field) -> Re
         guest_bytes = quantity.rounded_up(str(memory.value or 0))
     except InputError as error:
         raise InputError(f"{memory.path}: {error}") from error
-    overhead_bytes = _LAUNCHER_BYTES + vcpus * _VCPU_BYTES + _VFIO_BYTES * bool(devices)
+    overhead_bytes = _LAUNCHER_BYTES + vcpus * _VCPU_BYTES
+    if devices:
+        overhead_bytes += _VFIO_BYTES
     requests = {
         "cpu": written["cpu"].value or f"{vcpus * 1000 // (1 if dedicated else _CPUS_PER_CORE)}m",
         "memory": guest_bytes + guest_bytes // 512 + overhead_bytes,  # with its page tables

@@ -20,7 +20,7 @@ def cluster(workload: Workload) -> Iterator[Replicas]:
 
 
 def job(workload: Workload) -> Iterator[Replicas]:
-    """A job that selects a running cluster has none of its own."""
+    """A RayJob's pods. One that selects a running cluster has none of its own."""
     workload.suspend_if(workload.spec["suspend"])
     if not workload.spec["clusterSelector"]:
         yield from _pods(workload, workload.spec["rayClusterSpec"])
@@ -41,7 +41,7 @@ def _pods(workload: Workload, spec: Field) -> Iterator[Replicas]:
 
 
 def _desired(group: Field) -> int:
-    """GetWorkerGroupDesiredReplicas, in utils/util.go."""
+    """A worker group's size, as GetWorkerGroupDesiredReplicas in utils/util.go has it."""
     least, most = group["minReplicas"].number(0), group["maxReplicas"].number(2**31)
     return 0 if group["suspend"] else max(least, min(group["replicas"].number(0), most))
 

@@ -14,7 +14,10 @@ _JOBSET_EXCLUSIVE = f"alpha.{_JOBSET}exclusive-topology"
 
 
 def jobset(workload: Workload) -> Iterator[Replicas]:
-    """https://github.com/kubernetes-sigs/jobset/blob/main/pkg/controllers/jobset_controller.go"""
+    """The pods of each of a JobSet's Jobs.
+
+    https://github.com/kubernetes-sigs/jobset/blob/main/pkg/controllers/jobset_controller.go
+    """
     workload.suspend_if(workload.spec["suspend"])
     jobs = workload.spec["replicatedJobs"].elements()
     sizes = workload.sizes(
@@ -108,7 +111,10 @@ def _exclusive(
 
 
 def volcano(workload: Workload) -> Iterator[Replicas]:
-    """https://github.com/volcano-sh/volcano/blob/master/pkg/controllers/job/job_controller_util.go"""
+    """The pods of each of a Volcano Job's tasks.
+
+    https://github.com/volcano-sh/volcano/blob/master/pkg/controllers/job/job_controller_util.go
+    """
     spec = workload.spec
     tasks = {
         task["name"].text(f"default{index}"): task

@@ -25,7 +25,7 @@ _REVISION_LABELS = (
 
 
 def template_of(replicas: Replicas, what: str) -> Pod:
-    """A template that is no pod makes pods that are reported as invalid."""
+    """The pod that a part's template describes. A malformed one is reported as invalid."""
     try:
         return typed(replicas.template, Pod, f"{what}, template")
     except InputError as error:
@@ -33,7 +33,7 @@ def template_of(replicas: Replicas, what: str) -> Pod:
 
 
 def template_like(pod: Pod) -> Pod:
-    """For a workload of which the input has only pods. A booking must not travel with it."""
+    """A template made from a pod, without its booking, for a workload that the input lacks."""
     annotations = {k: v for k, v in pod.metadata.annotations.items() if "predicate" not in k}
     metadata = replace(pod.metadata, annotations=annotations)
     return replace(pod, metadata=metadata, spec=replace(pod.spec, node_name=""))

@@ -74,5 +74,5 @@ def _by_label(item: Object, workloads: Mapping[Key, Loose]) -> Key | None:
 
 
 def _is_llm_part(labels: Mapping[str, str]) -> bool:
-    """KServe names such a service in a label that everybody uses."""
+    """Whether KServe set `app.kubernetes.io/name`, a label that everybody uses."""
     return labels.get("app.kubernetes.io/part-of") == "llminferenceservice"

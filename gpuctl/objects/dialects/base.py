@@ -106,7 +106,7 @@ class Context:
         return value
 
     def vary(self, system: str, base: str, adjust: Adjust = lambda ask: ask) -> None:
-        """Nodes of `system` serve what is asked of `base`, such as with other settings."""
+        """Let nodes of `system` serve what is asked of `base`, as `adjust` changes it."""
         if system != base:
             self.variants[base][system] = adjust
 
@@ -136,7 +136,10 @@ class Dialect:
         return None
 
     def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
-        """`node` is None if the pod is not bound, or if its node is not in the input."""
+        """The cards that the system has recorded for a pod.
+
+        `node` is None if the pod is not bound, or if its node is not in the input.
+        """
         return None
 
 
@@ -177,7 +180,7 @@ def limited(pod: Pod, *prefixes: str) -> Iterator[tuple[Ask, Mapping[str, Quanti
 def pod_total(
     pod: Pod, name: str, read: Callable[[Mapping[str, Quantity], str], int] = count
 ) -> int:
-    """For systems that give a whole pod one set of cards."""
+    """A pod's effective amount of a resource, for systems that give it one set of cards."""
     return peak([(role, read(limits(each), name)) for role, each in pod.containers()])
 
 
@@ -186,7 +189,7 @@ def first_container(pod: Pod) -> str:
 
 
 def numbered(node: str, index: int) -> str:
-    """Stands in for a UUID that the input does not give."""
+    """A name for a card whose UUID the input does not give."""
     return f"{node}/{index}"
 
 
@@ -211,7 +214,7 @@ def with_dead(cards: Sequence[Card], working: int, resource: str) -> tuple[Card,
 
 
 def allocatable(raw: NodeObject, name: str) -> int:
-    """A hand-written Node may give either of capacity and allocatable."""
+    """How much of a resource a node offers. A hand-written one may give only its capacity."""
     return count(raw.status.capacity | raw.status.allocatable, name)
 
 

@@ -69,7 +69,7 @@ class GpuManager(Dialect):
         return replace(host, cards=working, system=SYSTEM)
 
     def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
-        """Its extender books a pod at filter time, before the pod is bound."""
+        """The cards that its extender chose at filter time, which is before the pod is bound."""
         annotations = pod.metadata.annotations
         name = pod.spec.node_name or annotations.get("tencent.com/predicate-node")
         positions = {each.name: position for position, each in enumerate(pod.spec.containers)}

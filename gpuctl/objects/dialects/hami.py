@@ -64,7 +64,7 @@ class _Settings(Wire):
 
 
 def are_settings(section: Mapping[str, object]) -> bool:
-    """Volcano's vGPU has a file of the same name and form, with its own resources in it."""
+    """Whether a section is HAMi's. Volcano's vGPU has a file of the same name and form."""
     return not str(section.get("resourceCountName")).startswith("volcano.sh/")
 
 
@@ -207,7 +207,10 @@ def _system(resource: str, detail: str) -> str:
 
 
 def _percent(cores: int, of_cores: int) -> int:
-    """Rounded down, so that the pods that fill a scaled card exactly still fit it."""
+    """Cores as a percent of a card.
+
+    Rounded down, so that the pods that fill a scaled card exactly still fit it.
+    """
     return min(max(cores * FULL_COMPUTE // of_cores, min(cores, 1)), FULL_COMPUTE)
 
 

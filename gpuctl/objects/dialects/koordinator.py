@@ -78,13 +78,15 @@ class Koordinator(Dialect):
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         if (ask := _ask(pod)) is None:
             return None
-        hinted = any(key in pod.metadata.annotations for key in _LAYOUT_HINTS)
+        unknown = []
+        if any(key in pod.metadata.annotations for key in _LAYOUT_HINTS):
+            unknown.append(("device topology", f"kubectl describe pod -n {pod.namespace}"))
         return Meaning(
             (ask,),
             ((SYSTEM, (ask,)),),
             read=frozenset((_BOTH, _SHARED, _CORE, _MEMORY, _RATIO)),
             untranslated="Koordinator",
-            unknown=(("device topology", f"kubectl describe pod -n {pod.namespace}"),) * hinted,
+            unknown=tuple(unknown),
         )
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:

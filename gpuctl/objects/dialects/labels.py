@@ -63,7 +63,10 @@ class Described(Struct, frozen=True):
 
 
 def describe(node: Node, model: str = "") -> Described:
-    """`model` is the driver's name for the card, if something else has told it."""
+    """What a node's labels say of its cards.
+
+    `model` is the driver's name for the card, if something else has told it.
+    """
     labels = node.labels
     instance_type = next(filter(None, map(labels.get, _TYPE_LABELS)), "")
     by_type, cards = cards_of_instance(instance_type) or ("", 0)
@@ -90,7 +93,9 @@ def describe(node: Node, model: str = "") -> Described:
         name = known.name
     if total_mib:
         reserved_mib = known.reserved_mib if known else 0
-        source = "label nvidia.com/gpu.memory" + ", less the usual reserve" * bool(known)
+        source = "label nvidia.com/gpu.memory"
+        if known:
+            source += ", less the usual reserve"
         return Described(name, known, total_mib - reserved_mib, reserved_mib, source, cards)
     for key in _MEMORY_LABELS:
         # The cloud's figure is too coarse for a whole card, but it shows a part of one.

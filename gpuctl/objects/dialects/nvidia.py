@@ -107,7 +107,7 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
         advertised = {resource: (precut.profile_name(single), replicas, memory_mib)}
         if units[resource]:
             sliced = _precut_cards(host, raw, described, advertised, 0, 0)
-            system = MIG_SINGLE + "-shared" * (resource == SHARED_GPU)
+            system = f"{MIG_SINGLE}-shared" if resource == SHARED_GPU else MIG_SINGLE
             node = replace(host, cards=sliced, system=system)
             return _with_sharing_rules(node, replicas, context)
         labelled = 0
@@ -182,7 +182,9 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
 
 
 def _with_sharing_rules(node: Node, replicas: int, context: Context) -> Node:
-    """An MPS replica is a hard part of its card, and some plugins refuse a second replica.
+    """The node, with what its plugin makes of a request for replicas.
+
+    An MPS replica is a hard part of its card, and some plugins refuse a second replica.
 
     https://github.com/NVIDIA/k8s-device-plugin/blob/main/internal/rm/rm.go
     https://github.com/GoogleCloudPlatform/container-engine-accelerators/blob/master/pkg/gpu/nvidia/gpusharing/gpusharing.go
@@ -219,7 +221,10 @@ def _precut_cards(
     first_index: int,
     least_cards: int,
 ) -> tuple[Card, ...]:
-    """`advertised` has each resource's profile, replicas and labelled memory."""
+    """The node's cards that are cut into slices.
+
+    `advertised` has each resource's profile, replicas and labelled memory.
+    """
     if not advertised:
         return ()
     profiles, slices, replicas, missing = {}, {}, {}, {}

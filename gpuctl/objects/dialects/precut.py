@@ -19,7 +19,7 @@ _COMPUTE_SLICES = 7
 
 
 def profile_name(resource_suffix: str) -> str:
-    """A resource name cannot hold a ``+``, so ``1g.5gb+me`` is written ``1g.5gb.me``."""
+    """The profile that a resource's name ends in: ``1g.5gb.me`` stands for ``1g.5gb+me``."""
     return re.sub(r"(?<=gb)\.", "+", resource_suffix.removesuffix(".shared"), count=1)
 
 
@@ -87,7 +87,9 @@ def cut(
     missing: dict[str, int],
     described: Described,
 ) -> Card:
-    """`missing` counts the units that are not allocatable, and is used up card by card.
+    """The card with exactly these slices.
+
+    `missing` counts the units that are not allocatable, and is used up card by card.
 
     A time-sliced slice becomes one place for each replica, with its part of the memory.
     """

@@ -36,7 +36,7 @@ class Device(Struct):
 
 
 def read_devices(text: str, annotation: str, fields: Sequence[str]) -> list[Device]:
-    """`fields` is their order in the form that is not JSON."""
+    """The cards in a node's annotation. `fields` is their order in the form that is not JSON."""
     try:
         if text.lstrip().startswith("["):
             devices = msgspec.json.decode(text, type=list[Device])
@@ -85,7 +85,10 @@ def cards_of(
 def read_grants(
     parts: Sequence[str], annotation: str, containers: Sequence[tuple[Role, Container]]
 ) -> Iterator[Grant]:
-    """Each part lists one container's cards. The amounts are in that system's units."""
+    """The bookings in a pod's annotation.
+
+    Each part lists one container's cards. The amounts are in that system's units.
+    """
     for position, part in enumerate(parts):
         for device in filter(None, part.split(":")):
             if device.startswith(","):  # a placeholder for a container with no card

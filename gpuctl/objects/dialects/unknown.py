@@ -22,7 +22,7 @@ _READ = re.compile(
 def unknown_requests(
     pod: Pod, meaning: Meaning | None, offered: Container[str]
 ) -> tuple[list[str], list[str]]:
-    """Those that may be for NVIDIA cards, and those for devices that are merely counted.
+    """A pod's unread requests: those that may be for NVIDIA cards, and those for other devices.
 
     `offered` has the resources that the input's nodes have.
     """
@@ -44,7 +44,10 @@ def unknown_requests(
 
 @functools.lru_cache(maxsize=1024)
 def _is_for_nvidia(name: str) -> bool | None:
-    """None for a resource that is no GPU, or that a dialect always reads."""
+    """Whether an unread GPU resource is NVIDIA's.
+
+    None for a resource that is no GPU, or that a dialect always reads.
+    """
     if "/" not in name or name.startswith(names.PREFIX) or _READ.fullmatch(name):
         return None
     if _OTHER_VENDOR.search(name):

@@ -76,15 +76,16 @@ class VolcanoVgpu(Dialect):
         )
         system = f"{VGPU} {annotations.get('volcano.sh/vgpu-mode', '')}".strip()
         unit_mib = max(context.memo.get(VGPU, {"": 1}).values())
-        apart = annotations.get("volcano.sh/vgpu-podgroup-policy") == "spread"
+        unknown = []
+        if annotations.get("volcano.sh/vgpu-podgroup-policy") == "spread":
+            unknown.append(("cards apart in a group", f"kubectl describe pod -n {pod.namespace}"))
         return Meaning(
             tuple(_in_mib(ask, unit_mib) for ask in asks),
             ((system, tuple(asks)),),
             cards_filter,
             read=frozenset(_VGPU_NAMES),
             untranslated=_NAME,
-            unknown=(("cards apart in a group", f"kubectl describe pod -n {pod.namespace}"),)
-            * apart,
+            unknown=tuple(unknown),
         )
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
@@ -140,7 +141,7 @@ def _in_mib(ask: Ask, unit_mib: int) -> Ask:
 
 
 class VolcanoShare(Dialect):
-    """A whole pod has one share of one card, or whole cards."""
+    """Volcano's older way, in which a whole pod has one share of one card, or whole cards."""
 
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         if (ask := _share(pod)) is None:

@@ -119,9 +119,8 @@ def learn_sizes(
         strict=True,
     ):
         gpu = taken / np.maximum(takers, 1) / gpu_step
-        left = yield from host_leftover.expected_leftover(
-            gpu, needs / step * bool(known), chances, weights.stop_chance
-        )
+        host = needs / step if known else np.zeros(needs.shape)
+        left = yield from host_leftover.expected_leftover(gpu, host, chances, weights.stop_chance)
         cells.append(host_leftover.bilinear_cells(left * gpu_step * weight))
 
     levels_per_milli = (

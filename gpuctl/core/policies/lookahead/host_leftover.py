@@ -54,14 +54,17 @@ def expected_leftover(
 
 
 def _row(free: int, stop_chance: float, level: Floats, lower: Floats, after: Floats) -> Floats:
-    """Pods that take no GPU stay in the same row, so it is a system of equations."""
+    """One row of the grid.
+
+    Pods that take no GPU stay in the same row, so it is a system of equations.
+    """
     leaving = stop_chance + level.sum(axis=1) + lower.sum(axis=0)
     known = stop_chance * free + (lower * after).sum(axis=0)
     return np.linalg.solve(np.diag(leaving) - level, known)
 
 
 def _neighbours(amounts: Floats) -> tuple[tuple[Floats, Floats], ...]:
-    """An amount between two grid lines counts partly on each."""
+    """Split amounts between the grid lines on either side of each."""
     below = np.floor(amounts)
     return (below, 1 - (amounts - below)), (below + 1, amounts - below)
 

@@ -23,7 +23,10 @@ _SIZES_EVERY = 4  # refreshes
 
 
 class _Tables(NamedTuple):
-    """For one kind of card, or for all with that axis added. Then all but `empties` are flat."""
+    """The costs of a node's states.
+
+    For one kind of card, or for all with that axis added. Then all but `empties` are flat.
+    """
 
     cards: Floats
     """The cost of a card, by ``[CPU rank, kind, level]``."""
@@ -104,7 +107,7 @@ class Lookahead(Policy):
         return _Tables(costs, worth, groups, scale * tightness * levels)
 
     def _tables(self, learnt: Forecast, table: Table) -> _Tables:
-        """A fork of the ledger numbers its kinds in its own way."""
+        """The tables for the kinds of card in a ledger, which each fork numbers in its own way."""
         parts = [self._by_kind.get(k) or self._price_kind(learnt, k) for k in table.kinds.values]
         cards, worth, groups, room = (np.stack(part, axis=-2) for part in zip(*parts, strict=True))
         empties = groups[..., np.minimum(np.arange(table.width + 1), MOST_EMPTIES)]

@@ -156,7 +156,7 @@ def _cut(
 def _cut_and_shared(
     blank: Card, devices: list[_Pooled], described: Described, cluster: Cluster
 ) -> dict[tuple[str, str], Place]:
-    """A shared slice is laid out as a time-sliced one is: a place for each of its tenants."""
+    """A card whose slices are shared: each has a place for every tenant, as in time-slicing."""
     profiles: dict[str, MigProfile] = {}
     tenants: dict[str, int] = defaultdict(int)
     for pool, device in devices:

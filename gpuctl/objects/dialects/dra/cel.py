@@ -75,7 +75,7 @@ def _amount(value: _Quantity | int) -> Fraction:
 
 
 def _matches(text: str, pattern: str) -> BoolType:
-    """As the library's, which also prints a bad pattern on standard error."""
+    """CEL's `matches`, by RE2. The library's own prints a bad pattern on standard error."""
     try:
         return BoolType(re2.search(str(pattern), str.__str__(text), _QUIET) is not None)
     except re2.error as error:
@@ -150,7 +150,7 @@ class Program:
         return bool(outcome)
 
     def _spend(self, value: object) -> None:
-        """Any tenant can store loops within loops, which would take Python minutes."""
+        """Count a step. Any tenant can store loops within loops, which would take minutes."""
         self._steps_left -= 1
         is_huge = isinstance(value, str | bytes | list) and len(value) > _LARGEST_VALUE
         if self._steps_left < 0 or is_huge:
@@ -191,7 +191,7 @@ def _unwrap(tree: Any) -> int:
 
 
 class _Domains(MapType):
-    """A domain in which the device has nothing is empty, and no error."""
+    """Attributes or capacities by domain. A domain that the device lacks is empty."""
 
     def __missing__(self, domain: str) -> MapType:
         return MapType()
@@ -223,7 +223,7 @@ def _variable(device: Device) -> MapType:
 
 
 def _attribute(kind: str, value: Any) -> Any:
-    """`kind` is its type, in the plural for a list."""
+    """An attribute's CEL value. `kind` is its type, in the plural for a list."""
     convert = _ATTRIBUTE_TYPES.get(kind.removesuffix("s"), StringType)
     return ListType(map(convert, value)) if isinstance(value, list) else convert(value)
 

@@ -220,7 +220,7 @@ def _systems(by_node: dict[str, list[tuple[str, Device]]]) -> dict[str, str]:
 
 
 def _check_devices(each: Slice) -> None:
-    """A bad amount is found here, once, and not in every pod's selector."""
+    """Refuse a slice that has a bad amount, which would otherwise fail every pod's selector."""
     for listed in each.devices if each.driver == DRIVER else ():
         device = listed.basic or listed
         try:

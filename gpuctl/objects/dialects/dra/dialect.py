@@ -236,7 +236,7 @@ def _read_use(reading: _Reading, use: Use, pod: Pod, cluster: Cluster) -> None:
 
 
 def _read_resources(reading: _Reading, pod: Pod, cluster: Cluster) -> None:
-    """A limit that a DeviceClass serves is a request of that class."""
+    """Read each limit that a DeviceClass serves as a request of that class."""
     for blank, amounts in limited(pod, *cluster.resources):
         for name in sorted(amounts.keys() & cluster.resources.keys()):
             request = Request(
@@ -292,7 +292,7 @@ def _grant(container: str, result: Result, place: Place, cluster: Cluster) -> Gr
 
 
 def _guessed_grant(container: str, result: Result, node: Node | None, name: str) -> Grant | None:
-    """A device that no slice in the input describes. None if its name tells no card."""
+    """The booking of a device that no slice describes. None if its name tells no card."""
     index = index_of(result.device)
     if index is None or "mig" in result.device:
         return None

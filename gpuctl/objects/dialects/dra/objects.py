@@ -125,7 +125,7 @@ class _Selecting(Wire):
 
 
 class DeviceClass(_Selecting):
-    """Its `spec`."""
+    """The `spec` of a DeviceClass."""
 
     extended_resource_name: str = ""
 

@@ -42,7 +42,7 @@ def sized(ask: Ask, share: capacity.Share) -> Ask:
 
 
 def check_size(claim: Claim, key: str) -> None:
-    """Raises `InputError` for a claim that the API server stores, and can never allocate."""
+    """Refuse a claim that the API server stores, and that can never be allocated."""
     least = sum(min(each.count for each in r.alternatives) for r in claim.devices.requests)
     if least > MOST_REQUESTS:
         raise InputError(

@@ -12,7 +12,7 @@ _DIRECT_READ = re.compile(
 
 
 class Selectors:
-    """Remembers answers, since a fleet has thousands of devices and an answer is slow."""
+    """Tries expressions on devices, and remembers the answers, which are slow to get."""
 
     def __init__(self) -> None:
         self._by_expression: dict[str, _Selector] = {}
