@@ -173,6 +173,8 @@ class _Builder:
         reading, doubtful = self._read(pod)
         request, booking, name = reading.request, reading.booking, pod.spec.node_name
         assert booking is not None
+        if name in self._dump.nodes and self._ledger.node(name) is None:  # it is unreadable
+            self._unseen.setdefault(name, [])
         held, problem = None, reading.record_problem
         if pod.names_gpuctl or booking.grants:
             held = Held(name, booking.grants)
