@@ -30,6 +30,7 @@ TEMPLATE = {"spec": dra.claim("c", count=-1)["spec"]}
 FROM_TEMPLATE = pod("own", resourceClaims=[{"name": "g", "resourceClaimTemplateName": "t"}])
 NODE, SLICE, CLASS = dra.served(dra.card(0), name="d")
 GPUNODE = specs.gpunode("c", specs.devices("c", 300))
+ON_THE_NODE = [bind(replica("web", 0, "plain", gpu=None), "c")]
 LWS = {"replicas": 2**31 - 1, "leaderWorkerTemplate": {"workerTemplate": template()}}
 
 
@@ -52,10 +53,10 @@ ODD = {
     ),
     "class": (changed(CLASS, selectors=[7]), [NODE, SLICE, *dra.waiting("own")], "pending"),
     "taint rule": (made(dra.API, "DeviceTaintRule", "r", {"taint": []}), [], None),
-    "label": (node({GPU: 1}, {f"{GPU}.count": "many"}, name="c"), [], None),
+    "label": (node({GPU: 1}, {f"{GPU}.count": "many"}, name="c"), ON_THE_NODE, None),
     "annotation": (node({}, {}, {"hami.io/node-nvidia-register": "[1"}, name="c"), [], None),
     "capacity": (node({"cpu": HUGE}, name="c"), [], None),
-    "gpunode": (GPUNODE, [stored(node(name="c"))], None),
+    "gpunode": (GPUNODE, [stored(node(name="c")), *ON_THE_NODE], None),
     "volume claim": (
         changed(VOLUME_CLAIM, resources={"requests": {"storage": HUGE}}),
         [VOLUME, MOUNTING],
