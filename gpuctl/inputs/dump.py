@@ -14,15 +14,16 @@ import msgspec
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
+from gpuctl.inputs.config_maps import MAY_HOLD_SETTINGS, settings_in
 from gpuctl.inputs.files.csv_table import is_csv
 from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
 from gpuctl.inputs.gpu_mentions import MAY_MENTION, gpu_request_in
-from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind
+from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind, kubeai, nim
 from gpuctl.inputs.trace import Trace, is_trace, read_trace
 from gpuctl.kube.decoding import decode
 from gpuctl.objects import dialects, names
 from gpuctl.objects.budgets import Budget
-from gpuctl.objects.dialects import gpu_scheduler, hami, instaslice
+from gpuctl.objects.dialects import gpu_scheduler, instaslice
 from gpuctl.objects.installation import USAGE_GROUP
 from gpuctl.objects.meta import Json, Loose, Metadata, Object, typed
 from gpuctl.objects.nodes import NodeObject
@@ -159,10 +160,14 @@ class Dump:
             key = _key(loose) if _CUSTOM_KINDS.get((group, kind)) else loose.metadata.name
             self._keep(self.custom[group, kind], key, loose)
             self.sources[kind, loose.metadata.name] = item.source
-        elif kind == "ConfigMap" and hami.SETTINGS[1].encode() in bytes(item.raw):
-            self._add_hami_settings(item)
+        elif kind == "ConfigMap" and MAY_HOLD_SETTINGS.search(item.raw):
+            self._add_settings(item)
+        elif (group, kind) == (nim.GROUP, "NIMPipeline"):
+            pipeline = _decode(item, Loose)
+            for service in nim.services_of(pipeline, f"{item.source}, {kind} {_key(pipeline)}"):
+                self._add_workload(service, "NIMService", item.source)
         elif row := find_kind(group, kind):
-            self._add_workload(item, row.name)
+            self._add_workload(_decode(item, Loose), row.name, item.source)
         elif kind in REFERRED_KINDS:
             referred = _decode(item, Loose)
             self._keep(self.referred, _full_key(kind, referred), referred)
@@ -188,19 +193,18 @@ class Dump:
         else:
             self._add_unread(item)
 
-    def _add_hami_settings(self, item: Item) -> None:
-        from gpuctl.files.yaml_values import yaml_documents  # slow to load; JSON does not need it
+    def _add_settings(self, item: Item) -> None:
+        found, data = _decode(item, Object), _loosely(item).get("data")
+        label = f"{item.source}, ConfigMap {found.metadata.name}"
+        for each in settings_in(data if isinstance(data, dict) else {}, label):
+            new = Loose(found.metadata, each.spec)
+            if each.group == kubeai.GROUP:
+                self._keep(self.referred, ("", each.kind, each.name), new)
+            else:
+                self._keep(self.custom[each.group, each.kind], each.name or _key(found), new)
 
-        found, file = _decode(item, Object), hami.SETTINGS[1]
-        label = f"{item.source}, ConfigMap {found.metadata.name}, {file}"
-        for _, value in yaml_documents(_text_at(_loosely(item), "data", file).encode(), label):
-            section = value.get("nvidia") if isinstance(value, dict) else None
-            if isinstance(section, dict) and hami.are_settings(section):
-                self._keep(self.custom[hami.SETTINGS], _key(found), Loose(found.metadata, section))
-
-    def _add_workload(self, item: Item, kind: str) -> None:
+    def _add_workload(self, new: Loose, kind: str, source: str) -> None:
         """File a workload. A manifest replaces the cluster's copy, as `kubectl apply` would."""
-        new = _decode(item, Loose)
         key = (new.metadata.namespace or "default", kind, new.metadata.name)
         self.arrival.setdefault(key, len(self.arrival))
         old = self.workloads.get(key)
@@ -212,20 +216,20 @@ class Dump:
         else:
             self._keep(self.workloads, key, new)
         if self.workloads[key] is new:
-            self.sources[kind, _key(new)] = item.source
+            self.sources[kind, _key(new)] = source
 
     def _add_unread(self, item: Item, note: str = "") -> None:
         if _NO_DEMAND.fullmatch(item.kind) or not MAY_MENTION.search(item.raw):
             return
         parsed = _loosely(item)
-        if resource := gpu_request_in(parsed):
+        if resource := gpu_request_in(parsed, in_text=True):
             try:
                 found = _decode(item, Object)
             except InputError:
                 found = Object(Metadata(name=_text_at(parsed, "metadata", "name") or "unnamed"))
             close = difflib.get_close_matches(item.kind, [*BY_NAME, "Pod"], 1, 0.85)
             fix = "add the pods that it makes"
-            if close:
+            if close and close[0] != "Model":  # which many projects have a kind of their own for
                 fix = f"if it is a {close[0]}, correct its kind or apiVersion"
             note = note or f"its {resource} is not counted, as gpuctl does not read the kind; {fix}"
             self.unread[_full_key(item.kind, found)] = found, note

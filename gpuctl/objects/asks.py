@@ -18,7 +18,9 @@ from gpuctl.text import quoted
 
 MAX_COUNT = 1024
 _PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z.,]+)?")
+_SHARE = (names.MEMORY, names.COMPUTE)
 _AUTHORED = (
+    *_SHARE,
     *names.CARD_ANNOTATIONS,
     names.GROUP_LABEL,
     names.GROUP_MIN,
@@ -29,10 +31,10 @@ _AUTHORED = (
 
 def read_asks(pod: Pod, *, default_count: bool = False) -> tuple[Ask, ...]:
     """One ask for each GPU container. `default_count` reads a missing `gpuctl.io/gpu` as 1."""
-    asks = []
+    asks, annotated = [], annotated_limits(pod)
     for role, container in pod.containers():
         try:
-            if limits := _own_limits(container):
+            if limits := (*_own_limits(container), *annotated.get(container.name, {}).items()):
                 ask = _ask(container.name, role, limits, _profile(pod), default_count)
                 asks += [ask] if ask else []
         except InputError as error:
@@ -40,6 +42,36 @@ def read_asks(pod: Pod, *, default_count: bool = False) -> tuple[Ask, ...]:
     if len(asks) > 1 and len({ask.container for ask in asks}) < len(asks):
         raise InputError("two GPU containers have the same name; give each its own")
     return tuple(asks)
+
+
+def annotated_limits(pod: Pod) -> dict[str, dict[str, str]]:
+    """By container, the limits that the annotations `gpuctl.io/memory` and `compute` stand for.
+
+    They size each container whose only limit of gpuctl's is `gpuctl.io/gpu`. That suits operators
+    that take any limit with "gpu" in its name for a count. Raises `InputError` for a new pod whose
+    GPU containers all have other sizes. A pod that exists may have been annotated since.
+    """
+    annotations = pod.metadata.annotations
+    if names.MEMORY not in annotations and names.COMPUTE not in annotations:
+        return {}
+    share = {name: annotations[name].strip() for name in _SHARE if name in annotations}
+    sized, plain = [], {}
+    for _, container in pod.containers():
+        limits = container.resources.limits
+        if not limits.keys().isdisjoint(_SHARE):
+            sized.append(limits)
+        elif str(limits.get(names.GPU, 0)) != "0":
+            plain[container.name] = share
+    if sized and not plain and not pod.metadata.resource_version:
+        for name, value in share.items():
+            amounts = {_amount(name, limits[name]) for limits in sized if name in limits}
+            if _amount(name, value) not in amounts:
+                raise InputError(
+                    f"{name} is {quoted(value)} as an annotation, which sizes only a container "
+                    f"whose one limit is {names.GPU}; write the whole share either as annotations "
+                    "or under resources.limits"
+                )
+    return plain
 
 
 def read_card_filter(pod: Pod) -> CardFilter:

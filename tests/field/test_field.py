@@ -50,6 +50,11 @@ RIGHT = {
     "kubevirt-a": (0, {"placed": 1}, "plain resource"),
     "dcgm-old-labels-a": (2, {"bound": 2}, ""),
     "stale-replicas-label": (1, {"placed": 4}, ""),
+    "huge-claim-a": (2, {"placed": 1, "invalid-request": 1}, ""),
+    "dra-shares-a": (1, {"placed": 3, "gpu-slots": 1}, ""),
+    "taint-rule-a": (2, {"placed": 1, "no-free-card": 1}, ""),
+    "update-needs-room-a": (16, {"bound": 4, "no-free-card": 2}, "needs spare cards"),
+    "hidden-request-a": (8, {"placed": 3}, "Model ml/chat-8b"),
 }
 
 
@@ -77,6 +82,7 @@ def test_cards_pods_and_warnings(case):
         ("mps-memory-a", [[(0, 4545)]]),
         ("hami-renamed-a", [[(0, 10000), (1, 10000)]]),
         ("dra-a", [[(0, 46068)], [(1, 46068)]]),
+        ("taint-rule-a", [[(1, 23034)], []]),
         ("kai-a", [[(0, 20170)], [(0, 20170)], [(1, 20170)], [(1, 20170)], [(2, 40340)]]),
         ("koordinator-a", [[(0, 7680)], [(0, 7680)], [(1, 15360)]]),
     ],

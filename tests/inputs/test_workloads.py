@@ -23,6 +23,26 @@ RAY_CLUSTER = {
 ROLES = {"Master": {"template": ONE}, "Worker": {"replicas": 2, "template": TWO}}
 MODEL = {"model": {"resources": {"limits": {GPU: 1}}}}
 MACHINE = {"domain": {"devices": {"gpus": [{"deviceName": GPU}]}}}
+DYNAMO, GROVE, AIBRIX = (
+    "nvidia.com/v1alpha1",
+    "grove.io/v1alpha1",
+    "orchestration.aibrix.ai/v1alpha1",
+)
+SERVICES = {
+    "Frontend": {},
+    "Decode": {"replicas": 2, "multinode": {"nodeCount": 2}, "resources": {"limits": {"gpu": "2"}}},
+}
+CLIQUES = {
+    "cliques": [
+        {"name": "router", "spec": {"podSpec": NONE["spec"]}},
+        {"name": "worker", "spec": {"replicas": 2, "podSpec": ONE["spec"]}},
+    ],
+    "podCliqueScalingGroups": [{"name": "g", "cliqueNames": ["worker"], "replicas": 2}],
+}
+STORM_ROLES = [
+    {"name": "prefill", "replicas": 1, "podGroupSize": 2, "template": TWO},
+    {"name": "decode", "replicas": 1, "template": ONE},
+]
 JOB = {"spec": {"parallelism": 2, "template": ONE}}
 
 
@@ -94,6 +114,20 @@ WORKLOADS = [
         ),
         [0, 2, 2],
     ),
+    (workload(DYNAMO, "DynamoGraphDeployment", services=SERVICES), [0, 2, 2, 2, 2]),
+    (workload(DYNAMO, "DynamoComponentDeployment", replicas=2, podTemplate=ONE), [1, 1]),
+    (workload(GROVE, "PodCliqueSet", replicas=2, template=CLIQUES), [0, 0, *[1] * 8]),
+    (workload(GROVE, "PodGangSet", replicas=1, template=CLIQUES), [0, 1, 1, 1, 1]),
+    (
+        workload(AIBRIX, "StormService", replicas=2, template={"spec": {"roles": STORM_ROLES}}),
+        [1, 1, 2, 2, 2, 2],
+    ),
+    (
+        workload(AIBRIX, "RayClusterFleet", replicas=2, template={"spec": RAY_CLUSTER}),
+        [0, 0, 1, 1, 1, 1, 2, 2, 2, 2],
+    ),
+    (workload("kubeai.org/v1", "Model", minReplicas=2, resourceProfile="nvidia-gpu-l4:2"), [2, 2]),
+    (workload("apps.nvidia.com/v1alpha1", "NIMService", resources={"limits": {GPU: 2}}), [2]),
     (workload(VIRT, "VirtualMachine", running=True, template={"spec": MACHINE}), [1]),
     (workload(VIRT, "VirtualMachineInstance", **MACHINE), [1]),
 ]
@@ -209,6 +243,14 @@ def test_groups_that_want_a_domain_to_themselves_get_one():
         (workload("kubeflow.org/v1", "Notebook", template=ONE), f"Notebook default/w: its {GPU}"),
         (workload("apps/v1", "Deploymnet", template=ONE), "if it is a Deployment"),
         (workload("spark.io/v1", "App", executor={"gpu": {"name": GPU}}), "App default/w"),
+        (workload("x.io/v1", "A", conf={"spark.executor.resource.gpu.amount": "1"}), "A default/w"),
+        (workload("x.io/v1", "A", profile="nvidia-gpu-l4:2"), "its request 'nvidia-gpu-l4:2'"),
+        (workload("x.io/v1", "A", accelerators="H100:8"), "its request 'H100:8'"),
+        (workload("x.io/v1", "A", gres="gpu:a100:4"), "A default/w"),
+        (workload("x.io/v1", "A", args=["train", "--gpus", "4"]), "its request '--gpus 4'"),
+        (workload("x.io/v1", "A", script="#SBATCH --gres=gpu:2"), "A default/w"),
+        (workload("x.io/v1", "A", patch=json.dumps(ONE)), "A default/w"),
+        (workload("x.io/v1", "A", values=f"limits:\n  {GPU}: '{{{{ n }}}}'"), "A default/w"),
         (workload(SERVING, "ServingRuntime", **ONE["spec"]), "no workload in the input names it"),
     ],
 )
@@ -219,6 +261,20 @@ def test_any_other_object_that_asks_for_a_gpu_is_named(written, said):
 def test_objects_that_only_name_the_resource_are_not_warned_of():
     quota = workload("kueue.x-k8s.io/v1beta1", "ClusterQueue", resources=[{"name": GPU}])
     assert warnings(quota, workload("x.io/v1", "Thing", nodeSelector={f"{GPU}.count": "8"})) == ""
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"image": "tensorflow-gpu:2"},
+        {"version": "nvidia-gpu:2.1"},
+        {"expr": f'sum(requests{{resource="{GPU}"}}) > 4'},
+        {"args": ["--num-gpus=0", "--gpu-memory-utilization=0.9"]},
+        {"endpoint": "gpu-exporter:9400"},
+    ],
+)
+def test_text_that_only_names_gpus_is_no_request(spec):
+    assert warnings(workload("x.io/v1", "Thing", **spec)) == ""
 
 
 def test_a_folder_may_hold_other_files_but_no_damaged_manifest(tmp_path):

@@ -177,6 +177,14 @@ def test_a_limit_that_a_class_serves_takes_a_share():
     assert placed(*host, *(pod(name, {GPU: 1}) for name in "abc")) == 2
 
 
+def test_the_driver_fails_mps_on_a_shared_card():
+    written, own = waiting("p")
+    opaque = {"driver": DRIVER, "parameters": {"sharing": {"strategy": "MPS"}}}
+    written["spec"]["devices"]["config"] = [{"opaque": opaque}]
+    assert outcomes(*served(card(0)), written, own) == {"p": [L4]}
+    assert outcomes(*served(card(0, sharing=2)), written, own) == {"p": "no-gpu"}
+
+
 def test_a_shared_slice_takes_several_pods():
     def cut(index):
         device = card(index, 9728, 2, name=f"gpu-0-mig-{index}")

@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from gpuctl.inputs.kinds import builtin, kserve, kubeflow, kubevirt, ray, sets
+from gpuctl.inputs.kinds import (
+    aibrix,
+    builtin,
+    dynamo,
+    grove,
+    kserve,
+    kubeai,
+    kubeflow,
+    kubevirt,
+    nim,
+    ray,
+    sets,
+)
 from gpuctl.inputs.kinds.base import Replicas, Workload
 
 
@@ -23,6 +35,8 @@ class Kind(Struct, frozen=True):
     scales: bool = True
     aliases: tuple[str, ...] = ()
     """kubectl's short names."""
+    beside: tuple[str, str] | None = None
+    """A label and a value without which `label` tells nothing, since everybody uses it."""
 
     @property
     def name(self) -> str:
@@ -36,7 +50,29 @@ _VIRT = "kubevirt.io"
 # Owners come before the kinds that they make, since the first label that matches counts.
 KINDS = (
     Kind(kserve.GROUP, "InferenceService", kserve.service, kserve.NAME, aliases=("isvc",)),
-    Kind(kserve.GROUP, "LLMInferenceService", kserve.llm, kserve.LLM_NAME, aliases=("llmisvc",)),
+    Kind(
+        kserve.GROUP,
+        "LLMInferenceService",
+        kserve.llm,
+        kserve.LLM_NAME,
+        aliases=("llmisvc",),
+        beside=kserve.LLM_PART,
+    ),
+    Kind(dynamo.GROUP, "DynamoGraphDeployment", dynamo.graph, dynamo.NAME, aliases=("dgd",)),
+    Kind(dynamo.GROUP, "DynamoComponentDeployment", dynamo.component, aliases=("dcd",)),
+    Kind(
+        grove.GROUP,
+        "PodCliqueSet",
+        grove.clique_set,
+        grove.NAME,
+        aliases=("pcs",),
+        beside=grove.MANAGED,
+    ),
+    Kind(grove.GROUP, "PodGangSet", grove.clique_set, grove.NAME, beside=grove.MANAGED),
+    Kind(aibrix.GROUP, "StormService", aibrix.storm_service, aibrix.STORM_NAME),
+    Kind(aibrix.GROUP, "RayClusterFleet", aibrix.fleet, aibrix.FLEET_NAME),
+    Kind(kubeai.GROUP, "Model", kubeai.model, kubeai.NAME, beside=kubeai.MANAGED),
+    Kind(nim.GROUP, "NIMService", nim.service, nim.NAME, beside=nim.MANAGED),
     Kind(kubeflow.TRAINER, "TrainJob", kubeflow.train_job, sets.JOBSET_NAME, ends=True),
     *(
         Kind("kubeflow.org", kind, kubeflow.job, kubeflow.NAME, ends=True)
@@ -71,6 +107,7 @@ REFERRED_KINDS = frozenset(
         "LLMInferenceServiceConfig",
         "VirtualMachineInstancetype",
         "VirtualMachineClusterInstancetype",
+        "NIMCache",
         "PodGroup",
     }
 )

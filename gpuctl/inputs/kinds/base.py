@@ -1,9 +1,9 @@
 """What the function of a workload kind is given, and what it answers."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -58,6 +58,15 @@ class Field:
         return self.value
 
 
+class Gang(NamedTuple):
+    """Pods that start together or not at all, by the word of their controller."""
+
+    name: str
+    minimum: int
+    size: int | None = None
+    """If given, each so many pods of a part join a gang of their own, numbered from 0."""
+
+
 @dataclass
 class Replicas:
     """Pods that a controller makes from one template. They are named ``STEM-ORDINAL``."""
@@ -74,8 +83,19 @@ class Replicas:
     claim_templates: Sequence[Field] = ()
     node: str = ""
     """For a DaemonSet, the node that the pod is for."""
-    surges: bool = False
-    """Whether an update must start a new pod before it may stop any old one."""
+    gang: Gang | None = None
+    surge: "Surge | None" = None
+    """Set if an update must start new pods before it may stop any old one."""
+    settings: Any = None
+    """What else the controller puts into these pods, so that a change to it replaces them."""
+
+
+@dataclass(eq=False)
+class Surge:
+    """What an update starts first. The parts that are updated together share one."""
+
+    spare: Callable[[], Iterable[Replicas]] | None
+    """Makes the pods that it runs beyond the workload's size. None stands for all of them again."""
 
 
 @dataclass
@@ -91,6 +111,10 @@ class Workload:
     look_up: Callable[[str, str], Field]
     """The object of a kind and name, in its namespace or in none; empty if the input lacks it."""
     nodes: Callable[[], Sequence[Node]]
+    pod_labels: Container[str] = ()
+    """The keys of its running pods' labels, which tell how the cluster runs it."""
+    claim_templates: dict[str, Json] = field(default_factory=dict)
+    """Set by the function: the spec of each DRA claim that its controller has a template of."""
     idle: str = ""
     """Set by the function: why it has no pods now although it will want them."""
     notes: list[str] = field(default_factory=list)

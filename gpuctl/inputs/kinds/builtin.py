@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuctl.core.model.constraints import check
 from gpuctl.core.model.refusal import Code
 from gpuctl.errors import InputError
+from gpuctl.inputs.kinds import rolling
 from gpuctl.inputs.kinds.base import Field, Labels, Replicas, Workload, merged, revision
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
@@ -34,10 +35,8 @@ def replica_set(workload: Workload) -> Iterator[Replicas]:
 
 def deployment(workload: Workload) -> Iterator[Replicas]:
     (pods,) = replica_set(workload)
-    strategy = workload.spec["strategy"]
     pods.labels = {"pod-template-hash": revision(pods.template)}
-    if strategy["type"].text() != "Recreate":
-        pods.surges = not _most_unavailable(strategy["rollingUpdate"], pods.count)
+    rolling.like_deployment(pods, workload.spec["strategy"])
     yield pods
 
 
@@ -55,22 +54,13 @@ def rollout(workload: Workload) -> Iterator[Replicas]:
         pods.template = referred["spec"]["template"].mapping()
     strategy = workload.spec["strategy"]
     pods.labels = {"rollouts-pod-template-hash": revision(pods.template)}
-    pods.surges = "blueGreen" in strategy.mapping() or not _most_unavailable(
-        strategy["canary"], pods.count
-    )
+    canary = strategy["canary"]
+    keeps_stable = canary["trafficRouting"] and not canary["dynamicStableScale"]
+    if "blueGreen" in strategy.mapping() or keeps_stable:
+        rolling.surge_whole([pods])
+    elif canary["trafficRouting"] or rolling.needed_surge(canary, pods.count):
+        rolling.surge_by([pods], [1])
     yield pods
-
-
-def _most_unavailable(update: Field, replicas: int) -> int:
-    """How many old pods a rolling update may stop first. With no surge, one may."""
-
-    def share(name: str) -> float:
-        value = update[name].value
-        if value is None or (isinstance(value, str) and value.removesuffix("%").isdecimal()):
-            return replicas * int((value or "25%").removesuffix("%")[:9]) / 100
-        return update[name].number(0)
-
-    return max(int(share("maxUnavailable")), not share("maxSurge"))
 
 
 def stateful_set(workload: Workload) -> Iterator[Replicas]:
@@ -110,13 +100,20 @@ def daemon_set(workload: Workload) -> Iterator[Replicas]:
     except InputError:  # one pod is enough to report the template as invalid
         yield Replicas(workload.name, 1, template)
         return
+    strategy = workload.spec["updateStrategy"]
+    # Any `maxSurge` rules out `maxUnavailable`, and then each node runs both pods for a while.
+    surge = Field({"maxSurge": strategy["rollingUpdate"]["maxSurge"].value}, strategy.path)
+    surges = strategy["type"].text() != "OnDelete" and rolling.needed_surge(surge, 1, (0, 0))
     for node in workload.nodes():
         code, _ = check(constraints, replace(node, ready=True))
         if code is Code.FITS and spec["nodeName"].text(node.name) == node.name:
             term = {"matchFields": [{"key": "metadata.name", "values": [node.name]}]}
             pinned = {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [term]}}}}
             stem = f"{workload.name}-{node.name}"
-            yield Replicas(stem, 1, merged(template, {"spec": pinned}), labels, node=node.name)
+            pods = Replicas(stem, 1, merged(template, {"spec": pinned}), labels, node=node.name)
+            if surges:
+                rolling.surge_by([pods], [1])
+            yield pods
 
 
 def job(workload: Workload) -> Iterator[Replicas]:

@@ -5,6 +5,7 @@ https://github.com/kserve/kserve/tree/master/pkg/controller
 
 from collections.abc import Iterator
 
+from gpuctl.inputs.kinds import rolling
 from gpuctl.inputs.kinds.base import Field, Labels, Replicas, Workload, merged, revision
 from gpuctl.inputs.kinds.sets import groups
 from gpuctl.objects import quantity
@@ -13,8 +14,10 @@ from gpuctl.objects.pods import Resources
 
 GROUP = "serving.kserve.io"
 NAME, LLM_NAME = f"{GROUP}/inferenceservice", "app.kubernetes.io/name"
+LLM_PART = ("app.kubernetes.io/part-of", "llminferenceservice")
 _MAIN, _WORKER = "kserve-container", "worker-container"
 _GPU = "nvidia.com/gpu"
+_KNATIVE_REVISION = "serving.knative.dev/revision"
 # Each of these holds the fields of the main container. All but `model` are older spellings.
 _IMPLEMENTATIONS = (
     *("model", "sklearn", "xgboost", "tensorflow", "pytorch", "triton", "onnx", "huggingface"),
@@ -45,14 +48,22 @@ def service(workload: Workload) -> Iterator[Replicas]:
             worker = _template(workload, given, usual, _WORKER, None)
             workers, head_gpus, worker_gpus = _multi_node(given, runtime, template, worker)
             template = _with_gpus(template, _MAIN, head_gpus)
-            yield Replicas(
+            pods = Replicas(
                 f"{stem}-worker",
                 count * workers,
                 _with_gpus(worker, _WORKER, worker_gpus),
                 labels,
                 role | {"app": f"isvc.{stem}-worker"},
             )
-        yield Replicas(stem, count, template, labels | {"app": f"isvc.{stem}"}, role)
+            rolling.surge_by([pods], [1])
+            yield pods
+        pods = Replicas(stem, count, template, labels | {"app": f"isvc.{stem}"}, role)
+        pods.settings = own.value if own else None
+        if _KNATIVE_REVISION in workload.pod_labels:  # a new one is made ready before it is used
+            rolling.surge_whole([pods])
+        else:
+            rolling.like_deployment(pods, component["deploymentStrategy"])
+        yield pods
 
 
 def _runtime(workload: Workload, name: str) -> Field:
@@ -135,7 +146,7 @@ def _llm_part(workload: Workload, part: Field, suffix: str, role: str) -> Iterat
     def template(key: str, component: str, more: Labels) -> Json:
         labels = {
             LLM_NAME: workload.name,
-            "app.kubernetes.io/part-of": "llminferenceservice",
+            LLM_PART[0]: LLM_PART[1],
             "app.kubernetes.io/component": f"llminferenceservice-workload{component}{suffix}",
         }
         metadata = {
@@ -147,7 +158,13 @@ def _llm_part(workload: Workload, part: Field, suffix: str, role: str) -> Iterat
 
     if part["worker"].value is None:
         stem = f"{workload.name}-kserve{suffix}"
-        yield Replicas(stem, count, template("template", "", serving), role={"llm-d.ai/role": role})
+        pods = Replicas(
+            stem, count, template("template", "", serving), role={"llm-d.ai/role": role}
+        )
+        pods.settings = workload.spec["model"].value
+        if rolling.needed_surge(part["rolloutStrategy"], count):
+            rolling.surge_by([pods], [1])
+        yield pods
         return
     parallel = part["parallelism"]  # ParallelismSpec.GetSize
     size = parallel["pipeline"].number(1)
@@ -158,6 +175,5 @@ def _llm_part(workload: Workload, part: Field, suffix: str, role: str) -> Iterat
         "leaderTemplate": template("template", "-leader", serving) if part["template"] else None,
         "workerTemplate": template("worker", "-worker", {} if part["template"] else serving),
     }
-    yield from groups(
-        workload, f"{workload.name}-kserve-mn{suffix}", count, Field(group, part.path)
-    )
+    name = f"{workload.name}-kserve-mn{suffix}"
+    yield from groups(workload, name, count, Field(group, part.path), part["rolloutStrategy"])

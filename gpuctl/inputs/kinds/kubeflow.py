@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged
 from gpuctl.inputs.kinds.sets import jobset
+from gpuctl.objects import names
 from gpuctl.objects.meta import Json, Metadata
 
 _PREFIX = "training.kubeflow.org/"
@@ -79,10 +80,37 @@ def train_job(workload: Workload) -> Iterator[Replicas]:
             count = max(nodes - 1, 1) if mpi["runLauncherAsNode"] else nodes
             changes |= {"parallelism": count, "completions": count}
         jobs.append(merged(each.mapping(), {"template": {"spec": changes}}) | {"dependsOn": None})
+    if _counts_gpus(runtime, trainer):
+        _warn_of_shares(workload, Field(jobs, whole["spec"]["replicatedJobs"].path))
     annotations = whole["metadata"]["annotations"].labels() | spec["annotations"].labels()
     metadata = Metadata(name=workload.name, namespace=workload.namespace, annotations=annotations)
     made = Field({"replicatedJobs": jobs}, whole["spec"].path)
     return jobset(replace(workload, metadata=metadata, spec=made, scale=None))
+
+
+def _counts_gpus(runtime: Field, trainer: Field) -> bool:
+    """Whether the runtime may start a process for each GPU. Plain torch finds its cards itself.
+
+    https://github.com/kubeflow/trainer/tree/master/pkg/runtime/framework/plugins
+    """
+    policy = runtime["mlPolicy"]
+    if "mpi" in policy.mapping():
+        return not trainer["numProcPerNode"] and policy["mpi"]["numProcPerNode"].number(1) == 1
+    return not runtime or "xgboost" in policy.mapping() or "flux" in policy.mapping()
+
+
+def _warn_of_shares(workload: Workload, jobs: Field) -> None:
+    """Note a limit that Trainer would misread: it takes any with "gpu" in its name for a count."""
+    for job in jobs.elements():
+        for container in job["template"]["spec"]["template"]["spec"]["containers"].elements():
+            limits = container["resources"]["limits"].mapping()
+            for name in (names.MEMORY, names.COMPUTE):
+                if name in limits and container["name"].text() == _NODE:
+                    workload.notes.append(
+                        f"has the limit {name}, which Trainer's MPI, XGBoost and Flux runtimes "
+                        f"take for a number of GPUs; keep only the limit {names.GPU}, and write "
+                        f"{name} as an annotation of its pods"
+                    )
 
 
 def _overrides(spec: Field, part: str) -> Json:

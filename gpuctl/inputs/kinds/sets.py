@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged, revision, sha1
+from gpuctl.inputs.kinds import rolling
+from gpuctl.inputs.kinds.base import Field, Replicas, Surge, Workload, merged, revision, sha1
 from gpuctl.inputs.kinds.builtin import REQUIRED, completion_index, job_pods, stateful
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
@@ -56,11 +57,28 @@ def jobset(workload: Workload) -> Iterator[Replicas]:
 def lws(workload: Workload) -> Iterator[Replicas]:
     spec = workload.spec
     count = workload.size(spec["replicas"].number(1))
-    return groups(workload, workload.name, count, spec["leaderWorkerTemplate"])
+    update = spec["rolloutStrategy"]["rollingUpdateConfiguration"]
+    return groups(workload, workload.name, count, spec["leaderWorkerTemplate"], update)
 
 
-def groups(workload: Workload, name: str, count: int, group: Field) -> Iterator[Replicas]:
-    """The leader and the workers of each group of a LeaderWorkerSet.
+def groups(
+    workload: Workload, name: str, count: int, group: Field, update: Field | None = None
+) -> Iterator[Replicas]:
+    """The pods of a LeaderWorkerSet, whose `update` may first start some more groups.
+
+    It then waits for the last of those, so it needs room for all.
+    https://github.com/kubernetes-sigs/lws/blob/main/pkg/controllers/leaderworkerset_controller.go
+    """
+    surge = None
+    if update and (more := rolling.needed_surge(update, count, (0, 1))):
+        surge = Surge(lambda: _groups(workload, name, range(count, count + more), group))
+    for pods in _groups(workload, name, range(count), group):
+        pods.surge = surge
+        yield pods
+
+
+def _groups(workload: Workload, name: str, indexes: range, group: Field) -> Iterator[Replicas]:
+    """The leader and the workers of each of these groups.
 
     https://github.com/kubernetes-sigs/lws/blob/main/pkg/webhooks/pod_webhook.go
     """
@@ -69,7 +87,7 @@ def groups(workload: Workload, name: str, count: int, group: Field) -> Iterator[
     if f"{_LWS}subgroup-exclusive-topology" in annotations:
         workload.notes.append("keeps subgroups in one topology domain, which is not modelled")
     size, hashed = group["size"].number(1), revision(group.mapping())
-    for index in range(count):
+    for index in indexes:
         key = sha1(f"{workload.namespace}/{name}-{index}")
         labels = {f"{_LWS}group-key": key, f"{_LWS}template-revision-hash": hashed}
         role = {LWS_NAME: name, f"{_LWS}group-index": str(index)}

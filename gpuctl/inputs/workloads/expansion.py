@@ -15,6 +15,8 @@ from gpuctl.inputs.kinds.base import Field, Replicas, Workload
 from gpuctl.inputs.workloads import updates
 from gpuctl.inputs.workloads.making import add_pods, template_like, template_of
 from gpuctl.inputs.workloads.owners import Key, owner_key, workload_of
+from gpuctl.objects.dialects.dra.objects import GROUP as DRA_GROUP
+from gpuctl.objects.meta import Loose, Metadata
 from gpuctl.objects.nodes import read_host
 from gpuctl.objects.pods import Pod
 from gpuctl.text import counted, listed, quoted
@@ -104,7 +106,7 @@ class _Expansion:
 
     def _expand(self, key: Key, size: int | None) -> None:
         item, kind = self._dump.workloads[key], BY_NAME[key[1]]
-        workload, pods = self._workload(key, size), self._members[key]
+        workload, pods = self._workload(key, size, item), self._members[key]
         selected = workload.spec["selector"]["matchLabels"].labels().items()
         if selected and not pods:
             pods = [p for p in self._ownerless[key[0]] if selected <= p.metadata.labels.items()]
@@ -114,13 +116,17 @@ class _Expansion:
             return
         if live and is_stored and kind.kind == "DaemonSet":  # its controller has seen the nodes
             workload.nodes = lambda: self._extra_nodes
+        workload.pod_labels = {name for pod in live for name in pod.metadata.labels}
         parts = self._parts(key, kind.pods(workload))
         owned, strangers = _match(parts, live)
-        changed = not is_stored and self._update(key, parts, owned)
+        changed = bool(live) and not is_stored and self._update(key, parts, owned)
         is_daemon = kind.kind == "DaemonSet"
         if live and size is None and not changed and not is_daemon:
             self._compare_sizes(key, parts, len(live), is_stored)
             return
+        for name, spec in workload.claim_templates.items():
+            template = Loose(Metadata(name=name, namespace=key[0]), {"spec": spec})
+            self._dump.custom[DRA_GROUP, "ResourceClaimTemplate"][f"{key[0]}/{name}"] = template
         with_gpus = [part for part in parts if gpu_request_in(part.template)]
         if workload.idle and not live and size is None:
             if not with_gpus and not workload.notes:
@@ -133,9 +139,9 @@ class _Expansion:
         if size is None and not live and not item.metadata.owner_references:
             if with_gpus and not all(part.count for part in with_gpus):
                 self._note(key, "has pods with GPUs at 0 replicas, which are not shown")
-            elif not with_gpus and (resource := gpu_request_in(item.spec)):
+            elif not (with_gpus or workload.notes) and (resource := gpu_request_in(item.spec)):
                 self._note(key, f"mentions {resource}, but makes no pod that asks for it")
-        for note in workload.notes:
+        for note in dict.fromkeys(workload.notes):
             self._note(key, note)
 
     def _compare_sizes(self, key: Key, parts: list[Replicas], live: int, is_stored: bool) -> None:
@@ -148,8 +154,8 @@ class _Expansion:
                 key, f"asks for {counted(wanted, 'pod')}, and the input's {live} are used{fix}"
             )
 
-    def _workload(self, key: Key, size: int | None) -> Workload:
-        item, place = self._dump.workloads[key], f"{self._source(key)}, {_named(key)}"
+    def _workload(self, key: Key, size: int | None, item: Loose) -> Workload:
+        place = f"{self._source(key)}, {_named(key)}"
 
         def look_up(kind: str, name: str) -> Field:
             dump = self._dump
@@ -161,7 +167,10 @@ class _Expansion:
                 return Field(None, place)
             self._used.add(found)
             body = {"metadata": {"annotations": referred.metadata.annotations}}
-            return Field(body | {"spec": referred.spec}, f"{place}, in {kind} {name}, at ")
+            return Field(
+                body | {"spec": referred.spec, "status": referred.status},
+                f"{place}, in {kind} {name}, at ",
+            )
 
         spec, status = Field(item.spec, f"{place}: spec"), Field(item.status, f"{place}: status")
         return Workload(key[1], item.metadata, spec, status, size, look_up, lambda: self._nodes)
@@ -184,37 +193,44 @@ class _Expansion:
         return parts
 
     def _update(self, key: Key, parts: list[Replicas], owned: list[list[Pod]]) -> bool:
-        """Take out the pods that applying a changed manifest replaces; False if there are none.
+        """Bring the pods to the tightest step of applying a manifest. False if it changes none."""
+        edited, reason = self._edited(key, parts), ""
+        together: dict[object, list[updates.Change]] = defaultdict(list)
+        for position, (part, pods) in enumerate(zip(parts, owned, strict=True)):
+            template, old = template_of(part, _named(key)), []
+            for pod in pods:
+                if found := updates.difference(template, pod) or edited.get(position):
+                    reason = reason or found
+                    old.append(pod)
+            together[part.surge or position].append(updates.Change(part, template, pods, old))
+        for changes in together.values():
+            if any(each.old for each in changes):
+                step = updates.tightest_step(changes)
+                self._remove(step.stopped)
+                for part in step.spare:
+                    order = _Order(part, template_of(part, _named(key)), part.count, ())
+                    self._orders[key].append(order)
+                self._note(key, f"differs from its running pods in its {reason}; {step.note}")
+        if reason and any(owned):  # the new pods join gangs of which some members run on
+            for part in parts:
+                part.gang = None
+        return bool(reason)
 
-        An update that must start a pod before it stops one is shown at its tightest: its last
-        step if the new pods are larger, and else its first.
-        """
-        stored, changed = self._dump.replaced.get(key), False
-        spec = self._dump.workloads[key].spec
-        edited = stored and not updates.within(spec.get("template"), stored.spec.get("template"))
-        for part, pods in zip(parts, owned, strict=True):
-            if not pods:
-                continue
-            template = template_of(part, _named(key))
-            reasons = {
-                p.key: updates.difference(template, p) or ("template" if edited else None)
-                for p in pods
-            }
-            if not (old := [pod for pod in pods if reasons[pod.key]]):
-                continue
-            changed, outcome = True, "they are shown replaced"
-            pods[:] = [pod for pod in pods if not reasons[pod.key]]
-            reason = reasons[old[0].key]
-            if part.surges and part.count:
-                outcome = "its update starts a pod before it stops one, and is shown at its "
-                if updates.grows(template, old[0]):
-                    old, outcome = old[1:], outcome + "last step"
-                else:
-                    old, outcome = [], outcome + "first step"
-                    part.count = min(part.count, len(pods) + 1)
-            self._remove(old)
-            self._note(key, f"differs from its running pods in its {reason}; {outcome}")
-        return changed
+    def _edited(self, key: Key, parts: list[Replicas]) -> dict[int, str]:
+        """By position, the parts that differ from those of the cluster's copy, if there is one."""
+        if (stored := self._dump.replaced.get(key)) is None:
+            return {}
+        try:
+            before = self._parts(key, BY_NAME[key[1]].pods(self._workload(key, None, stored)))
+        except InputError:  # the manifest may well be its correction
+            return {}
+        by_role = {(each.node, *each.role.items()): each for each in before}
+        return {
+            position: "template"
+            for position, part in enumerate(parts)
+            if (old := by_role.get((part.node, *part.role.items())))
+            and not updates.within([part.template, part.settings], [old.template, old.settings])
+        }
 
     def _resize(self, key: Key, part: Replicas, live: list[Pod], template: Pod) -> None:
         missing = max(part.count - len(live), 0)

@@ -9,6 +9,7 @@ from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.inputs.kinds import BY_NAME
 from gpuctl.inputs.kinds.base import Replicas
 from gpuctl.inputs.workloads.owners import Key
+from gpuctl.objects import names
 from gpuctl.objects.meta import Metadata, Owner, typed
 from gpuctl.objects.pods import Pod, PodStatus, with_claim_templates
 from gpuctl.objects.storage import Claim
@@ -50,16 +51,22 @@ def add_pods(
     owners = (Owner(BY_NAME[kind].kind if kind in BY_NAME else kind, name, controller=True),)
     position, ordinal = dump.arrival.setdefault(key, len(dump.arrival)), replicas.first_ordinal
     claims = [typed(each.value, Claim, each.path) for each in replicas.claim_templates]
+    gang, annotations = replicas.gang, template.metadata.annotations
+    if gang and gang.minimum > 1:
+        annotations = annotations | {names.GROUP_MIN: str(gang.minimum)}
     for _ in range(number):
         stem = f"{namespace}/{replicas.stem}"
         while (taken := dump.pods.get(f"{stem}-{ordinal}")) and not taken.terminal:
             ordinal += 1
+        if gang and gang.minimum > 1:
+            name = f"{gang.name}-{ordinal // gang.size}" if gang.size else gang.name
+            labels = labels | {names.GROUP_LABEL: name}
         own = replicas.ordinal_labels
         metadata = Metadata(
             name=f"{replicas.stem}-{ordinal}",
             namespace=namespace,
             labels={**labels, **own(ordinal)} if own else labels,
-            annotations=template.metadata.annotations,
+            annotations=annotations,
             owner_references=owners,
         )
         pod = replace(template, metadata=metadata, status=PodStatus())

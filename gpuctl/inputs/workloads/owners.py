@@ -9,10 +9,8 @@ from gpuctl.objects.meta import Loose, Object, Owner
 Key = tuple[str, str, str]
 """Namespace, kind and name."""
 
-_LABELLED = [
-    (each.label, each.name, re.compile(f"(.+?){each.suffix}")) for each in KINDS if each.label
-]
-_LABELS = frozenset(label for label, _, _ in _LABELLED)
+_LABELLED = [(each, re.compile(f"(.+?){each.suffix}")) for each in KINDS if each.label]
+_LABELS = frozenset(kind.label for kind, _ in _LABELLED)
 _HASHES = {"Deployment": "pod-template-hash", "Rollout": "rollouts-pod-template-hash"}
 _MOST_LEVELS = 8  # owner references can form a ring
 
@@ -63,16 +61,11 @@ def _by_label(item: Object, workloads: Mapping[Key, Loose]) -> Key | None:
     labels = item.metadata.labels
     if _LABELS.isdisjoint(labels):
         return None
-    for label, kind, pattern in _LABELLED:
-        if kind == "LLMInferenceService" and not _is_llm_part(labels):
+    for kind, pattern in _LABELLED:
+        if kind.beside and kind.beside not in labels.items():
             continue
-        if found := pattern.fullmatch(labels.get(label, "")):
-            key = (item.metadata.namespace or "default", kind, found[1])
+        if found := pattern.fullmatch(labels.get(kind.label, "")):
+            key = (item.metadata.namespace or "default", kind.name, found[1])
             if key in workloads and workloads[key] is not item:
                 return key
     return None
-
-
-def _is_llm_part(labels: Mapping[str, str]) -> bool:
-    """Whether KServe set `app.kubernetes.io/name`, a label that everybody uses."""
-    return labels.get("app.kubernetes.io/part-of") == "llminferenceservice"

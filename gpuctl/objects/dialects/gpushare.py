@@ -28,6 +28,7 @@ from gpuctl.objects.pods import Pod
 MEMORY, _COUNT = "aliyun.com/gpu-mem", "aliyun.com/gpu-count"
 _SYSTEMS = {1024: "gpushare", 1: "gpushare-mib"}
 _INDEX, _POD, _CARD = (f"ALIYUN_COM_GPU_MEM_{name}" for name in ("IDX", "POD", "DEV"))
+_ONE_CARD = " with one card"
 _SEEN_UNIT = "gpushare unit"
 
 
@@ -57,7 +58,15 @@ class Gpushare(Dialect):
         def asks(unit_mib: int) -> tuple[Ask, ...]:
             return (Ask(container=next(iter(shares)), memory_mib=units * unit_mib, compute=0),)
 
-        foreign = tuple((system, asks(unit_mib)) for unit_mib, system in _SYSTEMS.items())
+        # The kubelet asks the plugin for one container at a time, and the plugin knows a pod only
+        # by its total, which it needs to do unless there is one card (pkg/gpu/nvidia/allocate.go).
+        suffix = _ONE_CARD if len(shares) > 1 else ""
+        if suffix and _SEEN_UNIT in context.memo and not pod.spec.node_name:
+            context.warnings.append(
+                f"gpushare's device plugin fails a pod with {MEMORY} in several containers, so "
+                "such pods are kept off its nodes of several cards; ask in one container"
+            )
+        foreign = tuple((system + suffix, asks(unit)) for unit, system in _SYSTEMS.items())
         return Meaning(asks(unit_of_request(units, context)), foreign)
 
     def node(self, host: Node, raw: NodeObject, context: Context) -> Node | None:
@@ -77,7 +86,9 @@ class Gpushare(Dialect):
         )
         cards = sized.cards(host.name, number, slots=min(units, MAX_CARDS))
         working = with_dead(cards, -(-allocatable(raw, MEMORY) // units), MEMORY)
-        return replace(host, cards=working, system=_SYSTEMS[unit_mib])
+        system = _SYSTEMS[unit_mib] + (_ONE_CARD if number == 1 else "")
+        context.vary(system, _SYSTEMS[unit_mib])
+        return replace(host, cards=working, system=system)
 
     def held(self, pod: Pod, node: Node | None, context: Context) -> Held | None:
         annotations, name = pod.metadata.annotations, pod.spec.node_name
@@ -87,7 +98,8 @@ class Gpushare(Dialect):
         units = count(annotations, _POD, MAX_MIB // 1024) or sum(shares.values())
         card_units = count(annotations, _CARD, MAX_MIB // 1024)
         unit_mib = _unit_of_card(card_units) if card_units else unit_of_request(units, context)
-        unit_mib = next((u for u, s in _SYSTEMS.items() if node and node.system == s), unit_mib)
+        system = node.system.removesuffix(_ONE_CARD) if node else ""
+        unit_mib = next((unit for unit, each in _SYSTEMS.items() if each == system), unit_mib)
         uuid = numbered(name, indexes(annotations[_INDEX], _INDEX)[0])
         grant = Grant(next(iter(shares), first_container(pod)), uuid, units * unit_mib, 0)
         return Held(name, (grant,), card_units * unit_mib) if units else None

@@ -126,5 +126,7 @@ def _ask(pod: Pod) -> Ask:
     written = annotations[FRACTION]
     if not _DECIMAL.fullmatch(written) or not 0 < Fraction(written) <= 1:
         raise InputError(f"{FRACTION} is {quoted(written)}; write a part of 1, such as 0.5")
+    if Fraction(written) == 1 and not pod.spec.node_name:
+        raise InputError(f"KAI refuses a {FRACTION} of 1; write the limit {nvidia.GPU}: 1")
     percent = max(math.floor(Fraction(written) * FULL_COMPUTE), 1)
     return replace(ask, memory_percent=percent, compute=percent)

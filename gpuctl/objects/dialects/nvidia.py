@@ -1,12 +1,14 @@
 """NVIDIA's device plugin, and the clouds' builds of it. They record nothing on pods."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from gpuctl.core.model.inventory import FULL_COMPUTE, Card, Node
 from gpuctl.core.model.request import AUTO_PROFILE, Ask
 from gpuctl.errors import InputError
 from gpuctl.objects.asks import MAX_COUNT
-from gpuctl.objects.dialects import precut
+from gpuctl.objects.dialects import precut, replica_limits
 from gpuctl.objects.dialects.base import (
     Context,
     Dialect,
@@ -34,7 +36,6 @@ MPS = "nvidia-mps"
 _MOST_REPLICAS = 1024
 _MIXED_FAULT = "the MIG slices there differ, which the strategy `single` does not allow"
 _GKE = "cloud.google.com/gke-"
-_STRATEGY = "nvidia.com/gpu.sharing-strategy"
 
 
 def _replica(ask: Ask) -> Ask:
@@ -46,6 +47,9 @@ def slice_ask(ask: Ask, profile: str) -> Ask:
 
 
 class Nvidia(Dialect):
+    def prepare(self, context: Context) -> None:
+        replica_limits.read_settings(context)
+
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         found: list[tuple[str, Ask]] = []
         for blank, amounts in limited(pod, GPU, MIG_PREFIX):
@@ -58,6 +62,8 @@ class Nvidia(Dialect):
             found += [(name, replace(blank, count=count(amounts, name))) for name in named]
         if not found:
             return None
+        if any(ask.count > 1 for _, ask in found) and not pod.spec.node_name:
+            replica_limits.warn_if_unsure(pod, context)
 
         def on(**ways: str) -> tuple[Ask, ...]:
             """The asks where each resource works in the given way; () if one is absent."""
@@ -138,7 +144,7 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
     mixed = (
         0 < labelled < units[GPU]
         and not (described.count or advertised or units[SHARED_GPU])
-        and (replicas, labels.get(_STRATEGY)) == (1, "none")
+        and (replicas, labels.get(replica_limits.STRATEGY)) == (1, "none")
     )
     if mixed:
         context.warnings.append(
@@ -178,29 +184,30 @@ def plugin_node(host: Node, raw: NodeObject, described: Described, context: Cont
     system = (WHOLE_AND_RENAMED if beside else RENAMED) if resource == SHARED_GPU else system
     sliced = _precut_cards(host, raw, described, advertised, uncut, physical - uncut)
     node = replace(host, cards=(*with_dead(cards, working, resource), *sliced), system=system)
-    return _with_sharing_rules(node, replicas, context)
+    shared_profiles = [name for name, copies, _ in advertised.values() if copies > 1]
+    return _with_sharing_rules(node, replicas, context, shared_profiles)
 
 
-def _with_sharing_rules(node: Node, replicas: int, context: Context) -> Node:
-    """The node, with what its plugin makes of a request for replicas.
+def _with_sharing_rules(
+    node: Node, replicas: int, context: Context, shared_profiles: Collection[str] = ()
+) -> Node:
+    """The node, with what its plugin makes of a request for replicas of a card or of a slice.
 
     An MPS replica is a hard part of its card, and some plugins refuse a second replica.
-
-    https://github.com/NVIDIA/k8s-device-plugin/blob/main/internal/rm/rm.go
-    https://github.com/GoogleCloudPlatform/container-engine-accelerators/blob/master/pkg/gpu/nvidia/gpusharing/gpusharing.go
     """
-    by_gke = node.labels.get(f"{_GKE}gpu-sharing-strategy", "")
-    is_mps = "mps" in (by_gke, node.labels.get(_STRATEGY))
-    if replicas == 1 or not node.cards or not (is_mps or by_gke):
+    if not node.cards or (replicas == 1 and not shared_profiles):
         return node
-    only_one = len(node.cards) > 1 or bool(node.cards[0].mig) if by_gke else True
+    is_mps, several = replica_limits.is_mps(node), replica_limits.allows_several(node, context)
+    if several is None:
+        replica_limits.note_unsure(node, context)
     memory_mib = node.cards[0].memory_mib // replicas if is_mps else 0
     compute = FULL_COMPUTE // replicas if is_mps else 0
 
     def adjust(ask: Ask) -> Ask | None:
-        if ask.distinct and ask.mig != AUTO_PROFILE:  # a whole card or a named slice beside them
+        is_replica = replicas > 1 and (not ask.distinct or ask.mig == AUTO_PROFILE)
+        if not is_replica and ask.mig not in shared_profiles:
             return ask
-        if only_one and ask.count > 1:
+        if ask.count > 1 and several is False:
             context.warnings.append(
                 f"the device plugin of shared cards fails a container that asks for {ask.count} "
                 "replicas, so such pods are kept off those nodes; ask for 1"
@@ -208,7 +215,8 @@ def _with_sharing_rules(node: Node, replicas: int, context: Context) -> Node:
             return None
         return ask if ask.mig else replace(ask, memory_mib=memory_mib, compute=compute)
 
-    system = f"{MPS if is_mps else node.system} {node.system}/{memory_mib}/{compute}/{only_one}"
+    terms = (node.system, memory_mib, compute, several, replicas > 1, *shared_profiles)
+    system = f"{MPS if is_mps else node.system} {'/'.join(map(str, terms))}"
     context.vary(system, node.system, adjust)
     return replace(node, system=system)
 

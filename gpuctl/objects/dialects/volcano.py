@@ -146,6 +146,18 @@ class VolcanoShare(Dialect):
     def meaning(self, pod: Pod, context: Context) -> Meaning | None:
         if (ask := _share(pod)) is None:
             return None
+        # The plugin marks the pod as served after its first container, and then cannot find it:
+        # https://github.com/volcano-sh/devices/blob/master/pkg/plugin/nvidia/server.go
+        asking = [
+            amounts
+            for _, amounts in limited(pod, _CARDS, _SHARE_MEMORY)
+            if count(amounts, _CARDS) or count(amounts, _SHARE_MEMORY)
+        ]
+        if len(asking) > 1 and not pod.spec.node_name:
+            raise InputError(
+                "Volcano's device plugin fails a pod that asks for GPUs in several containers; "
+                f"ask in one, or use {_NUMBER}"
+            )
         read = frozenset((_CARDS, _SHARE_MEMORY))
         return Meaning((ask,), ((SHARE, (ask,)),), read=read, untranslated=_NAME)
 

@@ -90,6 +90,7 @@ class Cluster:
             self._apply(f"DeviceTaintRule {name}", rule, context.warnings)
         self.system_of = _systems(self.by_node)
         """By node. Nodes whose devices are shared on other terms have another `Node.system`."""
+        self.systems = list(dict.fromkeys((SYSTEM, *self.system_of.values())))
         self.resources = {
             f"{_CLASS_PREFIX}{name}": name for name in (*_USUAL_CLASSES, *self.classes)
         }

@@ -56,6 +56,7 @@ class _Reading:
     unknown: dict[str, str] = field(default_factory=dict)
     companions: tuple[str, ...] = ()
     resources: set[str] = field(default_factory=set)
+    wants_mps: bool = False
 
 
 class Dra(Dialect):
@@ -87,9 +88,16 @@ class Dra(Dialect):
         elif reading.wanted:
             if filters and any(each.cards not in filters for each in reading.wanted):
                 reading.unknown["device selector"] = _describe(pod)
+            systems = cluster.systems
+            if reading.wants_mps and len(systems) > 1 and not pod.spec.node_name:
+                systems = [SYSTEM]
+                context.warnings.append(
+                    "NVIDIA's DRA driver fails a claim for MPS on a node whose cards it offers as "
+                    "shares, so such pods are kept off those nodes"
+                )
             foreign = tuple(
                 (system, _merged([each.ask_on(system) for each in reading.wanted]))
-                for system in dict.fromkeys((SYSTEM, *cluster.system_of.values()))
+                for system in systems
             )
             cards, read = next(iter(filters), CardFilter()), frozenset(reading.resources)
             other = Meaning(foreign[0][1], foreign, cards, read=read, untranslated="DRA")
@@ -211,6 +219,7 @@ def _read_use(reading: _Reading, use: Use, pod: Pod, cluster: Cluster) -> None:
         reading.companions = reading.companions or tuple(users)
     if not _books(use, pod, cluster):
         return
+    reading.wants_mps |= claim.wants_mps
     if claim.devices.constraints:
         reading.unknown["device constraints"] = _describe(pod)
     for request in claim.devices.requests:

@@ -184,7 +184,17 @@ class Result(Wire):
         return bool(self.share_id or self.consumed_capacity)
 
 
+class _Opaque(Wire):
+    driver: str = ""
+    parameters: Any = None
+
+
+class _Config(Wire):
+    opaque: _Opaque = field(default_factory=_Opaque)
+
+
 class _Devices(Wire):
+    config: tuple[_Config, ...] = ()
     requests: tuple[Request, ...] = ()
     constraints: tuple[Any, ...] = ()
     results: tuple[Result, ...] = ()
@@ -199,6 +209,15 @@ class Claim(Wire):
 
     devices: _Devices = field(default_factory=_Devices)
     allocation: _Allocation | None = None
+
+    @property
+    def wants_mps(self) -> bool:
+        """Whether it has NVIDIA's driver start an MPS daemon for its devices."""
+        for each in self.devices.config:
+            match each.opaque.driver, each.opaque.parameters:
+                case driver, {"sharing": {"strategy": "MPS"}} if driver == DRIVER:
+                    return True
+        return False
 
     @property
     def options(self) -> list[Request]:
