@@ -3,8 +3,8 @@
 import asyncio
 from pathlib import Path
 
+from gpuctl.agent.deviceplugin.allocations import Allocations
 from gpuctl.agent.deviceplugin.cri import ask_runtime, runtime_of
-from gpuctl.agent.deviceplugin.handoff import Handoff
 from gpuctl.agent.deviceplugin.kubelet_api import KubeletApi
 from gpuctl.agent.deviceplugin.plugin import DevicePlugin, pod_resources
 from gpuctl.agent.devices.delivery import Delivery
@@ -94,8 +94,8 @@ class Agent:
             cards, slices, delivery, enforcers, framework_hints=settings.framework_hints
         )
         kubelet_pods = KubeletApi(settings, client, informers.node).pods
-        handoff = Handoff(kubelet_dir, kubelet_pods, informers.reread, cards, preparer)
-        plugin = DevicePlugin(kubelet_dir, handoff)
+        allocations = Allocations(kubelet_dir, kubelet_pods, informers.reread, cards, preparer)
+        plugin = DevicePlugin(kubelet_dir, allocations)
         self._claims = claims = Claims(
             settings, informers, informers.pods.items, cards, delivery, preparer
         )
@@ -108,7 +108,7 @@ class Agent:
             delivery,
             offer.hand_off,
             events,
-            (plugin, handoff),
+            (plugin, allocations),
             (DraPlugin(settings, claims), claims),
         )
         self._publisher = publisher = Publisher(settings, client)
@@ -125,7 +125,7 @@ class Agent:
             name, lambda: (offer.cards(), cards.samples, list(pods.reports.values()))
         )
         watchdog = Watchdog(settings, client, events, metrics.evictions.inc)
-        for listeners in (handoff.listeners, claims.listeners):
+        for listeners in (allocations.listeners, claims.listeners):
             listeners.append(lambda result: metrics.handoffs.labels(result).inc())
         cards.event_listeners.append(
             lambda event: metrics.card_events.labels(event.uuid, event.kind, event.xid).inc()

@@ -50,8 +50,10 @@ async def switch(
             return
         await label(name, wanted)
         if not stays:
-            wait = "; its kubelet takes five minutes to forget the device plugin" * (wanted == DRA)
-            say(f"{name} is switching to {wanted}{wait}")
+            line = f"{name} is switching to {wanted}"
+            if wanted == DRA:
+                line += "; its kubelet takes five minutes to forget the device plugin"
+            say(line)
         if (not stays or gpunode.status.get("switchingTo")) and (
             refusal := await _outcome(client, name, wanted, timeout_s)
         ):

@@ -213,7 +213,6 @@ def test_a_card_with_hard_limits_gets_the_hook_that_sets_them_early(root, delive
 
 def test_a_slices_name_follows_a_new_slice_and_goes_with_it(root, delivery_on):
     hosts.operator(root)
-    hosts.write(root, "/run/cdi/gpuctl.io-GPU-0_1g.10gb-me_6.json", "{}")  # an earlier release's
     delivery = delivery_on(containerd())
     first = delivery.edits("cdi", [sliced("MIG-1", 12)])
     assert delivery.edits("cdi", [sliced("MIG-2", 21)]) == first

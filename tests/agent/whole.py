@@ -87,10 +87,11 @@ class FakeKubelet:
             "PodUID": uid,
             "ContainerName": container,
             "ResourceName": "gpuctl.io/gpu",
-            "DeviceIDs": [f"slot-{uid}"],
+            "DeviceIDs": {"-1": [f"slot-{uid}"]},
             "AllocResp": base64.b64encode(reply.SerializeToString()).decode(),
         }
-        self.checkpoint.write_text(json.dumps({"PodDeviceEntries": list(self.entries.values())}))
+        data = {"PodDeviceEntries": list(self.entries.values())}
+        self.checkpoint.write_text(json.dumps({"Data": data}))
         return reply
 
 

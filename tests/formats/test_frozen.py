@@ -93,12 +93,11 @@ def test_the_saved_cards(tmp_path):
         assert now.items() >= then.items()
 
 
-@pytest.mark.parametrize("shape", ["current", "flat IDs", "no wrapper", "unknown"])
-def test_the_stamp_in_every_shape_of_checkpoint(shape, tmp_path):
+@pytest.mark.parametrize("shape", ["current", "unknown"])
+def test_the_stamp_in_the_kubelets_checkpoint(shape, tmp_path):
     stored = json.loads((HERE / "checkpoint-1.json").read_text())
-    if shape != "current":
-        stored["Data"]["PodDeviceEntries"][0]["DeviceIDs"] = ["slot-3"]
-    stored = {"no wrapper": stored["Data"], "unknown": {"Entries": []}}.get(shape, stored)
+    if shape == "unknown":
+        stored = {"Entries": []}
     assert read_checkpoint(tmp_path) == {}
     (tmp_path / "device-plugins").mkdir()
     (tmp_path / "device-plugins/kubelet_internal_checkpoint").write_text(json.dumps(stored))

@@ -1,4 +1,4 @@
-"""The kubelet's device checkpoint. It is a private file, so every known shape is read.
+"""Reading the kubelet's device checkpoint, which says what each container has been given.
 
 See pkg/kubelet/cm/devicemanager/checkpoint in https://github.com/kubernetes/kubernetes.
 """
@@ -34,8 +34,7 @@ class _Entry(Struct, rename="pascal"):
     pod_uid: str = field(name="PodUID")
     container_name: str
     resource_name: str
-    # From Kubernetes 1.20 on, they are grouped by NUMA node.
-    ids: list[str] | dict[str, list[str] | None] | None = field(name="DeviceIDs")
+    ids_by_numa_node: dict[str, list[str] | None] | None = field(name="DeviceIDs")
     alloc_resp: bytes | None
 
 
@@ -43,17 +42,15 @@ class _Data(Struct, rename="pascal"):
     pod_device_entries: list[_Entry] | None
 
 
-class _Wrapper(Struct, rename="pascal"):
-    data: _Data | None = None
+class _Checkpoint(Struct, rename="pascal"):
+    data: _Data
 
 
 def read_checkpoint(kubelet_dir: Path) -> dict[Key, Entry]:
     """The entries for gpuctl's resource. Those of finished pods may linger."""
     path = kubelet_dir / _FILE
     try:
-        text = path.read_bytes()
-        data = msgspec.json.decode(text, type=_Wrapper).data
-        data = data or msgspec.json.decode(text, type=_Data)
+        data = msgspec.json.decode(path.read_bytes(), type=_Checkpoint).data
         return {
             (each.pod_uid, each.container_name): _entry(each)
             for each in data.pod_device_entries or ()
@@ -71,13 +68,13 @@ def read_checkpoint(kubelet_dir: Path) -> dict[Key, Entry]:
 def remembers_plugin(kubelet_dir: Path) -> bool:
     """Whether the kubelet still counts gpuctl's resource among its device plugins'."""
     try:
-        # In every known shape, the name is a key only in `RegisteredDevices`.
+        # The name is a key only in `RegisteredDevices`.
         return f'"{names.GPU}":'.encode() in (kubelet_dir / _FILE).read_bytes()
     except OSError:
         return False
 
 
 def _entry(raw: _Entry) -> Entry:
-    groups = raw.ids.values() if isinstance(raw.ids, dict) else [raw.ids]
+    groups = (raw.ids_by_numa_node or {}).values()
     ids = frozenset(each for group in groups for each in group or ())
     return Entry(ids, Reply.FromString(raw.alloc_resp or b""))

@@ -67,9 +67,6 @@ class SpecFile:
             # The entries of other containers may need the version that they were copied under.
             version = _newest(stored.cdi_version, source.version if source else "")
             spec = _Spec(version, KIND, [_Device(*each) for each in sorted(merged.items())], common)
-            # Earlier releases wrote a file for each device, and a name in two files is in neither.
-            for name in devices:
-                self._own_file(name).unlink(missing_ok=True)
             if spec != stored:
                 write_json(self._path, spec)
         except OSError as error:
@@ -91,7 +88,6 @@ class SpecFile:
         return _newest(read_json(self._path, _Spec).cdi_version)
 
     def remove(self, name: str) -> None:
-        self._own_file(name).unlink(missing_ok=True)
         spec = read_json(self._path, _Spec)
         if any(each.name == name for each in spec.devices):
             spec.devices = [each for each in spec.devices if each.name != name]
@@ -99,9 +95,6 @@ class SpecFile:
                 write_json(self._path, spec)
             else:  # a spec with no device is invalid
                 self._path.unlink()
-
-    def _own_file(self, name: str) -> Path:
-        return self._path.with_name(f"{names.GROUP}-{name}.json")
 
 
 def _newest(*versions: str) -> str:

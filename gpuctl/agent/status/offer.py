@@ -24,8 +24,12 @@ class HandOffState(Struct):
     """Why the one that it has cannot serve a pod."""
 
     def fault(self) -> str:
-        wait = ": the kubelet takes five minutes to forget the device plugin" * self.plugin_lingers
-        return f"switching to {self.switching_to}{wait}" if self.switching_to else self.problem
+        if not self.switching_to:
+            return self.problem
+        fault = f"switching to {self.switching_to}"
+        if self.plugin_lingers:
+            fault += ": the kubelet takes five minutes to forget the device plugin"
+        return fault
 
 
 class Offer:

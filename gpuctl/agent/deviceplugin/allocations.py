@@ -32,7 +32,7 @@ _PREPARE_S = 10.0
 _START_S = 25.0  # the kubelet gives `PreStartContainer` 30
 
 
-class Handoff:
+class Allocations:
     """Answers `Allocate` with the cards in a container's record, and checks that at each start."""
 
     def __init__(
