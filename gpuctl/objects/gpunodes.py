@@ -1,7 +1,6 @@
 """The GpuNode object, which describes a node's cards."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -9,7 +8,7 @@ from msgspec import Meta, Struct, field
 
 from gpuctl.core.model.inventory import DEFAULT_SLOTS, Card, Mig, MigProfile
 from gpuctl.errors import InputError
-from gpuctl.objects import names
+from gpuctl.objects.cordons import Cordons, read_cordons
 from gpuctl.objects.meta import Condition, Json, Loose, Wire, typed
 from gpuctl.objects.records import RecordedSlice
 from gpuctl.objects.resource_claims import DRA
@@ -44,6 +43,7 @@ class _Device(Wire):
     idle_memory_mib: _MiB = field(default=0, name="idleMemoryMiB")
     whole_only: bool = False
     fault: str = ""
+    fatal_since: str = ""
     numa_node: int | None = None
     slots: Annotated[int, Meta(ge=0, le=4096)] | None = None
     enforcement: str | None = None
@@ -57,8 +57,11 @@ class _Status(Wire):
     hand_off: str = ""
 
 
-class _Spec(Wire):
-    disabled_devices: tuple[str, ...] = ()
+class FatalFault(Struct, frozen=True):
+    """A fault that lasts until the operator clears it, or the node reboots."""
+
+    text: str
+    since: str
 
 
 class Inventory(Struct, frozen=True):
@@ -74,13 +77,8 @@ def read_gpunode(gpunode: Loose, *, default_slots: int = DEFAULT_SLOTS) -> Inven
     """The cards that the object describes. Raises `InputError` if it cannot be meant."""
     what = f"GpuNode {gpunode.metadata.name}"
     status = typed(gpunode.status, _Status, f"{what}, status")
-    disabled = typed(gpunode.spec, _Spec, f"{what}, spec").disabled_devices
-    reasons = cordon_reasons(gpunode)
-    by_dra = status.hand_off == DRA
-    cards = tuple(
-        _card(device, default_slots, reasons.get(device.uuid, ""), device.uuid in disabled, by_dra)
-        for device in status.devices
-    )
+    cordons, by_dra = read_cordons(gpunode), status.hand_off == DRA
+    cards = tuple(_card(device, default_slots, cordons, by_dra) for device in status.devices)
     if len({card.uuid for card in cards}) < len(cards):
         raise InputError(f"{what}: two devices have the same UUID; give each its own")
     if status.links and {len(status.links), *map(len, status.links)} != {len(cards)}:
@@ -90,17 +88,13 @@ def read_gpunode(gpunode: Loose, *, default_slots: int = DEFAULT_SLOTS) -> Inven
     return Inventory(cards, status.links, ready)
 
 
-def cordon_reasons(gpunode: Loose) -> dict[str, str]:
-    """Why each card was cordoned, by UUID. They are only remarks, so bad ones are ignored."""
-    with contextlib.suppress(msgspec.DecodeError, KeyError):
-        text = gpunode.metadata.annotations[names.CORDON_REASONS]
-        return msgspec.json.decode(text, type=dict[str, str])
-    return {}
+def fatal_faults(gpunode: Loose) -> dict[str, FatalFault]:
+    """By UUID."""
+    status = typed(gpunode.status, _Status, f"GpuNode {gpunode.metadata.name}, status")
+    return {d.uuid: FatalFault(d.fault, d.fatal_since) for d in status.devices if d.fatal_since}
 
 
-def _card(
-    device: _Device, default_slots: int, cordon_reason: str, disabled: bool, by_dra: bool
-) -> Card:
+def _card(device: _Device, default_slots: int, cordons: Cordons, by_dra: bool) -> Card:
     mig = None
     if device.mig is not None:
         mig = Mig(
@@ -121,8 +115,8 @@ def _card(
         whole_only=device.whole_only,
         by_dra=by_dra,
         healthy=device.healthy,
-        fault=cordon_reason if disabled and cordon_reason else device.fault,
-        disabled=disabled,
+        fault=cordons.reason(device.uuid) or device.fault,
+        disabled=cordons.covers(device.uuid),
         numa_node=device.numa_node,
         slots=default_slots if device.slots is None else device.slots,
         enforcement=device.enforcement or ("watchdog" if mig is None else "mig"),
@@ -130,9 +124,10 @@ def _card(
     )
 
 
-def encode_devices(cards: Sequence[Card], links: Links = ()) -> Json:
+def encode_devices(cards: Sequence[Card], links: Links, fatal_since: Mapping[str, str]) -> Json:
     """The agent's part of a GpuNode's status. As a merge patch it leaves the conditions alone."""
-    devices: Any = msgspec.json.decode(msgspec.json.encode([_device(card) for card in cards]))
+    typed_devices = [_device(card, fatal_since.get(card.uuid, "")) for card in cards]
+    devices: Any = msgspec.json.decode(msgspec.json.encode(typed_devices))
     return {"devices": devices, "links": [list(row) for row in links] or None}
 
 
@@ -146,7 +141,7 @@ def _mig(mig: Mig) -> _Mig:
     )
 
 
-def _device(card: Card) -> _Device:
+def _device(card: Card, fatal_since: str) -> _Device:
     return _Device(
         uuid=card.uuid,
         index=card.index,
@@ -158,6 +153,7 @@ def _device(card: Card) -> _Device:
         idle_memory_mib=card.idle_memory_mib,
         whole_only=card.whole_only,
         fault=card.fault,
+        fatal_since=fatal_since,
         numa_node=card.numa_node,
         slots=card.slots,
         enforcement=card.enforcement,

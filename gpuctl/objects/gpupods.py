@@ -19,6 +19,9 @@ REFUSED = "Refused"
 UNSERVED = "Unserved"
 """A container started without the agent, so nothing says which cards it sees."""
 
+OVERUSE, CARD_FAULT = "Overuse", "CardFault"
+"""The reasons of an `Eviction`."""
+
 _MiB = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -49,6 +52,13 @@ class HeldContainer(Wire):
     """The run that was handed these devices."""
 
 
+class Eviction(Wire):
+    """An agent's request that the controller evict the pod."""
+
+    reason: str
+    message: str = ""
+
+
 class _Spec(Wire):
     pod_uid: str = field(default="", name="podUID")
     node_name: str = ""
@@ -59,6 +69,7 @@ class _Status(Wire):
     message: str = ""
     containers: tuple[HeldContainer, ...] = ()
     retry: bool = False
+    eviction: Eviction | None = None
 
 
 class GpuPod(Struct, frozen=True, kw_only=True):
@@ -75,6 +86,7 @@ class GpuPod(Struct, frozen=True, kw_only=True):
     """Those that were handed cards, init containers first."""
     retry: bool = False
     """Its cards are ready for DRA, and its kubelet should be made to try the pod again."""
+    eviction: Eviction | None = None
 
     @property
     def key(self) -> str:
@@ -99,6 +111,7 @@ def parse_gpupod(raw: Loose) -> GpuPod:
         message=status.message,
         containers=status.containers,
         retry=status.retry,
+        eviction=status.eviction,
     )
 
 
@@ -119,5 +132,6 @@ def encode_gpupod(gpupod: GpuPod) -> Json:
             "message": gpupod.message,
             "containers": msgspec.json.decode(msgspec.json.encode(gpupod.containers)),
             "retry": gpupod.retry or None,
+            "eviction": msgspec.to_builtins(gpupod.eviction),
         },
     }

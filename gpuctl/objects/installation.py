@@ -13,6 +13,8 @@ WEBHOOKS = "gpuctl"
 """The MutatingWebhookConfiguration."""
 ADMIT_PATH, TRANSLATE_PATH, HIDE_PATH = "/admit", "/translate", "/hide"
 JOBS_PATH = "/jobs"
+CARD_GUARD = "gpuctl-cards"
+"""The ValidatingAdmissionPolicy that keeps the cards from containers that ask for none."""
 
 USAGE_GROUP, USAGE_VERSION = f"usage.{names.GROUP}", "v1alpha1"
 USAGE_API_SERVICE = f"{USAGE_VERSION}.{USAGE_GROUP}"

@@ -62,9 +62,13 @@ REPACK_TAINT = f"{PREFIX}repack"
 
 CORDON_REASONS = f"{PREFIX}cordon-reasons"
 """On a GpuNode: a JSON object from each UUID in `spec.disabledDevices` to the operator's reason."""
+CORDONED_CARDS = f"{PREFIX}cordoned-cards"
+"""On a Node that was released: the same for the cards that had been cordoned singly."""
 
 OVERUSE = f"{PREFIX}overuse"
 """On a Namespace, as a label or an annotation: `warn` or `evict`."""
+MAY_DECLINE_LIBRARY = f"{PREFIX}may-decline-library"
+"""A Namespace's label. Only if it is `true` does a pod's `LIBRARY_LIMIT` count."""
 
 # Leases, in gpuctl's namespace.
 HEARTBEAT_LABEL = f"{PREFIX}heartbeat"

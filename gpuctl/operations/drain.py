@@ -1,46 +1,82 @@
-"""Emptying cards, within their tenants' disruption budgets."""
+"""Emptying cards, within their tenants' disruption budgets, of the pods that kubectl would evict.
+
+The refusals follow https://github.com/kubernetes/kubectl/blob/v0.34.1/pkg/drain/filters.go.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
-from gpuctl.kube.eviction import evict
+from gpuctl.kube.eviction import JOB_TRACKING, disrupt, evict
 from gpuctl.objects.budgets import Budget, Budgets
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_record
-from gpuctl.operations.cordon import find_cards, set_cordon
+from gpuctl.operations.cordon import cordon, find_cards
 from gpuctl.operations.progress import POLL_S, Say
 from gpuctl.operations.tenants import has_cards, live_pods
+from gpuctl.text import counted, listed
+
+_PER_NODE = ("DaemonSet", "Node")
+
+
+class Allowed(Struct, frozen=True, kw_only=True):
+    """kubectl's three flags. Each accepts a loss, or a pod that stays."""
+
+    force: bool = False
+    delete_emptydir_data: bool = False
+    ignore_daemonsets: bool = False
 
 
 async def drain(
-    client: Client, node: str, gpus: Sequence[str], reason: str, timeout_s: float, say: Say
+    client: Client,
+    node: str,
+    gpus: Sequence[str],
+    reason: str,
+    allowed: Allowed,
+    timeout_s: float,
+    say: Say,
 ) -> None:
-    """Cordon the cards, and evict until they are empty. No `gpus` means all."""
-    uuids = await set_cordon(client, node, gpus, reason, say)
+    """Cordon the cards, and evict until they are empty. No `gpus` means the whole node."""
+    uuids = await cordon(client, node, gpus, reason, say)
     now = asyncio.get_running_loop().time
     deadline, told = now() + timeout_s, set()
+
+    def say_once(line: str) -> None:
+        if line not in told:
+            told.add(line)
+            say(line)
+
     await asyncio.sleep(min(POLL_S, timeout_s))  # a Binding that was on its way may still land
-    while tenants := await _tenants(client, node, uuids if gpus else None):
+    while True:
+        tenants, going = await _tenants(client, node, uuids if gpus else None), []
         for pod in tenants:
+            if why := _why_it_stays(pod, allowed):
+                say_once(f"{pod.key} stays: {why}")
+                continue
+            going.append(pod.key)
             if not pod.metadata.deletion_timestamp:
-                line = f"{pod.key} {await _evict(client, pod)}"
-                if line not in told:
-                    told.add(line)
-                    say(line)
+                say_once(f"{pod.key} {await _evict(client, pod)}")
+        if not going:
+            break
         if now() >= deadline:
             raise RunError(
-                f"still there after {timeout_s:g} s: {', '.join(pod.key for pod in tenants)}; "
+                f"still there after {timeout_s:g} s: {', '.join(going)}; "
                 "the cards stay cordoned, so run the command again"
             )
         await asyncio.sleep(POLL_S)
-    say(f"{node} GPU {', '.join(gpus)} drained" if gpus else f"{node} drained")
+    _require_none_refused(tenants, allowed, "the cards stay cordoned")
+    done = f"{node} GPU {', '.join(gpus)} drained" if gpus else f"{node} drained"
+    say(f"{done}, but for {counted(len(tenants), 'pod')}" if tenants else done)
 
 
-async def rehearse(client: Client, node: str, gpus: Sequence[str], say: Say) -> None:
+async def rehearse(
+    client: Client, node: str, gpus: Sequence[str], allowed: Allowed, say: Say
+) -> None:
     """Say what `drain` would do, and change nothing."""
     _, cards = await find_cards(client, node, gpus)
     for card in cards:
@@ -56,8 +92,46 @@ async def rehearse(client: Client, node: str, gpus: Sequence[str], say: Say) -> 
         say(f"disruption budgets are not considered: {error}")
     spent: Counter[str] = Counter()
     for pod in tenants:
-        covering = budgets.covering(pod.namespace, pod.metadata.labels)
-        say(f"{pod.key} {await _fate(client, pod, covering, spent)}")
+        if why := _why_it_stays(pod, allowed):
+            say(f"{pod.key} would stay: {why}")
+        else:
+            covering = budgets.covering(pod.namespace, pod.metadata.labels)
+            say(f"{pod.key} {await _fate(client, pod, covering, spent)}")
+    _require_none_refused(tenants, allowed, "nothing was changed")
+
+
+def _controller_kind(pod: Pod) -> str | None:
+    return next((each.kind for each in pod.metadata.owner_references if each.controller), None)
+
+
+def _why_it_stays(pod: Pod, allowed: Allowed) -> str:
+    """With the flag that would change that. Empty for a pod that may go."""
+    kind, losses = _controller_kind(pod), {}
+    if pod.metadata.deletion_timestamp:
+        return ""
+    if kind in _PER_NODE:
+        why = f"it belongs to a {kind}, which would make it again"
+        if allowed.ignore_daemonsets:
+            return why
+        return f"{why}; delete it yourself, or pass --ignore-daemonsets to leave it"
+    if kind is None and not allowed.force:
+        losses["--force"] = "nothing would replace it"
+    if any(each.empty_dir for each in pod.spec.volumes) and not allowed.delete_emptydir_data:
+        losses["--delete-emptydir-data"] = "its emptyDir would be lost"
+    if not losses:
+        return ""
+    return f"{' and '.join(losses.values())}; to evict it, pass {' '.join(losses)}"
+
+
+def _require_none_refused(tenants: list[Pod], allowed: Allowed, outcome: str) -> None:
+    refused = [
+        pod.key
+        for pod in tenants
+        if _why_it_stays(pod, allowed)
+        and not (allowed.ignore_daemonsets and _controller_kind(pod) in _PER_NODE)
+    ]
+    if refused:
+        raise RunError(f"refusing to evict {listed(refused, 10)}; {outcome}")
 
 
 async def _fate(client: Client, pod: Pod, budgets: list[Budget], spent: Counter[str]) -> str:
@@ -77,8 +151,9 @@ async def _fate(client: Client, pod: Pod, budgets: list[Budget], spent: Counter[
             allowed = await _ask_to_leave(client, pod, dry_run=True)
         if not allowed:
             return f"would wait for its disruption budget {budget.metadata.name}"
-    has_controller = any(owner.controller for owner in pod.metadata.owner_references)
-    return "would be evicted" + ("" if has_controller else ", and nothing would replace it")
+    if _controller_kind(pod) is None:
+        return "would be evicted, and nothing would replace it"
+    return "would be evicted"
 
 
 async def _ask_to_leave(client: Client, pod: Pod, *, dry_run: bool = False) -> bool:
@@ -89,7 +164,13 @@ async def _ask_to_leave(client: Client, pod: Pod, *, dry_run: bool = False) -> b
 async def _evict(client: Client, pod: Pod) -> str:
     """What came of it, in words. One pod that cannot be evicted does not keep the others."""
     try:
-        left = await _ask_to_leave(client, pod)
+        if JOB_TRACKING in pod.metadata.finalizers:
+            # The dry run spares a pod that must wait from being edited every second.
+            left = await _ask_to_leave(client, pod, dry_run=True) and await disrupt(
+                client, namespace=pod.namespace, name=pod.metadata.name, uid=pod.uid
+            )
+        else:
+            left = await _ask_to_leave(client, pod)
     except ApiError as error:
         if error.status not in (409, 500):  # a race for its budget, or several budgets
             raise

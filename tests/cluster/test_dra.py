@@ -120,7 +120,9 @@ def test_a_container_has_only_its_own_devices_whatever_its_env_says(world, clust
     uuids = [each["uuid"] for each in cluster.record("pair")["containers"]["main"]]
     nodes = [f"/dev/nvidia{c['index']}" for c in world.cards(DRA) if c["uuid"] in uuids]
     said = cluster.output("pair")
-    assert said.startswith(" ".join([",".join(uuids), *nodes, "/dev/nvidiactl", "cat:"]))
+    assert said.startswith(
+        " ".join([",".join(uuids), "/dev/nvidia-uvm", *nodes, "/dev/nvidiactl", "cat:"])
+    )
     assert said.endswith("Operation not permitted")
     assert cluster.output("pair", "bystander") == "/"
 

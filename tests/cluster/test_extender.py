@@ -230,13 +230,13 @@ def test_preemption_respects_budgets_and_never(cluster, serve):
             )
         )
         cluster.why_waiting(f"{name}-2")
-    drain = cluster.gpuctl("drain", "a", "--gpu", 2, "--timeout", 1, check=False)
+    drain = cluster.gpuctl("drain", "a", "--gpu", 2, "--force", "--timeout", 1, check=False)
     assert (
         drain.returncode,
         "waits for its disruption budget" in drain.stdout,
         leaving(cluster),
     ) == (1, True, [])
-    cluster.gpuctl("uncordon", "a")
+    cluster.gpuctl("uncordon", "a", "--gpu", 2)
     cluster.delete(f"{BUDGETS}/b")
     assert len(eventually(lambda: leaving(cluster))) == 1
     cluster.delete(paths.pods("default", "polite-2"))

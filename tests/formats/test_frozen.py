@@ -15,11 +15,15 @@ from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.health import Health
 from gpuctl.config.driver import DriverSettings
 from gpuctl.objects import resource_claims
-from gpuctl.objects.meta import typed
+from gpuctl.objects.cordons import Cordons, kept_cordons, read_cordons
+from gpuctl.objects.gpunodes import FatalFault, fatal_faults
+from gpuctl.objects.gpupods import CARD_FAULT, Eviction, parse_gpupod
+from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.pods import Pod
 from tests.running import cards, run, simulate
 
 HERE = Path(__file__).parent
+FAULT_TIME = "2026-01-02T03:04:05.000006Z"
 
 
 def test_the_record_the_gpunode_and_the_gpupod():
@@ -66,6 +70,17 @@ def test_a_pods_claim_and_its_cdi_spec():
         ["u"],
         "gpuctl.io/claim=u-main",
     )
+
+
+def test_cordons_fatal_faults_and_a_request_to_evict():
+    documents = yaml.safe_load_all((HERE / "cordons-1.yaml").read_text())
+    node, gpunode, gpupod = (typed(each, Loose, "") for each in documents)
+    cleared = {"GPU-a": "2026-01-01T00:00:00.000000Z"}
+    assert kept_cordons(node) == Cordons(cards={"GPU-b": "fan"})
+    assert read_cordons(gpunode) == Cordons("upgrade", {"GPU-b": "fan"}, cleared)
+    assert fatal_faults(gpunode) == {"GPU-a": FatalFault("Xid 79", FAULT_TIME)}
+    assert parse_gpupod(gpupod).eviction == Eviction(CARD_FAULT, "Xid 79")
+    assert Health(HERE / "faults-2.json", 60, ()).fatal_since == {"GPU-a": FAULT_TIME}
 
 
 def test_the_settings():
