@@ -6,7 +6,7 @@ from gpuctl.agent.tenants import Owner, with_gpus
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
 from gpuctl.kube.watch import Mirror, by_name
-from gpuctl.objects.meta import Loose
+from gpuctl.objects.meta import Loose, Metadata, Object
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.resource_claims import ResourceClaim
 
@@ -54,6 +54,10 @@ class Informers:
         """Straight from the API server."""
         path = paths.resource_claims(namespace, name)
         return await self._client.find(path, ResourceClaim, timeout_s=2)
+
+    async def namespace(self, name: str) -> Metadata:
+        """The same for a Namespace's labels."""
+        return (await self._client.get(paths.namespaces(name), Object, timeout_s=2)).metadata
 
     async def has_gpu_pods(self) -> bool:
         """The same for whether any live pod of the node asks for a card."""

@@ -1,6 +1,7 @@
 """`gpuctl agent`: its parts, wired together."""
 
 import asyncio
+import functools
 from pathlib import Path
 
 from gpuctl.agent.deviceplugin.allocations import Allocations
@@ -12,15 +13,17 @@ from gpuctl.agent.devices.driver_files import nvml_library
 from gpuctl.agent.devices.host import Host
 from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.devices.prepare import Preparer
+from gpuctl.agent.devices.uvm import load_uvm
 from gpuctl.agent.dra.claims import Claims
 from gpuctl.agent.dra.plugin import DraPlugin
-from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.enforcement.base import Enforcer
 from gpuctl.agent.enforcement.cgroup_memory import CgroupMemory
+from gpuctl.agent.enforcement.evictions import wanted_eviction
 from gpuctl.agent.enforcement.library import LibraryLimit
 from gpuctl.agent.enforcement.usage import Usage
 from gpuctl.agent.enforcement.watchdog import Watchdog
-from gpuctl.agent.gpu.base import Driver
+from gpuctl.agent.gpu import cgroups
+from gpuctl.agent.gpu.base import CardEvent, Driver
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.opening import choose_driver
 from gpuctl.agent.gpu.workers import Workers
@@ -42,6 +45,7 @@ from gpuctl.kube.access import find_access
 from gpuctl.kube.client import Client
 from gpuctl.kube.events import Events
 from gpuctl.runtime.http import listening, probe_routes
+from gpuctl.runtime.scrapers import Scrapers
 
 
 async def main(settings: AgentSettings) -> None:
@@ -52,14 +56,19 @@ async def main(settings: AgentSettings) -> None:
         await asyncio.to_thread(Path(settings.state_dir).mkdir, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot use --state-dir {settings.state_dir}: {error.strerror}") from None
-    driver = choose_driver(settings, settings.node_name, nvml_library(settings))
+    driver = choose_driver(
+        settings, settings.node_name, nvml_library(settings), lambda: load_uvm(settings)
+    )
     workers = Workers(settings.driver_timeout_seconds)
     cards = Cards(settings, driver, workers)
     await cards.open()
     async with Client(find_access(settings.kubeconfig, settings.context)) as client:
         agent = Agent(settings, client, driver, workers, cards)
         routes = probe_routes(
-            agent.metrics.registry, ready=agent.not_ready, healthy=agent.not_alive
+            agent.metrics.registry,
+            ready=agent.not_ready,
+            healthy=agent.not_alive,
+            scrapers=Scrapers(settings, client),
         )
         async with listening(settings.metrics_listen, routes):
             await agent.run()
@@ -85,7 +94,7 @@ class Agent:
         journal = Path(settings.state_dir, "slices.json")
         slices = Slices(journal, driver, workers, informers.is_live, delivery.forget_slice)
         host = Host(Path(settings.host_root))
-        library = LibraryLimit(settings, host.local, cards, workers, events)
+        library = LibraryLimit(settings, host.local, cards, workers, events, informers.namespace)
         enforcers: list[Enforcer] = [
             CgroupMemory(settings, cards, driver, workers, events),
             library,
@@ -93,7 +102,7 @@ class Agent:
         preparer = Preparer(
             cards, slices, delivery, enforcers, framework_hints=settings.framework_hints
         )
-        kubelet_pods = KubeletApi(settings, client, informers.node).pods
+        kubelet_pods = KubeletApi(settings, client, informers.node, host).pods
         allocations = Allocations(kubelet_dir, kubelet_pods, informers.reread, cards, preparer)
         plugin = DevicePlugin(kubelet_dir, allocations)
         self._claims = claims = Claims(
@@ -117,19 +126,30 @@ class Agent:
         self._kubelet = kubelet = KubeletReconciler(
             settings, cards, offer, plugin, informers.pods.items, kubelet_pods, pod_resources
         )
+        watchdog = Watchdog(settings, client, events)
+        evictions = functools.partial(wanted_eviction, settings, cards, watchdog)
         self._pods = pods = PodReconciler(
-            informers, hand_off, cards, slices, preparer, enforcers, usage, gpupods, events
+            informers,
+            hand_off,
+            cards,
+            slices,
+            preparer,
+            enforcers,
+            usage,
+            evictions,
+            gpupods,
+            events,
         )
 
         self.metrics = metrics = Metrics(
             name, lambda: (offer.cards(), cards.samples, list(pods.reports.values()))
         )
-        watchdog = Watchdog(settings, client, events, metrics.evictions.inc)
         for listeners in (allocations.listeners, claims.listeners):
             listeners.append(lambda result: metrics.handoffs.labels(result).inc())
         cards.event_listeners.append(
             lambda event: metrics.card_events.labels(event.uuid, event.kind, event.xid).inc()
         )
+        cards.event_listeners.append(self._card_event)
 
         sample_s, quick_s = settings.sample_seconds, min(1.0, settings.sample_seconds)
         # None of these may wait for the API server. One that crashes is started again.
@@ -152,7 +172,7 @@ class Agent:
                 "totals": Loop(node.write_totals, quick_s, on_change=True),
                 "cordons": Loop(lambda: node.follow_cordons(pods.reports), quick_s, on_change=True),
                 "pods": Loop(pods.survey, quick_s, on_change=True),
-                "watchdog": Loop(lambda: watchdog.check(pods.staying()), quick_s),
+                "watchdog": Loop(lambda: watchdog.check(pods.reports.values()), quick_s),
                 "library": Loop(lambda: library.tend(name, informers.pods.items), 5 * sample_s),
                 "card events": Loop(node.tell_of_faults, quick_s),
                 "pod events": Loop(pods.tell_of_faults, quick_s),
@@ -185,6 +205,11 @@ class Agent:
     def not_alive(self) -> str | None:
         queues = (self._steps.queue, self._heartbeat.queue, self._claims.queue, *self._pods.queues)
         return why_not_alive(self._cards, queues, self._settings.driver_timeout_seconds)
+
+    def _card_event(self, event: CardEvent) -> None:
+        """A Job's pod on a dead card must be reported before its crash is."""
+        if event.uuid in self._cards.health.fatal_since:
+            self._steps.changed()
 
     def _changed(self, _key: str) -> None:
         self._steps.changed()

@@ -68,7 +68,8 @@ class AgentSettings(DriverSettings, frozen=True, kw_only=True):
     kubelet_tls: Annotated[
         Literal["auto", "verify"],
         Meta(
-            description="auto also accepts a self-signed kubelet, with a warning; verify does not."
+            description="auto accepts a kubelet's certificate unchecked, with a warning, if it is "
+            "neither the cluster's nor in the kubelet's folder; verify does not."
         ),
     ] = "auto"
     kubelet_ca_file: Annotated[

@@ -47,6 +47,13 @@ class ServiceSettings(ClusterSettings, frozen=True, kw_only=True):
         str,
         Meta(pattern=OPTIONAL_ADDRESS, description="HOST:PORT for probes and metrics; else none."),
     ] = ""
+    metrics_auth: Annotated[
+        Literal["auto", "token", "none"],
+        Meta(
+            description="token serves the series that name a tenant only to one who may get "
+            "/metrics. auto is token in an installation, and none for a plain process."
+        ),
+    ] = "auto"
 
 
 class HandOffSettings(ServiceSettings, frozen=True, kw_only=True):

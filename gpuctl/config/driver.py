@@ -57,8 +57,17 @@ class DriverSettings(HeartbeatSettings, frozen=True, kw_only=True):
     ] = "evict"
     overuse_seconds: Annotated[
         float,
-        Meta(gt=0, le=86400, description="How long a container may exceed its GPU memory."),
+        Meta(
+            gt=0,
+            le=86400,
+            description="How long a container may exceed its GPU memory, in all, within a window "
+            "four times as long.",
+        ),
     ] = 30.0
+    on_fatal_fault: Annotated[
+        Literal["evict", "warn"],
+        Meta(description="What a card's fatal fault leads to for the Jobs' pods that are on it."),
+    ] = "evict"
     unified_memory_mib: Annotated[
         int,
         Meta(

@@ -1,1 +1,1 @@
-"""The lifecycle controller: readiness, clean-up, and failing pods that can never run."""
+"""The lifecycle controller: readiness, clean-up, and ending the pods that agents report."""

@@ -5,8 +5,10 @@ import os
 import socket
 
 from gpuctl.config.controller import ControllerSettings
+from gpuctl.controller.evictions import Evictions
 from gpuctl.controller.metrics import Metrics
 from gpuctl.controller.node_lifecycle import NodeLifecycle, node_of
+from gpuctl.controller.reports import Reports
 from gpuctl.controller.retries import Retries
 from gpuctl.controller.terminate import Terminator
 from gpuctl.kube import paths
@@ -44,17 +46,12 @@ async def _lead(
 ) -> None:
     events = Events(client, "gpuctl-controller")
     nodes = NodeLifecycle(settings, client, events, metrics, lambda: leases.connected)
-    pods = Terminator(client, events, metrics.failed.inc)
-    retries = Retries(client)
-
-    def set_gpupod(raw: Loose) -> None:
-        pods.set_gpupod(raw)
-        retries.set_gpupod(raw)
-
-    def remove_gpupod(uid: str) -> None:
-        pods.remove_gpupod(uid)
-        retries.remove_gpupod(uid)
-
+    followers = (
+        Terminator(client, events, metrics.failed.inc),
+        Evictions(client, events, metrics.overuse_evictions.inc),
+        Retries(client),
+    )
+    reports = Reports(client, followers)
     leases: Watch[Loose] = Watch(
         client,
         paths.leases(settings.namespace),
@@ -82,9 +79,16 @@ async def _lead(
             deleted=nodes.remove_gpunode,
             key=by_name,
         ),
-        Watch(client, paths.gpupods(), Loose, changed=set_gpupod, deleted=remove_gpupod),
+        Watch(
+            client,
+            paths.gpupods(),
+            Loose,
+            changed=reports.set_gpupod,
+            deleted=reports.remove_gpupod,
+        ),
     )
-    health.watches, health.queues = watches, (*nodes.queues, pods.queue, retries.queue)
+    health.watches = watches
+    health.queues = (*nodes.queues, reports.queue, *(each.queue for each in followers))
     try:
         async with asyncio.TaskGroup() as group:
             for watch in watches:

@@ -17,3 +17,6 @@ class Metrics:
         self.failed = Counter(
             "gpuctl_failed_pods", "Pods ended because they had no cards.", registry=registry
         )
+        self.overuse_evictions = Counter(
+            "gpuctl_overuse_evictions", "Pods evicted for overuse.", registry=registry
+        )

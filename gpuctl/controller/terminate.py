@@ -3,14 +3,12 @@
 import logging
 from collections.abc import Callable
 
-from gpuctl.errors import InputError
+from gpuctl.controller.reports import pod_of
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client, tolerate
 from gpuctl.kube.events import Events, pod_reference
 from gpuctl.kube.workqueue import WorkQueue
-from gpuctl.objects.gpupods import GpuPod, parse_gpupod
-from gpuctl.objects.meta import Loose
-from gpuctl.objects.pods import Pod
+from gpuctl.objects.gpupods import GpuPod
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +22,13 @@ class Terminator:
         self._ended: set[str] = set()
         self.queue = WorkQueue[str]("terminate", self._reconcile, workers=4, last_retry_s=10)
 
-    def set_gpupod(self, raw: Loose) -> None:
-        uid = raw.metadata.uid
+    def set_report(self, uid: str, report: GpuPod) -> None:
         self._reports.pop(uid, None)
-        try:
-            report = parse_gpupod(raw)
-        except InputError as error:
-            log.warning("skipping a GpuPod error=%s", error)
-            return
         if report.doomed:
             self._reports[uid] = report
             self.queue.add(uid)
 
-    def remove_gpupod(self, uid: str) -> None:
+    def remove_report(self, uid: str) -> None:
         self._reports.pop(uid, None)
         self._ended.discard(uid)
         self.queue.forget(uid)
@@ -56,10 +48,8 @@ async def _terminate(client: Client, events: Events, report: GpuPod) -> bool:
     the kubelet stop the pod first, and then report it Failed.
     """
     path = paths.pods(report.namespace, report.name)
-    pod = await client.find(path, Pod)
-    if pod is None or (pod.uid, pod.spec.node_name) != (report.pod_uid, report.node):
-        return False
-    if pod.terminal or pod.metadata.deletion_timestamp:
+    pod = await pod_of(client, report)
+    if pod is None or pod.terminal or pod.metadata.deletion_timestamp:
         return False
     owned = any(owner.controller for owner in pod.metadata.owner_references)
     fate = "It is deleted, for its owner to replace." if owned else "It is failed; create it again."

@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client.registry import Collector
 
 from gpuctl.config.addresses import split_address
 from gpuctl.errors import RunError
+from gpuctl.runtime.scrapers import Scrapers, WithoutTenants
 
 Probe = Callable[[], str | None]
 """Returns what is wrong, or None."""
@@ -24,10 +26,12 @@ def probe_routes(
     ready: Probe,
     healthy: Probe = lambda: None,
     snapshot: Callable[[], Awaitable[None]] | None = None,
+    scrapers: Scrapers | None = None,
 ) -> list[web.RouteDef]:
     """`/healthz`, `/readyz` and `/metrics`.
 
     A large registry is rendered in a thread, from what `snapshot` has copied for its collectors.
+    A program whose series name tenants passes `scrapers`.
     """
 
     def probe(path: str, check: Probe) -> web.RouteDef:
@@ -37,12 +41,15 @@ def probe_routes(
 
         return web.get(path, answer)
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.Response:
+        shown: Collector = registry
+        if scrapers and not await scrapers.may_see_tenants(request):
+            shown = WithoutTenants(registry)
         if snapshot is None:
-            body = generate_latest(registry)
+            body = generate_latest(shown)
         else:
             await snapshot()
-            body = await asyncio.to_thread(generate_latest, registry)
+            body = await asyncio.to_thread(generate_latest, shown)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return [probe("/healthz", healthy), probe("/readyz", ready), web.get("/metrics", metrics)]

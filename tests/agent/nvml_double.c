@@ -391,13 +391,17 @@ int double_limit_count(int index) {
     return count;
 }
 
-/* For the stand-in for CUDA: the card's memory, or the limit of a cgroup that lists this process. */
+/* For the stand-in for CUDA: the card's memory, or the limit of a cgroup that lists this process.
+ * A process is charged to its own cgroup only if that has the driver's controller: see os_cgroup_for_pid in
+ * kernel-open/nvidia/os-interface.c. */
 int double_total_mib(int index) {
     struct card *c = &S->cards[index];
     char pid[16];
     snprintf(pid, sizeof pid, "%d", getpid());
     for (struct limit *l = c->limits; l->bytes; l++)
-        if (l->bytes != NVML_DEVICE_MEMORY_LIMIT_MAX && file_has(l->cgroup, "cgroup.procs", pid)) return l->bytes / MIB;
+        if (l->bytes != NVML_DEVICE_MEMORY_LIMIT_MAX && file_has(l->cgroup, "cgroup.procs", pid) &&
+            file_has(l->cgroup, "../cgroup.subtree_control", S->limits == DMEM ? "dmem" : "misc"))
+            return l->bytes / MIB;
     return c->total_mib - c->reserved_mib;
 }
 

@@ -122,12 +122,31 @@ IDLE_MIB = 4  # no real card idles at zero
 COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 
 
-def cgroup_tree(directory, controllers="cpu memory"):
+def cgroup_tree(directory, controllers="cpu memory misc"):
     """A folder that looks like the root of cgroup v2."""
     (root := directory / "cgroup").mkdir()
     (root / "cgroup.controllers").write_text(f"{controllers}\n")
-    (root / "cgroup.subtree_control").write_text("cpu memory\n")
+    (root / "cgroup.subtree_control").write_text("cpu memory misc\n")
     return root
+
+
+def container_cgroup(
+    root, container_id, runtime="runc", uid="24d2e42d_27ba_4f14_acb1_1df7d54a8e03"
+):
+    """The cgroup in which a container's process runs, under systemd. Returns it.
+
+    runc enables every controller on the way: `CreateCgroupPath` in fs2/create.go of
+    https://github.com/opencontainers/cgroups. crun adds a child, and knows no `dmem`:
+    `read_available_controllers` in src/libcrun/cgroup-utils.c of https://github.com/containers/crun.
+    """
+    scope = root / f"kubepods.slice/kubepods-pod{uid}.slice/crio-{container_id}.scope"
+    (own := scope if runtime == "runc" else scope / "container").mkdir(parents=True)
+    (own / "cgroup.procs").write_text("4242\n")
+    enabled = (root / "cgroup.controllers").read_text()
+    for folder in own.parents[: len(own.relative_to(root).parts) - 1]:
+        text = enabled if runtime == "runc" else enabled.replace("dmem", "")
+        (folder / "cgroup.subtree_control").write_text(text)
+    return own
 
 
 class NvmlRig:
@@ -146,8 +165,8 @@ class NvmlRig:
             self._install(card)
         self._write_kernel_tables()
 
-    def driver(self):
-        return Nvml(proc=self.directory / "proc", sysfs=self.directory / "sys")
+    def driver(self, **options):
+        return Nvml(proc=self.directory / "proc", sysfs=self.directory / "sys", **options)
 
     def ints(self, index, field):
         address = self.library.double_field(index, field.encode())
@@ -193,9 +212,7 @@ class NvmlRig:
     def _write_kernel_tables(self):
         proc = self.directory / "proc"
         (proc / "driver/nvidia-caps").mkdir(parents=True)
-        (proc / "devices").write_text(
-            "Character devices:\n  1 mem\n195 nvidia\n238 nvidia-caps\n509 nvidia-uvm\n"
-        )
+        self.set_uvm(509)
         rows = ["config", "monitor"] + [
             f"gpu{gpu}/gi{gi}/{part}access"
             for gpu in range(len(self.uuids))
@@ -207,6 +224,12 @@ class NvmlRig:
         (proc / "1/root/dev").mkdir(parents=True)
         for name in ["ctl", *range(len(self.uuids))]:
             (proc / f"1/root/dev/nvidia{name}").touch()
+
+    def set_uvm(self, major):
+        """Loads that kernel module, which takes any free major number. None unloads it."""
+        table = "Character devices:\n  1 mem\n195 nvidia\n238 nvidia-caps\n"
+        uvm = f"{major} nvidia-uvm\n" if major else ""
+        (self.directory / "proc/devices").write_text(table + uvm)
 
     def set_down(self, down):
         self.poke(0, "down", down)

@@ -2,7 +2,6 @@
 
 from gpuctl.agent.enforcement.watchdog import Watchdog
 from gpuctl.config.driver import DriverSettings
-from gpuctl.kube.client import ApiError
 from gpuctl.objects.gpupods import GpuPod, HeldContainer, HeldDevice
 from gpuctl.objects.meta import typed
 from tests.virtual_time import now_s
@@ -18,21 +17,18 @@ def tenant(name, **device):
 class FakeCluster:
     """The watchdog's client and events. `happened` has the time, the pod and what it met."""
 
-    def __init__(self, labels=None, budget_allows=True, **settings):
-        self.happened, self.evictions = [], 0
-        self._labels, self._budget_allows = labels or {}, budget_allows
-        self.watchdog = Watchdog(DriverSettings(**settings), self, self, self._count)
+    def __init__(self, labels=None, **settings):
+        self.happened, self.labels = [], labels or {}
+        self.watchdog = Watchdog(DriverSettings(**settings), self, self)
 
-    def _count(self):
-        self.evictions += 1
+    async def check(self, pods):
+        earlier = self.watchdog.verdicts
+        await self.watchdog.check(pods)
+        for uid in self.watchdog.verdicts.keys() - earlier.keys():
+            self.happened.append((now_s(), uid.removeprefix("uid-"), "verdict"))
 
     async def get(self, path, shape):
-        return typed({"metadata": {"name": "ml", "labels": self._labels}}, shape, "")
-
-    async def post(self, path, body):
-        self.happened.append((now_s(), body["metadata"]["name"], "eviction"))
-        if not self._budget_allows:
-            raise ApiError(429, "the budget forbids it")
+        return typed({"metadata": {"name": "ml", "labels": self.labels}}, shape, "")
 
     async def emit(self, about, reason, message):
         self.happened.append((now_s(), about["name"], reason))

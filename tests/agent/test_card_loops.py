@@ -8,12 +8,15 @@ import shutil
 import pynvml
 import pytest
 
+from gpuctl.agent.devices.uvm import load_uvm
 from gpuctl.agent.gpu.base import InUse
 from gpuctl.agent.gpu.cards import RESTING, Cards
+from gpuctl.config.agent import AgentSettings
 from gpuctl.config.driver import DriverSettings
 from gpuctl.errors import RunError
 from tests.agent.rigs import InlineWorkers, NvmlRig, cgroup_tree
 from tests.running import ROOT
+from tests.testbed import hosts
 from tests.virtual_time import on_virtual_time, running
 
 SURVEY_S = 31
@@ -213,3 +216,38 @@ async def test_the_released_cards_file_opens_and_keeps_its_field_names(tmp_path)
     written = json.loads((tmp_path / "state/cards.json").read_text())
     assert written.keys() >= released.keys()
     assert written["cards"][0].keys() >= released["cards"][0].keys()
+
+
+@on_virtual_time
+async def test_no_card_is_offered_while_cuda_could_not_start(tmp_path):
+    rig = NvmlRig(tmp_path, "1xt4")
+    rig.set_uvm(None)
+
+    async def uvm_major():
+        nodes = await cards.device_nodes(cards.known[rig.uuids[0]], None)
+        return next(node.major for node in nodes if node.path == "/dev/nvidia-uvm")
+
+    async with agent(rig) as cards:
+        assert "nvidia-uvm is not loaded" in faults(cards)[0]
+        with pytest.raises(RunError, match="modprobe nvidia-uvm"):
+            await uvm_major()
+        for major in (509, 511):
+            rig.set_uvm(major)
+            await asyncio.sleep(SURVEY_S)
+            assert (faults(cards), await uvm_major()) == ([""], major)
+
+
+@pytest.mark.parametrize("root", ["", hosts.OPERATOR_DRIVER])
+@on_virtual_time
+async def test_the_agent_loads_the_module_where_the_driver_is(tmp_path, monkeypatch, root):
+    rig, host = NvmlRig(tmp_path, "1xt4"), tmp_path / "host"
+    rig.set_uvm(None)
+    hosts.driver(host, root + hosts.LIBRARIES, "anywhere")
+    hosts.write(host, f"{root}/sbin/modprobe")
+    script = f'#!/bin/sh\necho "$@" >{tmp_path}/ran; echo 509 nvidia-uvm >>{tmp_path}/proc/devices'
+    hosts.write(tmp_path, "bin/chroot", script, 0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    driver = rig.driver(load_uvm=lambda: load_uvm(AgentSettings(host_root=str(host))))
+    async with agent(rig, driver) as cards:
+        assert faults(cards) == [""]
+    assert (tmp_path / "ran").read_text() == f"{host}{root} /sbin/modprobe nvidia-uvm\n"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from gpuctl.agent.devices import delivery as delivery_module
 from gpuctl.agent.devices.delivery import Delivery, Device, route_of
 from gpuctl.agent.devices.driver_files import nvml_library
 from gpuctl.agent.devices.host import Host
-from gpuctl.agent.edits import Mount
+from gpuctl.agent.edits import Edits, Mount
 from gpuctl.agent.gpu.base import ComputeInstance, DeviceNode, Instance
 from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.inventory import Card, MigSlice
@@ -211,6 +212,22 @@ def test_a_card_with_hard_limits_gets_the_hook_that_sets_them_early(root, delive
     assert "hooks" not in plain
 
 
+def test_the_hooks_figures_are_in_the_spec_where_no_env_from_overrides_them(root, delivery_on):
+    hosts.operator(root)
+    limits = Edits(env={"NVIDIA_GPU_MEMORY_LIMIT": "4096", "NVIDIA_GPU_MEMORY_REQUEST": "0"})
+    edits = delivery_on(containerd()).edits("cdi", [card(0, enforcement="cgroup")], limits)
+    entries = {f"gpuctl.io/gpu={d['name']}": d["containerEdits"] for d in own_spec(root)["devices"]}
+    applied = [each for name in edits.cdi_devices for each in entries[name].get("env", ())]
+    assert applied == [f"{name}={value}" for name, value in limits.env.items()]
+
+
+@needs_root
+def test_the_node_of_nvidia_uvm_is_made_for_a_toolkit_that_would_leave_it_out(root, delivery_on):
+    device = Device(card(0).card, [*card(0).nodes, DeviceNode("/dev/nvidia-uvm", 509, 0, None)])
+    edits = delivery_on(containerd(default="nvidia")).edits("variable", [device])
+    assert (root / edits.device_nodes["/dev/nvidia-uvm"][1:]).stat().st_rdev == os.makedev(509, 0)
+
+
 def test_a_slices_name_follows_a_new_slice_and_goes_with_it(root, delivery_on):
     hosts.operator(root)
     delivery = delivery_on(containerd())
@@ -235,6 +252,17 @@ def test_gkes_folder_is_mounted_whole(root, delivery_on):
     edits = delivery_on(containerd()).edits("driver-folder", [card(1)])
     assert edits.mounts[0] == Mount("/usr/local/nvidia", hosts.GKE_DRIVER, True)
     assert list(edits.device_nodes) == ["/dev/nvidia1", "/dev/nvidiactl"]
+
+
+@pytest.mark.parametrize("lay_out", [hosts.gke, hosts.operator])
+def test_an_image_of_either_family_finds_the_driver_with_no_library_path(
+    root, delivery_on, lay_out
+):
+    lay_out(root)
+    mounts = delivery_on(containerd(**OLD)).edits("driver-folder", [card(0)]).mounts
+    folders = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+    needed = {f"{at}/{name}" for at in folders for name in ("libcuda.so.1", "libnvidia-ml.so.1")}
+    assert needed <= {each.container_path for each in mounts}
 
 
 def test_a_driver_container_gives_its_own_nodes_and_only_the_drivers_libraries(root, delivery_on):

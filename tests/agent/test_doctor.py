@@ -110,6 +110,14 @@ def test_a_card_with_no_size_is_a_warning_until_it_is_given_one(tmp_path):
     assert patient.report("--unified-memory-mib", 90000)["checks"][1]["status"] == "ok"
 
 
+def test_a_host_on_which_cuda_could_not_start_fails(tmp_path, monkeypatch):
+    patient = Patient(tmp_path, "1xt4")
+    patient.rig.set_uvm(None)
+    monkeypatch.setattr("gpuctl.agent.gpu.nvml.Nvml", lambda library, **_: patient.rig.driver())
+    status, _, text = patient.complaint()
+    assert (status, text.count("nvidia-uvm is not loaded")) == ("fail", 1)
+
+
 def test_a_desktop_is_no_trouble(patient):
     patient.rig.run(0, Workload(400, NO_PROCESS, graphics=True))
     assert {each["status"] for each in patient.report()["checks"]} == {"ok"}
@@ -225,11 +233,11 @@ def test_a_limit_library_is_loaded_once_and_a_broken_one_fails(patient):
 
     assert checks()["library"] == ("fail", "/libvgpu.so is missing")
     whole = doubles.limit_library_double().read_bytes()
-    library.write_bytes(whole.replace(b"libc.so.6", b"libx.so.6"))
+    library.write_bytes(whole.replace(b"libcuda.so.1", b"libelse.so.1"))
     assert "does not load" in checks()["library"][1]
     assert checks()["limits"][1].startswith("watchdog")
     library.write_bytes(whole)
-    assert checks()["library"][0] == "ok"
+    assert checks()["library"][0] == "ok" and "with glibc 2." in checks()["library"][1]
     assert checks()["limits"][1].startswith("library")
 
 

@@ -68,7 +68,11 @@ async def test_the_spec_holds_the_drivers_files_and_only_the_pods_card(tmp_path)
     async with node.agent():
         await node.prepare("other", card=0)
         edits = await node.prepare("a", card=1)
-    assert [each["path"] for each in edits["deviceNodes"]] == ["/dev/nvidia1", "/dev/nvidiactl"]
+    assert [each["path"] for each in edits["deviceNodes"]] == [
+        "/dev/nvidia1",
+        "/dev/nvidiactl",
+        "/dev/nvidia-uvm",
+    ]
     assert any("libcuda.so" in each["containerPath"] for each in edits["mounts"])
     assert (len(edits["hooks"]), edits["env"]["NVIDIA_VISIBLE_DEVICES"]) == (1, "void")
 

@@ -51,7 +51,9 @@ async def test_faults_outlast_a_restart(tmp_path):
     health = Health(tmp_path / "faults.json", 60, ())
     assert [await fault_after(health, 0), await fault_after(health, 60)] == ["hung", ""]
     assert health.fault("GPU-b") == "double-bit ECC error"
-    health.pardon("GPU-b")
+    health.clear("GPU-b", "the time of an earlier fault")
+    assert health.fault("GPU-b") == "double-bit ECC error"
+    health.clear("GPU-b", Health(tmp_path / "faults.json", 60, ()).fatal_since["GPU-b"])
     assert Health(tmp_path / "faults.json", 60, ()).fault("GPU-b") == ""
 
 
@@ -59,7 +61,7 @@ async def test_faults_outlast_a_restart(tmp_path):
 async def test_only_the_driver_lifts_a_recovery_action(tmp_path):
     health = Health(tmp_path / "faults.json", 60, ())
     assert "reboot of the node" in await fault_after(health, 0, Sample(4, 0, recovery_action=2))
-    health.pardon("GPU-a")
+    assert health.fatal_since == {}
     assert await fault_after(health, 3600, Sample(4, 0, recovery_action=None))
     assert "action 42" in await fault_after(health, 2, Sample(4, 0, recovery_action=42))
     assert await fault_after(health, 2) == ""

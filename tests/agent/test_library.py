@@ -11,17 +11,18 @@ import pytest
 import yaml
 
 from gpuctl import InputError, read_request
-from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.enforcement.fraction import memory_fraction
+from gpuctl.agent.gpu import cgroups
 from gpuctl.agent.gpu.emulator import Workload
 from gpuctl.core.model.booking import Grant
 from gpuctl.core.model.inventory import Card, MigSlice
+from gpuctl.kube import paths
 from tests.agent.rigs import NvmlRig
 from tests.agent.whole import NODE, Node
 from tests.fake_api import PODS
 from tests.gpu import doubles
 from tests.running import ROOT
-from tests.testbed import specs
+from tests.testbed import hosts, specs
 from tests.virtual_time import on_virtual_time
 
 LIBRARY, CACHE = "/usr/local/vgpu/libvgpu.so", "/usr/local/vgpu/limits.cache"
@@ -110,7 +111,7 @@ async def test_the_watchdog_stays_behind_the_library(node, monkeypatch):
             assert level(node) == "library"
             node.rig.run(0, Workload(9000, os.getpid()))
             await asyncio.sleep(40)
-    assert node.api.evicted == ["a"]
+            assert node.gpupod("a")["eviction"]["reason"] == "Overuse"
 
 
 @pytest.mark.parametrize(
@@ -142,10 +143,46 @@ async def test_an_unusable_library_is_reported_and_never_mounted(node, damage):
 )
 @on_virtual_time
 async def test_a_pod_can_decline_it_and_a_whole_card_needs_none(node, wish, compute, limit):
+    allowed = {"gpuctl.io/may-decline-library": "true"}
+    node.api.change(paths.namespaces("default"), {"metadata": {"labels": allowed}})
     async with node.agent():
         reply = await node.run("a", compute=compute, annotations={"gpuctl.io/library-limit": wish})
     assert reply.envs.get("CUDA_DEVICE_SM_LIMIT") == limit
     assert bool(reply.mounts) == (limit is not None)
+
+
+@pytest.mark.parametrize("wish", ["false", "memory"])
+@on_virtual_time
+async def test_a_pod_cannot_decline_it_unless_its_namespace_may(node, wish):
+    async with node.agent():
+        reply = await node.run("a", compute=30, annotations={"gpuctl.io/library-limit": wish})
+    assert (reply.envs["CUDA_DEVICE_SM_LIMIT"], node.api.events("a")) == ("30", ["GpuLimitKept"])
+
+
+@on_virtual_time
+async def test_no_two_containers_share_a_file_and_none_can_fill_the_disk(node):
+    async with node.agent():
+        mine, theirs = [files(node, await node.run(name, **SHARE)) for name in "ab"]
+        assert set(mine.values()).isdisjoint(theirs.values())
+        folder, outside = mine["/tmp/vgpulock"], node.host / "libvgpu.so"
+        (folder / "lock").touch()
+        (folder / "hoard").mkdir()
+        (folder / "hoard/file").write_text("data")
+        (folder / "link").symlink_to(node.host)
+        os.truncate(mine[CACHE], 2**30)
+        await asyncio.sleep(2)
+        assert [each.name for each in folder.iterdir()] == ["lock"] and outside.exists()
+        assert mine[CACHE].stat().st_size <= 16 * 2**20
+
+
+@on_virtual_time
+async def test_by_the_variable_it_finds_the_driver_whatever_the_toolkit_leaves_out(node):
+    hosts.driver(node.host, hosts.LIBRARIES, "the host")
+    async with node.agent():
+        mounted = files(node, await node.run("a", **SHARE))
+        assert files(node, await node.run("whole", card=1, compute=100)) == {}
+    for name in ("libcuda.so", "libnvidia-ml.so"):
+        assert mounted[f"/usr/lib/{name}.1"].read_text() == f"{name} of the host\n"
 
 
 def test_a_wish_that_cannot_be_meant_is_refused():

@@ -1,6 +1,7 @@
 """The loops that keep the GpuNode, the Node's totals and the kubelet's slots current."""
 
 import asyncio
+import json
 
 from gpuctl.agent.deviceplugin import podresources_pb2 as pb
 from gpuctl.agent.deviceplugin.cri import describe
@@ -11,6 +12,7 @@ from gpuctl.agent.status.gpunode import Publisher
 from gpuctl.kube import paths
 from gpuctl.objects.gpunodes import read_gpunode
 from gpuctl.objects.meta import Loose, typed
+from gpuctl.operations.cordon import cordon, uncordon
 from tests.agent.whole import NODE, Node
 from tests.fake_api import PODS
 from tests.testbed import hosts, specs
@@ -158,7 +160,7 @@ async def test_liveness_fails_once_the_library_has_been_missing_for_a_minute(tmp
 
 @on_virtual_time
 async def test_the_driver_is_let_go_once_all_cards_are_cordoned_and_empty(tmp_path):
-    node = Node(tmp_path)
+    node, said = Node(tmp_path), []
     async with node.agent() as agent:
         await node.run("tenant")
         node.rig.emit(0, 79)
@@ -169,10 +171,54 @@ async def test_the_driver_is_let_go_once_all_cards_are_cordoned_and_empty(tmp_pa
         node.api.remove(f"{PODS}/tenant")
         await asyncio.sleep(5)
         assert node.faults()[1] == RESTING and agent.not_ready() is None
-        node.api.change(paths.gpunodes(NODE), {"spec": {"disabledDevices": None}})
+        await uncordon(node.api, NODE, list("123"), said.append)
+        await asyncio.sleep(5)
+        assert node.faults() == ["Xid 79: it fell off the bus", "", "", ""]
+        await uncordon(node.api, NODE, ["0"], said.append)
         await asyncio.sleep(5)
         assert node.faults() == [""] * 4
         assert node.api.events(NODE) == ["GpuUnhealthy", "GpuRecovered"]
+
+
+@on_virtual_time
+async def test_a_fatal_fault_outlasts_the_nodes_maintenance_until_it_is_cleared(tmp_path):
+    node, said = Node(tmp_path), []
+    async with node.agent():
+        node.rig.emit(1, 79)
+        await asyncio.sleep(2)
+        await cordon(node.api, NODE, [], "driver upgrade", said.append)
+        await asyncio.sleep(5)
+        await uncordon(node.api, NODE, [], said.append)
+        await asyncio.sleep(5)
+        assert [bool(fault) for fault in node.faults()] == [False, True, False, False]
+        assert said[-3].startswith(f"{NODE} GPU 1 stays out: it has a fatal fault (Xid 79")
+    await uncordon(node.api, NODE, ["1"], said.append)  # while no agent runs
+    async with node.agent():
+        assert node.faults() == [""] * 4
+        node.rig.emit(1, 79)
+        await asyncio.sleep(5)
+        assert "Xid 79" in node.faults()[1]
+
+
+@on_virtual_time
+async def test_a_node_that_is_adopted_again_has_the_cordons_that_its_release_kept(tmp_path):
+    node = Node(tmp_path)
+    kept = {"gpuctl.io/cordoned-cards": json.dumps({node.rig.uuids[2]: "fan"})}
+    node.api.change(paths.nodes(NODE), {"metadata": {"annotations": kept}})
+    async with node.agent():
+        cards = read_gpunode(typed(node.api.objects[paths.gpunodes(NODE)], Loose, "")).cards
+    assert [(card.index, card.fault) for card in cards if card.disabled] == [(2, "fan")]
+
+
+@on_virtual_time
+async def test_the_gpunode_says_whether_the_node_has_tenants(tmp_path):
+    node = Node(tmp_path)
+    async with node.agent():
+        await node.run("a")
+        assert node.status()["hasTenants"] is True
+        node.api.remove(f"{PODS}/a")
+        await asyncio.sleep(1)
+        assert "hasTenants" not in node.status()
 
 
 @on_virtual_time

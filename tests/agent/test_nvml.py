@@ -1,5 +1,6 @@
 """What only real drivers do, through the real pynvml."""
 
+import contextlib
 import ctypes.util
 import json
 import os
@@ -21,7 +22,7 @@ from gpuctl.agent.gpu.base import (
 from gpuctl.agent.gpu.emulator import Workload
 from gpuctl.agent.gpu.nvml import Nvml
 from gpuctl.core.model.inventory import MigSlice
-from tests.agent.rigs import NvmlRig, build_double, cgroup_tree
+from tests.agent.rigs import NvmlRig, build_double, cgroup_tree, container_cgroup
 from tests.agent.test_drivers import make_slice, opened
 from tests.testbed.waiting import eventually
 
@@ -145,6 +146,21 @@ def test_a_dmem_controller_that_is_off_is_named(tmp_path):
     assert failed.value.fix.endswith(f"echo +dmem > {control}")
     control.write_text("cpu memory dmem")
     driver.probe_memory_limits(rig.uuids[0], root)
+
+
+@pytest.mark.parametrize(
+    ("controller", "runtime", "works"),
+    [("misc", "runc", 1), ("misc", "crun", 1), ("dmem", "runc", 1), ("dmem", "crun", 0)],
+)
+def test_limits_are_probed_where_a_container_would_be(tmp_path, controller, runtime, works):
+    rig, root = NvmlRig(tmp_path, "1xt4"), cgroup_tree(tmp_path, f"cpu misc {controller}")
+    rig.poke(0, "limits", 2 if controller == "dmem" else 1)
+    (root / "cgroup.subtree_control").write_text(f"cpu misc {controller}")
+    container_cgroup(root, "5e" * 32, runtime)
+    refused = pytest.raises(DriverError, match="dmem controller does not reach")
+    with contextlib.nullcontext() if works else refused:
+        opened(rig).probe_memory_limits(rig.uuids[0], root)
+    assert list(root.rglob("gpuctl-probe-*")) == []
 
 
 OPTIONAL_CALLS = [

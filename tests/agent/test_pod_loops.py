@@ -12,12 +12,13 @@ from gpuctl.agent.deviceplugin.cri import describe
 from gpuctl.agent.deviceplugin.kubelet_api import missing_right
 from gpuctl.agent.deviceplugin.plugin import pod_resources
 from gpuctl.agent.deviceplugin.stamp import read_stamp
-from gpuctl.agent.enforcement import cgroups
+from gpuctl.agent.gpu import cgroups
 from gpuctl.agent.gpu.emulator import Workload
 from gpuctl.config.agent import AgentSettings
 from gpuctl.errors import RunError
 from gpuctl.kube import paths
 from gpuctl.objects.meta import Loose
+from tests.agent.rigs import cgroup_tree, container_cgroup
 from tests.agent.whole import NODE, Node
 from tests.fake_api import PODS
 from tests.testbed import hosts, specs
@@ -193,16 +194,86 @@ async def test_a_limit_that_came_after_the_memory_is_never_called_hard(tmp_path,
 
 
 @on_virtual_time
-async def test_lasting_overuse_is_reported_and_then_evicted_once(tmp_path, monkeypatch):
+async def test_lasting_overuse_is_reported_for_the_controller_to_evict(tmp_path, monkeypatch):
     node = Node(tmp_path)
     async with node.agent():
         await node.run("a")
         uses(node, monkeypatch, "a", 2000)
         await asyncio.sleep(25)
-        assert (node.api.events("a"), node.api.evicted) == (["GpuMemoryOveruse"], [])
-        await asyncio.sleep(50)
-        assert node.api.evicted == ["a"]
+        assert node.api.events("a") == ["GpuMemoryOveruse"] and "eviction" not in node.gpupod("a")
+        # A long grace period is no shelter.
+        node.api.change(f"{PODS}/a", {"metadata": {"deletionTimestamp": "2999-01-01T00:00:00Z"}})
+        await asyncio.sleep(15)
+        assert node.gpupod("a")["eviction"]["reason"] == "Overuse"
         assert node.gpupod("a")["containers"][0]["devices"][0]["usedMemoryMiB"] == 2000
+        assert node.api.count("POST", "eviction") == node.api.count("DELETE", "/pods/") == 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "xid", "asked"), [("evict", 79, True), ("warn", 79, False), ("evict", 94, False)]
+)
+@on_virtual_time
+async def test_a_dead_cards_tenants_are_reported_at_once(tmp_path, setting, xid, asked):
+    node = Node(tmp_path, on_fatal_fault=setting, sample_seconds=30)
+    async with node.agent():
+        await node.run("a")
+        await node.run("b", card=1)
+        node.rig.emit(0, xid)
+        await asyncio.sleep(0.7)
+        assert ["eviction" in node.gpupod(name) for name in "ab"] == [asked, False]
+
+
+@on_virtual_time
+async def test_another_nodes_gpupod_of_the_same_name_is_left_alone(tmp_path):
+    node = Node(tmp_path)
+    theirs = {"metadata": {"name": "a"}, "spec": {"podUID": "former", "nodeName": "other"}}
+    async with node.agent():
+        node.api.objects[paths.gpupods("default", "a")] = theirs  # which its watch does not show
+        await node.run("a")
+        assert node.api.count("DELETE") == 0 and node.gpupod("a") is None
+        del node.api.objects[paths.gpupods("default", "a")]
+        await asyncio.sleep(2)
+        assert node.gpupod("a")["state"] == "Holding"
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+@on_virtual_time
+async def test_the_hooks_limit_is_found_on_the_workloads_own_cgroup(tmp_path, monkeypatch, runtime):
+    node = Node(tmp_path)
+    node.rig.offer_limits()
+    own = container_cgroup(cgroup_tree(tmp_path), "id-a", runtime)
+    uses(node, monkeypatch, "a", 500)
+    async with node.agent():
+        node.driver.set_memory_limit(node.rig.uuids[0], own, 1024)
+        await node.run("a")
+        await asyncio.sleep(3)
+        assert (enforcement(node, "a"), node.api.events("a")) == ("cgroup", [])
+        assert node.driver.memory_limit_mib(node.rig.uuids[0], own.parent) is None
+
+
+@on_virtual_time
+async def test_a_limit_that_the_driver_would_not_apply_is_not_claimed(tmp_path):
+    node = Node(tmp_path)
+    node.rig.offer_limits()
+    own = container_cgroup(cgroup_tree(tmp_path), "id-a")
+    (own.parent / "cgroup.subtree_control").write_text("cpu memory\n")
+    async with node.agent():
+        await node.run("a")
+        await asyncio.sleep(3)
+        assert (enforcement(node, "a"), node.api.events("a")) == ("watchdog", ["GpuLimitNotSet"])
+        assert "misc controller" in node.api.all_events[-1]["message"]
+
+
+@on_virtual_time
+async def test_a_whole_card_loses_a_limit_that_an_earlier_container_left(tmp_path):
+    node = Node(tmp_path)
+    node.rig.offer_limits()
+    own = container_cgroup(cgroup_tree(tmp_path), "id-a")
+    async with node.agent():
+        node.driver.set_memory_limit(node.rig.uuids[0], own, 4096)
+        await node.run("a", memory_mib=14972, compute=100)
+        assert node.driver.memory_limit_mib(node.rig.uuids[0], own) is None
+        assert node.api.events("a") == []
 
 
 @on_virtual_time

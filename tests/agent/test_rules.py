@@ -7,7 +7,7 @@ import pytest
 from gpuctl.agent.deviceplugin import podresources_pb2 as pb
 from gpuctl.agent.deviceplugin.conflicts import conflicts
 from gpuctl.agent.deviceplugin.identify import identify
-from gpuctl.agent.enforcement.cgroups import container_in, find_cgroup
+from gpuctl.agent.gpu.cgroups import container_in, find_cgroup
 from gpuctl.agent.status.gpunode import totals
 from gpuctl.errors import RunError
 from gpuctl.objects.meta import typed
@@ -86,6 +86,24 @@ def test_a_containers_cgroup_is_found_in_either_cgroup_version(path, tmp_path):
     assert find_cgroup(tmp_path, RUN) == tmp_path / path
 
 
+@pytest.mark.parametrize(
+    ("children", "processes", "own"),
+    [
+        pytest.param(["container"], "", "container", id="crun"),
+        pytest.param(["container"], "42", "", id="a group that the workload has made"),
+        pytest.param(["init.scope"], "", "", id="systemd in the container"),
+    ],
+)
+def test_the_cgroup_is_the_one_that_the_runtime_put_the_process_in(
+    children, processes, own, tmp_path
+):
+    scope = tmp_path / f"crio-{RUN}.scope"
+    for child in children:
+        (scope / child).mkdir(parents=True)
+    (scope / "cgroup.procs").write_text(processes)
+    assert find_cgroup(tmp_path, RUN) == scope / own
+
+
 def test_a_card_that_another_plugin_offers_or_holds_is_not_offered():
     def offered(resource, *ids):
         return pb.Allocatable(devices=[pb.Devices(resource_name=resource, ids=ids)])
@@ -96,7 +114,9 @@ def test_a_card_that_another_plugin_offers_or_holds_is_not_offered():
     assert list(conflicts(cards, offered("tencent.com/vcuda-core", "core-1"), nobody, ())) == cards
     holder = pb.Container(devices=offered("nvidia.com/gpu", "GPU-a").devices)
     held = pb.PodList(pods=[pb.Pod(namespace="ml", name="old", containers=[holder])])
-    assert "ml/old" in conflicts(cards, pb.Allocatable(), held, {"ml/old"})["GPU-a"]
+    assert conflicts(cards, pb.Allocatable(), held, {"ml/old"}) == {
+        "GPU-a": "a pod holds it as nvidia.com/gpu"
+    }
     assert conflicts(cards, pb.Allocatable(), held, ()) == {}
 
 

@@ -79,30 +79,74 @@ def test_a_containers_processes_add_up_and_what_is_not_measured_is_none():
     assert used(usage, a) == (None, None)
 
 
+def test_a_container_with_no_booking_is_charged_to_its_pod():
+    usage, pod = Usage({1: ("uid-a", "id-of-a-sidecar")}.get), tenant("a")
+    init = replace(pod.containers[0], name="init", container_id="containerd://id-init")
+    pod = replace(pod, containers=(init, *pod.containers))
+    assert unbooked(usage, card(Process(1, 9000, 0)), pod) == (0, 0)
+    measured = usage.added_to(pod, lambda _: "watchdog").containers
+    assert [each.devices[0].used_memory_mib for each in measured] == [0, 9000]
+
+
 async def watched(cluster, seconds, *pods):
     for _ in range(seconds):
-        await cluster.watchdog.check(pods)
+        await cluster.check(pods)
         await asyncio.sleep(1)
 
 
 @on_virtual_time
-async def test_overuse_is_named_at_once_and_evicted_when_it_has_lasted():
+async def test_overuse_is_named_at_once_and_judged_when_it_has_lasted():
     cluster = FakeCluster()
-    await watched(cluster, 31, tenant("a", used_memory_mib=1025), tenant("b", used_memory_mib=1024))
-    assert cluster.happened == [
-        (0, "a", "GpuMemoryOveruse"),
-        (30, "a", "eviction"),
-        (30, "a", "GpuMemoryEviction"),
-    ]
-    assert cluster.evictions == 1
+    await watched(cluster, 99, tenant("a", used_memory_mib=1025), tenant("b", used_memory_mib=1024))
+    assert cluster.happened == [(0, "a", "GpuMemoryOveruse"), (30, "a", "verdict")]
+
+
+@pytest.mark.parametrize(
+    ("level", "used_mib", "evicted"),
+    [("library", 4097, 0), ("library", 4608, 0), ("library", 4609, 1), ("cgroup", 4097, 1)],
+)
+@on_virtual_time
+async def test_only_the_librarys_own_meter_gets_a_margin(level, used_mib, evicted):
+    cluster = FakeCluster()
+    pod = tenant("a", memory_mib=4096, used_memory_mib=used_mib, enforcement=level)
+    await watched(cluster, 600, pod)
+    assert len(cluster.watchdog.verdicts) == evicted
+    assert bool(cluster.happened) == bool(evicted)
+
+
+@pytest.mark.parametrize(
+    ("over_s", "under_s", "verdict_at_s"),
+    [(28, 2, [32]), (2, 2, [58]), (10, 20, [70]), (2, 18, []), (25, 120, [])],
+)
+@on_virtual_time
+async def test_time_over_a_share_adds_up_within_two_minutes(over_s, under_s, verdict_at_s):
+    cluster = FakeCluster()
+    for _ in range(40):
+        await watched(cluster, over_s, tenant("a", used_memory_mib=14000))
+        await watched(cluster, under_s, tenant("a", used_memory_mib=900))
+    assert [at for at, _, what in cluster.happened if what == "verdict"] == verdict_at_s
 
 
 @on_virtual_time
-async def test_dropping_back_starts_the_time_again():
+async def test_a_late_check_does_not_make_one_sample_last():
     cluster = FakeCluster()
-    for used_mib in (2000, 900, 2000):
-        await watched(cluster, 29, tenant("a", used_memory_mib=used_mib))
-    assert {what for _, _, what in cluster.happened} == {"GpuMemoryOveruse"}
+    await watched(cluster, 1, tenant("a", used_memory_mib=2000))
+    await asyncio.sleep(60)
+    await watched(cluster, 1, tenant("a", used_memory_mib=900))
+    assert cluster.watchdog.verdicts == {}
+
+
+@on_virtual_time
+async def test_a_verdict_is_taken_back_when_overuse_ends_or_the_namespace_allows_it():
+    cluster, greedy = FakeCluster(), tenant("a", used_memory_mib=2000)
+    await watched(cluster, 31, greedy)
+    await watched(cluster, 120, tenant("a", used_memory_mib=900))
+    assert cluster.watchdog.verdicts == {}
+    await watched(cluster, 31, greedy)
+    assert list(cluster.watchdog.verdicts) == ["uid-a"]
+    cluster.labels = {"gpuctl.io/overuse": "warn"}
+    await watched(cluster, 31, greedy)
+    assert cluster.watchdog.verdicts == {}
 
 
 @pytest.mark.parametrize(
@@ -129,12 +173,4 @@ async def test_what_the_watchdog_leaves_alone(device):
 async def test_a_namespaces_label_outranks_the_setting(setting, label, evictions):
     cluster = FakeCluster({"gpuctl.io/overuse": label} if label else {}, overuse=setting)
     await watched(cluster, 31, tenant("a", used_memory_mib=2000))
-    assert cluster.evictions == evictions
-
-
-@on_virtual_time
-async def test_an_eviction_that_a_budget_forbids_is_tried_once_a_period():
-    cluster = FakeCluster(budget_allows=False)
-    await watched(cluster, 100, tenant("a", used_memory_mib=2000))
-    assert [at for at, _, what in cluster.happened if what == "eviction"] == [30, 60, 90]
-    assert cluster.evictions == 0
+    assert len(cluster.watchdog.verdicts) == evictions

@@ -134,7 +134,8 @@ class Node:
         async def ask_runtime(*_):
             return self.runtime
 
-        driver, workers = self.rig.driver(), InlineWorkers()
+        self.driver = driver = self.rig.driver()
+        workers = InlineWorkers()
         cards = Cards(self.settings, driver, workers)
         await cards.open()
         with mock.patch.multiple(

@@ -10,7 +10,7 @@ from gpuctl.controller.retries import Retries
 from gpuctl.controller.terminate import Terminator
 from gpuctl.kube.events import Events
 from gpuctl.objects.gpunodes import readiness
-from gpuctl.objects.gpupods import HOLDING, REFUSED, GpuPod, encode_gpupod
+from gpuctl.objects.gpupods import HOLDING, REFUSED, GpuPod
 from gpuctl.objects.meta import Loose, Object, typed
 from gpuctl.runtime.health import Health
 from tests.fake_api import FakeApi
@@ -83,10 +83,8 @@ async def test_a_refused_pod_is_ended_once_and_one_that_cannot_be_does_not_stop_
         for name, state in {"stuck": REFUSED, "refused": REFUSED, "fine": HOLDING}.items():
             uid = api.create_pod(specs.pod(name, nodeName="a"))["metadata"]["uid"]
             report = GpuPod(namespace="default", name=name, pod_uid=uid, node="a", state=state)
-            raw = typed(encode_gpupod(report), Loose, "")
-            raw.metadata.uid = name
             for _ in range(3):
-                terminator.set_gpupod(raw)
+                terminator.set_report(name, report)
                 await asyncio.sleep(1)
     deadlines = {n: pod["spec"].get("activeDeadlineSeconds") for n, pod in api.pods.items()}
     assert (deadlines, ended) == ({"stuck": None, "refused": 1, "fine": None}, [1])
@@ -100,7 +98,7 @@ async def test_liveness_fails_once_work_has_hung():
     api.fail("GET", "pods/p", "hang")
     report = GpuPod(namespace="default", name="p", pod_uid="u", node="a", state=REFUSED)
     async with running(terminator.queue.run()):
-        terminator.set_gpupod(typed(encode_gpupod(report), Loose, ""))
+        terminator.set_report("u", report)
         await asyncio.sleep(200)
         assert health.problem() is None
         await asyncio.sleep(200)
@@ -111,13 +109,11 @@ async def test_liveness_fails_once_work_has_hung():
 async def test_a_pod_is_touched_a_few_times_whenever_its_gpupod_asks():
     api = FakeApi()
     retries, path = Retries(api), "/api/v1/namespaces/default/pods/a"
-    api.create_pod(specs.pod("a"))
+    uid = api.create_pod(specs.pod("a", nodeName="n"))["metadata"]["uid"]
     api.fail("PATCH", path, 500, times=1)
     async with running(retries.queue.run()):
         for retry, touches in ((False, 0), (True, 4), (True, 4), (False, 4), (True, 7)):
-            raw = encode_gpupod(
-                GpuPod(namespace="default", name="a", pod_uid="u", node="n", retry=retry)
-            )
-            retries.set_gpupod(typed(raw, Loose, ""))
+            report = GpuPod(namespace="default", name="a", pod_uid=uid, node="n", retry=retry)
+            retries.set_report("u", report)
             await asyncio.sleep(60)
             assert api.count("PATCH", path) == touches

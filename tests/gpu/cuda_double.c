@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
-enum { CONTEXT_MIB = 420, CARDS = 16 };
+enum { CONTEXT_MIB = 420, MODULE_MIB = 100, CARDS = 16 };
 #define REQUIRE(condition, error) if (!(condition)) return error
 
 void double_open(const char *path);
@@ -40,7 +40,8 @@ int cuDevicePrimaryCtxRetain(void **out, int device) { *out = &context; return u
 int cuDevicePrimaryCtxRelease_v2(int device) { return use(-held_mib, 0); }
 int cuCtxSetCurrent(void *wanted) { REQUIRE(wanted == &context, INVALID_CONTEXT); current = wanted; return OK; }
 int cuCtxSynchronize(void) { usleep(5000); return current ? OK : INVALID_CONTEXT; }
-int cuModuleLoadData(void **out, const void *image) { *out = &module, source = strdup(image); return OK; }
+/* HAMi-core passes this call on and counts nothing for it (src/cuda/event.c there). */
+int cuModuleLoadData(void **out, const void *image) { *out = &module, source = strdup(image); return use(MODULE_MIB, 0); }
 int cuModuleGetFunction(void **out, void *from, const char *name) {
     REQUIRE(from == &module && strstr(source, name), NOT_FOUND);
     *out = &function;

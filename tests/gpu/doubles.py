@@ -27,7 +27,9 @@ def cuda_library():
 
 @functools.cache
 def limit_library_double():
-    return _compile("limit_library_double.c", "libvgpu.so", "-shared", "-fPIC", "-ldl")
+    """It links both of the driver's libraries, as src/CMakeLists.txt of HAMi-core does."""
+    driver = ["-Wl,--no-as-needed", cuda_library(), build_double() / "libnvidia-ml.so.1"]
+    return _compile("limit_library_double.c", "libvgpu.so", "-shared", "-fPIC", *driver, "-ldl")
 
 
 def limit_library():

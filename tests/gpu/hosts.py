@@ -83,12 +83,19 @@ class Host:
             yield cuda
 
     @contextlib.contextmanager
-    def scratch_cgroup(self):
-        cgroup = Path(tempfile.mkdtemp(prefix="gpuctl-test-", dir=self.cgroup_root))
+    def scratch_cgroup(self, parent=None, passed_down=False):
+        """Under the root, or in a scratch `parent`, which may pass the driver's controller down."""
+        if passed_down:
+            offered = (self.cgroup_root / "cgroup.controllers").read_text().split()
+            self._enable(parent, "dmem" if "dmem" in offered else "misc")
+        cgroup = Path(tempfile.mkdtemp(prefix="gpuctl-test-", dir=parent or self.cgroup_root))
         try:
             yield cgroup
         finally:
             self._remove(cgroup)
+
+    def _enable(self, cgroup, controller):
+        (cgroup / "cgroup.subtree_control").write_text(f"+{controller}")
 
     def _remove(self, cgroup):
         cgroup.rmdir()
@@ -142,10 +149,14 @@ class StandIn(Host):
             "PATH": f"{directory}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": str(doubles.cuda_library().parent),
             "NVML_DOUBLE_STATE": str(rig.state),
+            "NVML_DOUBLE_PROC": str(directory / "proc"),
             "NVML_DOUBLE_DEVICE": str(directory / "proc/1/root/dev/nvidia0"),
         }
         self.cgroup_root = cgroup_tree(directory)
         self.may_make_cgroups = self.has_host_pids = True
+
+    def _enable(self, cgroup, controller):
+        (cgroup / "cgroup.subtree_control").write_text(controller)
 
     def _remove(self, cgroup):
         shutil.rmtree(cgroup)

@@ -11,12 +11,15 @@ import json
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from gpuctl.agent.enforcement import library_contract
 from gpuctl.agent.enforcement.usage import Usage
+from gpuctl.agent.enforcement.watchdog import LIBRARY_MARGIN_MIB
+from gpuctl.agent.gpu import cgroups
 from gpuctl.agent.gpu.base import DriverError
 from gpuctl.hardware.matrix import parse_matrix
 from tests import virtual_time
@@ -161,14 +164,25 @@ def test_the_watchdogs_verdict(driver, card, cuda, booked_mib, evictions):
             usage.measure({card.uuid: driver.sample(card.uuid)}, [pod])
             measured = usage.added_to(pod, lambda _: "watchdog")
             assert measured.containers[0].devices[0].used_memory_mib > 1536
-            await cluster.watchdog.check([measured])
+            await cluster.check([measured])
             await asyncio.sleep(10)
-        return cluster.evictions
+        return len(cluster.watchdog.verdicts)
 
     assert virtual_time.run(watch()) == evictions
 
 
-def test_the_drivers_memory_limit_holds(host, driver, card):
+def test_cuda_opens_no_device_node_that_a_container_would_lack(host, driver, card, cuda):
+    opened = {str(each.readlink()) for each in Path(f"/proc/{cuda.pid}/fd").iterdir()}
+    given = {node.path for node in driver.device_nodes(card.uuid, None)}
+    assert "/dev/nvidia-uvm" in given
+    # With several cards in sight it opens each, which it cannot in a container.
+    needed = {path for path in opened if re.fullmatch(r"/dev/nvidia[a-z-]+", path)}
+    assert needed <= given
+
+
+@pytest.fixture
+def limits(host, driver, card):
+    """Skips unless the driver can limit a scratch cgroup."""
     version = driver.report().version
     if int(version.partition(".")[0]) < 615 or not card.memory_mib:
         with pytest.raises(DriverError):
@@ -183,6 +197,12 @@ def test_the_drivers_memory_limit_holds(host, driver, card):
             pytest.skip(f"memory limits cannot be set here: {error}")
         raise
     with host.scratch_cgroup() as cgroup:
+        if advice := cgroups.why_unaccounted(host.cgroup_root, cgroup):
+            pytest.skip(f"memory limits cannot be set here: {advice}")
+
+
+def test_the_drivers_memory_limit_holds(host, driver, card, limits):
+    with host.scratch_cgroup() as cgroup:
         assert driver.memory_limit_mib(card.uuid, cgroup) is None
         driver.set_memory_limit(card.uuid, cgroup, 2048)
         try:
@@ -195,6 +215,43 @@ def test_the_drivers_memory_limit_holds(host, driver, card):
                 assert cuda.ask("allocate 2048") == "ok"
         finally:
             driver.set_memory_limit(card.uuid, cgroup, None)
+
+
+@pytest.mark.parametrize("passed_down", [True, False])
+def test_a_limit_holds_in_a_child_cgroup_just_when_gpuctl_says_so(
+    host, driver, card, limits, passed_down
+):
+    """crun runs a container in such a child, with or without the driver's controller."""
+    with host.scratch_cgroup() as scope, host.scratch_cgroup(scope, passed_down) as own:
+        try:
+            driver.set_memory_limit(card.uuid, own, 2048)
+        except DriverError:
+            holds = False
+        else:
+            try:
+                with host.cuda(card.uuid, own) as cuda:
+                    holds = cuda.ask("allocate 2048") == "out of memory"
+            finally:
+                driver.set_memory_limit(card.uuid, own, None)
+        assert holds == passed_down == (cgroups.why_unaccounted(host.cgroup_root, own) is None)
+
+
+def test_a_limit_that_outlives_its_cgroup_can_be_seen_and_cleared(
+    host, driver, card, limits, capsys
+):
+    """Whether one does is printed. On a driver that keeps it, a later cgroup may inherit it."""
+    with host.scratch_cgroup() as cgroup:
+        driver.set_memory_limit(card.uuid, cgroup, 2048)
+    time.sleep(host.contest_s / 10)  # the kernel frees a removed cgroup a little later
+    with contextlib.ExitStack() as stack:
+        later = [stack.enter_context(host.scratch_cgroup()) for _ in range(64)]
+        heirs = [each for each in later if driver.memory_limit_mib(card.uuid, each) is not None]
+        for each in heirs:
+            driver.set_memory_limit(card.uuid, each, None)
+        assert [driver.memory_limit_mib(card.uuid, each) for each in later] == [None] * 64
+    if not isinstance(host, StandIn):
+        with capsys.disabled():
+            print(f"\n{len(heirs)} of 64 new cgroups inherited a removed one's limit")
 
 
 @pytest.fixture
@@ -228,7 +285,18 @@ def test_the_library_holds_a_containers_processes_to_one_share(
     assert library_contract.stated_limits_mib(cache)[0] == NEEDED_MIB
     assert all(library_contract.is_counted(each.pid, cache) for each in started)
     peak_mib = sum(p.memory_mib for pid, p in processes(driver, card).items() if pid not in before)
-    assert NEEDED_MIB - 4 * step_mib <= peak_mib <= NEEDED_MIB, "the watchdog evicts above that"
+    assert NEEDED_MIB - 4 * step_mib <= peak_mib
+    # Each process has loaded a module, which the library does not count.
+    assert peak_mib <= NEEDED_MIB + LIBRARY_MARGIN_MIB, "the watchdog evicts above that"
+
+
+def test_two_containers_that_start_at_once_each_keep_their_own_limit(limited, tmp_path):
+    """HAMi-core guesses which of the driver's processes is its own."""
+    caches = [tmp_path / name for name in "ab"]
+    with ThreadPoolExecutor(2) as pool:
+        started = list(pool.map(lambda cache: limited(cache, 2048, 0), caches))
+    for each in started:
+        assert [each.ask("allocate 1024") for _ in range(2)] == ["ok", "out of memory"]
 
 
 def test_the_librarys_compute_shares_are_recorded(host, limited, tmp_path, capsys):

@@ -27,11 +27,12 @@ def _other_uses(
     for devices in offered.devices:
         if names.is_foreign_gpu(devices.resource_name):
             yield devices.ids, f"another device plugin advertises it as {devices.resource_name}"
+    # The pod is not named, since the reason reaches other tenants' events. `node adopt` names it.
     for pod in held.pods:
         key = f"{pod.namespace}/{pod.name}"
         for container in pod.containers if key in live_pods else ():
             for devices in container.devices:
                 if names.is_foreign_gpu(devices.resource_name):
-                    yield devices.ids, f"pod {key} holds it as {devices.resource_name}"
+                    yield devices.ids, f"a pod holds it as {devices.resource_name}"
             if any(d.driver_name == _DRA_DRIVER for c in container.claims for d in c.devices):
-                yield (), f"pod {key} holds a card through DRA"
+                yield (), "a pod holds a card through NVIDIA's DRA driver"

@@ -3,10 +3,12 @@
 import logging
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
 
 import aiohttp
 
+from gpuctl.agent.devices.host import Host
 from gpuctl.config.agent import AgentSettings
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube.client import Client
@@ -47,9 +49,9 @@ class KubeletApi:
     """Reads the kubelet's `/pods` over TLS, with the agent's own credentials."""
 
     def __init__(
-        self, settings: AgentSettings, client: Client, node: Callable[[], Loose | None]
+        self, settings: AgentSettings, client: Client, node: Callable[[], Loose | None], host: Host
     ) -> None:
-        self._settings, self._client, self._node = settings, client, node
+        self._settings, self._client, self._node, self._host = settings, client, node, host
         self._tls = client.access.tls(ca_file=settings.kubelet_ca_file or None, verify=True)
         self._may_skip_check = settings.kubelet_tls == "auto" and not settings.kubelet_ca_file
         self._url = ""
@@ -58,28 +60,51 @@ class KubeletApi:
         """All that can be read: one that cannot must not keep the others from their cards."""
         if (node := self._node()) or not self._url:  # a deleted Node leaves the last address
             self._url = self._settings.kubelet_url.rstrip("/") or kubelet_url(node)
-        try:
-            return await self._get()
-        except aiohttp.ClientConnectorCertificateError as error:
-            if not self._may_skip_check:
-                raise RunError(
-                    f"the certificate of the kubelet at {self._url} is not trusted "
-                    f"({error.certificate_error}); give --kubelet-ca-file, or --kubelet-tls auto"
-                ) from error
+        for tls in self._ways_to_trust():
+            try:
+                pods = await self._get(tls)
+            except aiohttp.ClientConnectorCertificateError as error:
+                problem = error.certificate_error
+                continue
+            # Whoever shows another certificate later must not be sent the token unchecked.
+            self._tls, self._may_skip_check = tls, False
+            return pods
+        raise RunError(
+            f"the certificate of the kubelet at {self._url} is not trusted ({problem}); "
+            "give its CA with --kubelet-ca-file"
+        )
+
+    def _ways_to_trust(self) -> Iterator[ssl.SSLContext]:
+        """First the one that last worked. The rest are made anew, as certificates rotate."""
+        yield self._tls
+        if self._settings.kubelet_ca_file:
+            return
+        access = self._client.access
+        yield access.tls(verify=True)
+        own = next(filter(self._host.exists, self._self_signed_files()), None)
+        if own is not None:
+            pinned = access.tls(ca_file=str(self._host.local(own)), verify=True)
+            pinned.check_hostname = False  # it names the host, and is this kubelet's alone
+            yield pinned
+        elif self._may_skip_check:
             log.warning(
-                "the kubelet's certificate is not signed by the cluster, and is accepted "
-                "unchecked; give --kubelet-ca-file to check it url=%s",
+                "the kubelet's certificate is neither the cluster's nor in its folder, and is "
+                "accepted unchecked; give --kubelet-ca-file to check it url=%s",
                 self._url,
             )
-            self._tls, self._may_skip_check = self._client.access.tls(verify=False), False
-            return await self.pods()
+            yield access.tls(verify=False)
 
-    async def _get(self) -> list[Pod]:
+    def _self_signed_files(self) -> tuple[str, ...]:
+        """Where a kubelet keeps the certificate that it has made for itself."""
+        root = PurePosixPath(self._settings.pod_resources_folder).parent
+        return f"{root}/pki/kubelet.crt", "/var/lib/kubelet/pki/kubelet.crt"
+
+    async def _get(self, tls: ssl.SSLContext) -> list[Pod]:
         url, headers = f"{self._url}/pods", await self._client.headers()
         try:
             async with (
                 aiohttp.ClientSession(timeout=_TIMEOUT) as session,
-                session.get(url, headers=headers, ssl=self._tls, allow_redirects=False) as reply,
+                session.get(url, headers=headers, ssl=tls, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
                     fix = f"; {missing_right(self._node())}" if reply.status in (401, 403) else ""

@@ -21,7 +21,9 @@ from gpuctl.agent.devices.routes import (
 )
 from gpuctl.agent.devices.toolkit import NvidiaSpec, NvidiaSpecs, read_config
 from gpuctl.agent.edits import Edits, Mount
-from gpuctl.agent.gpu.base import DeviceNode, Instance
+from gpuctl.agent.enforcement.cgroup_memory import LIMIT_VARIABLE, REQUEST_VARIABLE
+from gpuctl.agent.enforcement.library_contract import is_preloaded
+from gpuctl.agent.gpu.base import UVM_NODES, DeviceNode, Instance
 from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.inventory import Card, MigSlice
 from gpuctl.errors import RunError
@@ -35,6 +37,7 @@ AskRuntime = Callable[[Host, str], Awaitable[Runtime | None]]
 """Given the host and the setting `runtimeSocket`. None if no runtime answers."""
 
 _MOUNT_FOLDER = "/var/run/nvidia-container-devices"
+_NO_EDITS = Edits()
 
 
 class Device(Struct, frozen=True):
@@ -101,22 +104,25 @@ class Delivery:
         self.choice = choose(settings.delivery, facts)
         return self.choice
 
-    def edits(self, route: str, devices: Sequence[Device]) -> Edits:
-        """Raises `RunError` if the route lacks something just now."""
+    def edits(self, route: str, devices: Sequence[Device], limits: Edits = _NO_EDITS) -> Edits:
+        """What the route adds to `limits`, which are the enforcers' edits.
+
+        Raises `RunError` if the route lacks something just now.
+        """
         try:
-            return self._edits(route, devices)
+            return self._edits(route, devices, limits)
         except OSError as error:
             raise RunError(f"cannot deliver by {route}: {error}") from error
 
     def forget_slice(self, card_uuid: str, place: MigSlice) -> None:
         self._spec_file.remove(cdi.device_name(card_uuid, place))
 
-    def _edits(self, route: str, devices: Sequence[Device]) -> Edits:
+    def _edits(self, route: str, devices: Sequence[Device], limits: Edits) -> Edits:
         no_request = {variables.DEVICES: variables.NO_DEVICES}
         if route in (CDI, DRIVER_FOLDER) and not all(device.nodes for device in devices):
             raise RunError("the card has no device node of its own; set delivery: variable")
         if route == CDI:
-            return Edits(env=no_request, cdi_devices=self._write_spec(devices))
+            return Edits(env=no_request, cdi_devices=self._write_spec(devices, limits))
         driver = find_driver(self._host, self._settings.driver_root)
         # Unless the kubelet knows the device nodes, a cgroup update can revoke them:
         # https://github.com/NVIDIA/nvidia-container-toolkit/issues/48.
@@ -127,17 +133,18 @@ class Delivery:
             mounts = driver.mounts(self._host) if driver else ()
             return Edits(env=no_request, mounts=mounts, device_nodes=nodes)
         uuids = list(dict.fromkeys(device.uuid for device in devices))
+        mounts = driver.spare_mounts(self._host) if driver and is_preloaded(limits) else ()
         if route == VOLUME_MOUNTS:
-            mounts = tuple(Mount(f"{_MOUNT_FOLDER}/{uuid}", "/dev/null") for uuid in uuids)
+            mounts += tuple(Mount(f"{_MOUNT_FOLDER}/{uuid}", "/dev/null") for uuid in uuids)
             return Edits(env={variables.DEVICES: _MOUNT_FOLDER}, mounts=mounts, device_nodes=nodes)
-        return Edits(env={variables.DEVICES: ",".join(uuids)}, device_nodes=nodes)
+        return Edits(env={variables.DEVICES: ",".join(uuids)}, mounts=mounts, device_nodes=nodes)
 
     def _spec(self) -> NvidiaSpec | None:
         specs = self._nvidia_specs.read()
         whole = (spec for spec in specs if not spec.missing_file(self._host))
         return next(whole, specs[0] if specs else None)
 
-    def _write_spec(self, devices: Sequence[Device]) -> tuple[str, ...]:
+    def _write_spec(self, devices: Sequence[Device], limits: Edits) -> tuple[str, ...]:
         spec, entries = self._spec(), {}
         if spec is None and not self._settings.emulate:
             raise RunError("NVIDIA's CDI spec is gone, so the container would have no driver")
@@ -151,6 +158,11 @@ class Delivery:
             entries[cdi.device_name(card.uuid, place)] = cdi.device_edits(
                 device.nodes, copied, hooks
             )
+        # The hook reads its figures from the container's variables. A pod's `envFrom` overrides
+        # those of the device plugin, and not those of CDI.
+        if limit_mib := limits.env.get(LIMIT_VARIABLE):
+            figures = [f"{LIMIT_VARIABLE}={limit_mib}", f"{REQUEST_VARIABLE}=0"]
+            entries[f"limit-{limit_mib}"] = {"env": figures}
         return self._spec_file.add(entries, spec)
 
     def _host_nodes(
@@ -167,7 +179,9 @@ class Delivery:
         for node in (node for device in devices for node in device.nodes):
             path, is_slice = prefix + node.path, "nvidia-cap" in node.path
             if node.host_path is None and not self._host.exists(path):
-                if "modeset" in path or not (is_slice or route == DRIVER_FOLDER):
+                # The toolkit does not make the nodes of nvidia-uvm either, but in its legacy mode.
+                is_ours = is_slice or node.path in UVM_NODES or route == DRIVER_FOLDER
+                if "modeset" in path or not is_ours:
                     continue
                 # The modes are the driver's own.
                 self._host.make_device_node(

@@ -1,5 +1,6 @@
 """Finding the driver's files on the host: for the agent itself, and to mount them in containers."""
 
+import platform
 import re
 from pathlib import Path
 
@@ -14,8 +15,11 @@ GKE_FOLDER = "/home/kubernetes/bin/nvidia"
 OPERATOR_FOLDER = "/run/nvidia/driver"
 """The root of the GPU Operator's driver container."""
 
-_INSIDE = "/usr/local/nvidia"  # CUDA's images have its lib64 and bin on their paths
-_NVML = "libnvidia-ml.so.1"
+_INSIDE = "/usr/local/nvidia"  # older CUDA images have its lib64 and bin on their paths
+_SYSTEM_FOLDERS = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+"""Where the loader of Debian's family, and that of the others, looks without being told."""
+_LAST_FOLDER = "/usr/lib"
+_CUDA, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _LIBRARY_FOLDERS = (
     "/usr/lib/x86_64-linux-gnu",
     "/usr/lib/aarch64-linux-gnu",
@@ -41,21 +45,34 @@ class DriverFolder(Struct, frozen=True):
 
     def mounts(self, host: Host) -> tuple[Mount, ...]:
         """What puts the driver in a container that no toolkit handles."""
-        inner, prefix = Host(host.local(self.root)), self.root.rstrip("/")
-        if not inner.exists("/usr"):
+        inner, folders = Host(host.local(self.root)), list(_SYSTEM_FOLDERS)
+        if inner.exists("/usr"):  # a whole system, whose C library must not hide the image's
+            files = {f"{_INSIDE}/bin/nvidia-smi": "/usr/bin/nvidia-smi"}
+            folders.append(f"{_INSIDE}/lib64")
+        else:
             # It holds the driver alone, and is mounted as GKE's own plugin does it. See
             # cmd/nvidia_gpu in https://github.com/GoogleCloudPlatform/container-engine-accelerators.
-            folders = {_INSIDE: "", "/etc/vulkan/icd.d": "/vulkan/icd.d"}
-            return tuple(
-                Mount(to, prefix + at, True) for to, at in folders.items() if inner.exists(at)
-            )
-        # It is a whole system, whose C library must not hide the image's.
-        files = {f"{_INSIDE}/bin/nvidia-smi": "/usr/bin/nvidia-smi"}
+            files = {_INSIDE: "/", "/etc/vulkan/icd.d": "/vulkan/icd.d"}
         for name in filter(_LIBRARY.fullmatch, inner.names_in(self.libraries)):
-            path = f"{self.libraries}/{name}"
-            files |= {f"{_INSIDE}/lib64/{name}": path, path: path}
+            files |= {f"{folder}/{name}": f"{self.libraries}/{name}" for folder in folders}
+        return self._mounts_of(inner, files)
+
+    def spare_mounts(self, host: Host) -> tuple[Mount, ...]:
+        """The two libraries that HAMi-core links, where the loader looks last.
+
+        The toolkit leaves one out unless `NVIDIA_DRIVER_CAPABILITIES` names it, and no program
+        starts while a preloaded library lacks another.
+        """
+        if self.libraries == _LAST_FOLDER:  # the toolkit's own links go there
+            return ()
+        files = {f"{_LAST_FOLDER}/{name}": f"{self.libraries}/{name}" for name in (_CUDA, _NVML)}
+        return self._mounts_of(Host(host.local(self.root)), files)
+
+    def _mounts_of(self, inner: Host, files: dict[str, str]) -> tuple[Mount, ...]:
+        """`files` has a path inside `root` for each path in the container."""
+        prefix = self.root.rstrip("/")
         return tuple(
-            Mount(to, prefix + inner.resolve(at), True)
+            Mount(to, (prefix + inner.resolve(at)).rstrip("/"), True)
             for to, at in files.items()
             if inner.exists(at)
         )
@@ -66,7 +83,7 @@ def find_driver(host: Host, driver_root: str) -> DriverFolder | None:
     for root in (driver_root,) if driver_root else (OPERATOR_FOLDER, GKE_FOLDER, "/"):
         inner = Host(host.local(root))
         for folder in _LIBRARY_FOLDERS:
-            if inner.exists(f"{folder}/libcuda.so.1") or inner.exists(f"{folder}/{_NVML}"):
+            if inner.exists(f"{folder}/{_CUDA}") or inner.exists(f"{folder}/{_NVML}"):
                 return DriverFolder(root, folder)
     return None
 

@@ -83,7 +83,7 @@ class Preparer:
             edits |= Edits(env=self._hints)
         for enforcer in self._enforcers:
             edits |= await enforcer.prepare(owner, grants, annotations)
-        edits |= self._delivery.edits(route, devices)
+        edits |= self._delivery.edits(route, devices, edits)
         return Prepared(tuple(map(_held, grants, devices)), edits)
 
     async def prepare_again(self, owner: Owner, container: str, earlier: Prepared) -> None:
@@ -98,7 +98,7 @@ class Preparer:
         if by_uuid and not any(grant.mig for grant in grants):
             return
         devices = await self._devices(owner, grants)
-        now = self._delivery.edits(route, devices)
+        now = self._delivery.edits(route, devices, earlier.edits)
         if by_uuid and [d.uuid for d in devices] != [d.mig_uuid or d.uuid for d in earlier.devices]:
             raise Outdated("its MIG slice was made anew, and the kubelet insists on the old one")
         if earlier.edits.device_nodes.keys() - {n.path for each in devices for n in each.nodes}:

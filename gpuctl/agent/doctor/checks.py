@@ -25,7 +25,10 @@ from gpuctl.hardware.matrix import Links
 from gpuctl.text import counted
 
 _KERNEL_LOG = "look for Xid lines in `dmesg`, then reset the card or reboot"
-_RESET = "drain all of the node's cards, run `nvidia-smi -r -i INDEX` or reboot, and uncordon them"
+_RESET = (
+    "drain the node, run `nvidia-smi -r -i INDEX` or reboot, and uncordon the node and then "
+    "`--gpu INDEX`"
+)
 _LEVELS = {
     "mig": "MIG limits each slice's memory and compute",
     "cgroup": "the driver limits each container's memory",
@@ -122,7 +125,7 @@ def _failures(reading: CardReading, restricted: Advice | None) -> list[Advice]:
     failures, sample = [], reading.sample
     if reading.error:
         failures.append(Advice(reading.error.problem, reading.error.fix or _KERNEL_LOG))
-    if restricted and not reading.card.healthy:
+    if restricted and not reading.card.healthy and restricted not in failures:
         failures.append(restricted)
     if sample and sample.recovery_action:
         failures.append(Advice(recovery_asked(sample.recovery_action), _RESET))

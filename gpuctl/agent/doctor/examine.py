@@ -15,8 +15,8 @@ from gpuctl.agent.doctor import checks
 from gpuctl.agent.doctor.host import Kernel, read_kernel
 from gpuctl.agent.doctor.library import check_library
 from gpuctl.agent.doctor.report import CardFacts, Check, Report
-from gpuctl.agent.enforcement.cgroups import container_of
 from gpuctl.agent.gpu.base import Advice, Driver, DriverError
+from gpuctl.agent.gpu.cgroups import container_of
 from gpuctl.agent.gpu.health import fatal_faults
 from gpuctl.agent.gpu.inventory import read_inventory
 from gpuctl.agent.gpu.opening import choose_driver

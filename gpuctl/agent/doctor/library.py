@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuctl.agent.devices.host import Host
 from gpuctl.agent.doctor.report import Check
-from gpuctl.agent.enforcement.library_contract import SUPPLY, why_unusable
+from gpuctl.agent.enforcement.library_contract import SUPPLY, oldest_glibc, why_unusable
 from gpuctl.config.agent import AgentSettings
 
 _LOAD_S = 10
@@ -18,10 +18,13 @@ def check_library(settings: AgentSettings) -> Check:
     host, path = Host(Path(settings.host_root)), settings.limit_library_file
     if advice := why_unusable(host.local(path), host.local(settings.limit_library_dir)):
         return Check("library", "fail", f"{path} {advice.problem}", advice.fix)
+    found = f"{path} is HAMi-core"
+    if glibc := oldest_glibc(host.local(path)):
+        found += f", for images with glibc {glibc} or later"
     if not (complaint := _preload(host.local(path))):
-        return Check("library", "ok", f"{path} is HAMi-core, and it loads")
+        return Check("library", "ok", f"{found}, and it loads")
     if any(words in complaint for words in _DRIVER_LIBRARIES):  # as in the agent's own pod
-        return Check("library", "ok", f"{path} is HAMi-core; it cannot be tried without libcuda")
+        return Check("library", "ok", f"{found}; it cannot be tried without libcuda")
     return Check("library", "fail", f"{path} does not load: {complaint}", SUPPLY)
 
 

@@ -1,14 +1,15 @@
 """The driver's cgroup memory limits: set, read back and repaired."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from gpuctl.agent.edits import Edits
-from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.enforcement.base import RunningContainer
 from gpuctl.agent.files import read_json, write_json
+from gpuctl.agent.gpu import cgroups
 from gpuctl.agent.gpu.base import Driver, DriverError
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.workers import Workers
@@ -21,6 +22,10 @@ from gpuctl.kube.events import Events, pod_reference
 from gpuctl.objects import variables
 from gpuctl.objects.gpupods import HeldDevice
 
+log = logging.getLogger(__name__)
+
+LIMIT_VARIABLE, REQUEST_VARIABLE = "NVIDIA_GPU_MEMORY_LIMIT", "NVIDIA_GPU_MEMORY_REQUEST"
+
 # A pod's status can say "running" for a few seconds after the container and its cgroup have gone.
 _SEARCHES_BEFORE_EVENT = 4
 
@@ -31,6 +36,8 @@ class _Run(Struct):
     failed_searches: int = 0
     limited: set[str] = set()
     """The cards on which its limit was last read back."""
+    cleared: set[str] = set()
+    """Its whole cards on which it has been seen to have no limit."""
 
 
 class _Late(Struct):
@@ -73,7 +80,7 @@ class CgroupMemory:
         if not all(map(self._applies, grants)):
             return Edits()
         limit_mib = max(grant.memory_mib for grant in grants)
-        limits = {"NVIDIA_GPU_MEMORY_LIMIT": str(limit_mib), "NVIDIA_GPU_MEMORY_REQUEST": "0"}
+        limits = {LIMIT_VARIABLE: str(limit_mib), REQUEST_VARIABLE: "0"}
         # The driver has CUDA report the limit as the card's size.
         return Edits(env=limits | {variables.FRACTION: "1"})
 
@@ -83,13 +90,19 @@ class CgroupMemory:
     async def enforce(self, container: RunningContainer) -> None:
         key = container.pod.uid, container.name
         shares = list(filter(self._applies, container.devices))
-        if not shares:
+        whole = [d.uuid for d in container.devices if self._limitable(d) and d not in shares]
+        if not shares and not whole:
             self._runs.pop(key, None)
             return
         if key not in self._runs or self._runs[key].id != container.id:
             self._runs[key] = _Run(container.id)
         run = self._runs[key]
-        cgroup = run.cgroup = run.cgroup or await self._find_cgroup(container, run)
+        cgroup = run.cgroup = run.cgroup or await self._find_cgroup(
+            container, run, tell=bool(shares)
+        )
+        for uuid in set(whole) - run.cleared:
+            await self._clear_inherited(uuid, cgroup)
+            run.cleared.add(uuid)
         for share in shares:
             if await self._hold(container, share, cgroup):
                 run.limited.add(share.uuid)
@@ -104,19 +117,29 @@ class CgroupMemory:
         if self._late.by_pod.pop(owner.uid, None):
             write_json(self._late_path, self._late)
 
-    def _applies(self, share: Grant | HeldDevice) -> bool:
+    def _limitable(self, share: Grant | HeldDevice) -> bool:
         card = self._cards.known.get(share.uuid)
-        limitable = card is not None and card.enforcement == self.level
-        # A share of a card with no known size has no memory figure.
-        return limitable and share.compute < FULL_COMPUTE and share.memory_mib > 0
+        return card is not None and card.enforcement == self.level
 
-    async def _find_cgroup(self, container: RunningContainer, run: _Run) -> Path:
+    def _applies(self, share: Grant | HeldDevice) -> bool:
+        # A share of a card with no known size has no memory figure.
+        return self._limitable(share) and share.compute < FULL_COMPUTE and share.memory_mib > 0
+
+    async def _clear_inherited(self, uuid: str, cgroup: Path) -> None:
+        """memacct.c keeps a limit by its cgroup's address, which a later cgroup may be given."""
+        if await self._workers.call(uuid, self._driver.memory_limit_mib, uuid, cgroup) is not None:
+            await self._workers.call(uuid, self._driver.set_memory_limit, uuid, cgroup, None)
+
+    async def _find_cgroup(self, container: RunningContainer, run: _Run, *, tell: bool) -> Path:
         found = await self._workers.call("cgroups", cgroups.find_cgroup, self._root, _bare(run.id))
         if found is not None:
+            log.info(
+                "found pod=%s container=%s cgroup=%s", container.pod.name, container.name, found
+            )
             return found
         problem = f"no cgroup of container {container.name} is under {self._root}; check cgroupRoot"
         run.failed_searches += 1
-        if run.failed_searches >= _SEARCHES_BEFORE_EVENT:
+        if tell and run.failed_searches >= _SEARCHES_BEFORE_EVENT:
             message = f"Its memory limit is not set, so only the watchdog holds it: {problem}."
             await self._tell(container, "GpuLimitNotSet", message)
         raise RunError(problem)
@@ -144,6 +167,8 @@ class CgroupMemory:
     async def _repair(self, container: RunningContainer, share: HeldDevice, cgroup: Path) -> str:
         """Returns what is wrong, if the limit does not read back."""
         uuid, driver, call = share.uuid, self._driver, self._workers.call
+        if advice := await call("cgroups", cgroups.why_unaccounted, self._root, cgroup):
+            return str(advice)  # a limit would read back, and hold nothing
         found_mib = await call(uuid, driver.memory_limit_mib, uuid, cgroup)
         if found_mib == share.memory_mib:
             return ""

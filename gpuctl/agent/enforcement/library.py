@@ -1,16 +1,16 @@
 """The `library` level: HAMi-core, preloaded into a container, refuses what passes its share."""
 
 import logging
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from gpuctl.agent.edits import Edits
-from gpuctl.agent.enforcement import cgroups
 from gpuctl.agent.enforcement import library_contract as contract
 from gpuctl.agent.enforcement.base import RunningContainer
 from gpuctl.agent.enforcement.library_files import LibraryFiles
+from gpuctl.agent.gpu import cgroups
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.gpu.workers import Workers
 from gpuctl.agent.tenants import Owner
@@ -20,6 +20,7 @@ from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.kube.events import Events, node_reference, pod_reference
 from gpuctl.objects import names, variables
 from gpuctl.objects.gpupods import HeldDevice
+from gpuctl.objects.meta import Metadata
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +52,13 @@ class LibraryLimit:
         cards: Cards,
         workers: Workers,
         events: Events,
+        namespace: Callable[[str], Awaitable[Metadata]],
         container_of: Callable[[int], tuple[str, str] | None] = cgroups.container_of,
     ) -> None:
         self._source, self._local = settings.limit_library_file, local
         self._files = LibraryFiles(settings.limit_library_dir, local(settings.limit_library_dir))
         self._cards, self._workers, self._events = cards, workers, events
-        self._container_of = container_of
+        self._namespace, self._container_of = namespace, container_of
         self._runs: dict[_Key, _Run] = {}
         self._left_out: dict[_Key, str] = {}
         self._told_problem = ""
@@ -65,9 +67,10 @@ class LibraryLimit:
         self, owner: Owner, grants: Sequence[Grant], annotations: Mapping[str, str]
     ) -> Edits:
         """Without a usable library the container starts as it would with the setting off."""
-        wanted = annotations.get(names.LIBRARY_LIMIT)
         key = owner.uid, grants[0].container
-        if not self._source or wanted == "false" or not any(map(self._applies, grants)):
+        applies = self._source and any(map(self._applies, grants))
+        wanted = await self._allowed_wish(owner, annotations) if applies else "false"
+        if wanted == "false":
             self._files.remove(*key)  # under DRA an earlier call may have decided otherwise
             return Edits()
         if problem := await self._workers.call(_THREAD, self._make_files, key):
@@ -86,7 +89,7 @@ class LibraryLimit:
     async def prepare_again(self, owner: Owner, container: str, earlier: Edits) -> None:
         """The kubelet mounts the same files, whatever the setting and the annotation are by now."""
         key = owner.uid, container
-        if set(self._files.mounts(*key)) <= set(earlier.mounts):
+        if contract.is_preloaded(earlier):
             await self._workers.call(_THREAD, self._restore_files, key)
 
     async def enforce(self, container: RunningContainer) -> None:
@@ -122,6 +125,21 @@ class LibraryLimit:
             log.warning("new containers get no limit library reason=%s", problem)
         self._told_problem = problem
         await self._workers.call(_THREAD, self._files.remove_orphans, live_uids)
+
+    async def _allowed_wish(self, owner: Owner, annotations: Mapping[str, str]) -> str:
+        """What the pod declines, where an administrator has let its namespace do so."""
+        wish = annotations.get(names.LIBRARY_LIMIT, "")
+        if wish not in ("false", "memory"):
+            return ""
+        if (await self._namespace(owner.namespace)).labels.get(names.MAY_DECLINE_LIBRARY) == "true":
+            return wish
+        await self._events.emit(
+            pod_reference(owner.namespace, owner.name, owner.uid),
+            "GpuLimitKept",
+            f"{names.LIBRARY_LIMIT} is ignored, since the namespace lacks the label "
+            f"{names.MAY_DECLINE_LIBRARY}=true.",
+        )
+        return ""
 
     def _applies(self, share: Grant | HeldDevice) -> bool:
         card = self._cards.known.get(share.uuid)
@@ -160,6 +178,7 @@ class LibraryLimit:
         if not cache.is_file():
             self._runs.pop(key, None)
             return ""
+        self._files.trim(*key)
         if run is None or run.id != container.id:
             if run:  # with DRA, nothing is prepared before a restart
                 contract.empty_if_unused(cache)

@@ -6,11 +6,13 @@ Paths in comments are those of https://github.com/Project-HAMi/HAMi-core.
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import struct
 import sys
 from pathlib import Path
 
+from gpuctl.agent.edits import Edits
 from gpuctl.agent.gpu.base import MIB, Advice
 
 LIBRARY, PRELOAD, CACHE = "libvgpu.so", "ld.so.preload", "limits.cache"
@@ -21,7 +23,7 @@ INSIDE = {
 }
 """Where a container has each of its own files."""
 LOCK_FOLDER = "/tmp/vgpulock"
-"""All containers of a node take turns here to find their processes in NVML's list."""
+"""Older releases take a lock here while a process looks for itself in NVML's list."""
 
 SUPPLY = "set limitLibraryImage to HAMi's image, or limitLibrary to HAMi-core's libvgpu.so"
 
@@ -46,6 +48,17 @@ def variables(cards: int, memory_mib: int, compute: int, cache: str) -> dict[str
         # Without this, HAMi's monitor decides whether to throttle.
         "GPU_CORE_UTILIZATION_POLICY": "force" if compute else "disable",
     }
+
+
+def is_preloaded(edits: Edits) -> bool:
+    """Whether a container with these edits has the library."""
+    return any(mount.container_path == INSIDE[LIBRARY] for mount in edits.mounts)
+
+
+def oldest_glibc(library: Path) -> str:
+    """The first release of glibc that has all that the library needs. Empty if any has."""
+    releases = re.findall(rb"\0GLIBC_2\.([0-9]+)", library.read_bytes())
+    return f"2.{max(map(int, releases))}" if releases else ""
 
 
 def why_unusable(library: Path, folder: Path) -> Advice | None:

@@ -77,10 +77,10 @@ class Usage:
             pod_uid, container_id = self._container_of(process.pid) or ("", "")
             if pod_uid in tenants:
                 ids = tenants[pod_uid]
-                # The pod's status may not name a restarted container yet.
+                # The pod's status may not name a restarted container yet, or the container has no
+                # booking. The last one then answers for it, as an init container may have ended.
                 names = [name for name in ids if ids[name] == container_id] or list(ids)
-                if len(names) == 1:
-                    self._charge((pod_uid, names[0], uuid), process.memory_mib, process.utilization)
+                self._charge((pod_uid, names[-1], uuid), process.memory_mib, process.utilization)
             elif process.compute:
                 found.foreign_mib += process.memory_mib or 0
             else:

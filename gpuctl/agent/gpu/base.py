@@ -19,6 +19,7 @@ CONTROL_NODES = (
     "/dev/nvidia-modeset",
 )
 """Device nodes that belong to the driver rather than to a card."""
+UVM_NODES = CONTROL_NODES[1:3]
 
 
 OLDEST_DRIVER = "535.104"
@@ -50,6 +51,10 @@ _SET_DEFAULT_MODE = "run `nvidia-smi -i INDEX -c DEFAULT`"
 PROHIBITED_MODE = Advice("its compute mode prohibits CUDA", _SET_DEFAULT_MODE)
 EXCLUSIVE_MODE = Advice(
     "its compute mode admits one process at a time", f"stop any MPS daemon, and {_SET_DEFAULT_MODE}"
+)
+NO_UVM = Advice(
+    "the kernel module nvidia-uvm is not loaded, so CUDA cannot start",
+    "run `modprobe nvidia-uvm` on the host",
 )
 
 

@@ -136,7 +136,7 @@ class Cards:
                 await self._call("survey", self._driver.close, wait_s)
                 log.info("let go of the driver")
             else:
-                self._nodes.clear()  # minor numbers can change
+                self._nodes.clear()  # minor numbers can change, and the survey may fail
                 try:
                     await self._survey()
                     log.info("took the driver back")
@@ -185,8 +185,7 @@ class Cards:
         merged = sorted((self.known | found).values(), key=lambda card: card.index)
         known = {card.uuid: card for card in merged}
         links = await self._read_links(list(known))
-        if known != self.known:
-            self._nodes.clear()
+        self._nodes.clear()  # nvidia-uvm gets another major number when it is loaded again
         self.known, self.links = known, links
         self._store(_Saved(tuple(merged), links, self._settings.emulate))
 

@@ -2,13 +2,23 @@
 
 from pathlib import Path
 
-from gpuctl.agent.gpu.base import CONTROL_NODES, DeviceNode, DriverError, Instance
+from gpuctl.agent.gpu.base import CONTROL_NODES, NO_UVM, DeviceNode, DriverError, Instance
 
 _NVIDIA_MAJOR = 195
+_MAIN_DRIVER = ("nvidia", "nvidia-frontend")  # older releases use the second name
 _CONTROL_NUMBERS = (("nvidia", 255), ("nvidia-uvm", 0), ("nvidia-uvm", 1), ("nvidia", 254))
 
 
+def lacks_uvm(proc: Path) -> bool:
+    """Whether the kernel has NVIDIA's main module, and not the one that CUDA needs beside it."""
+    drivers = {name for _, name in _pairs(proc / "devices")}
+    return not drivers.isdisjoint(_MAIN_DRIVER) and "nvidia-uvm" not in drivers
+
+
 def device_nodes(proc: Path, minor: int, instance: Instance | None) -> list[DeviceNode]:
+    """Raises `DriverError` rather than give a list with which CUDA could not start."""
+    if lacks_uvm(proc):
+        raise DriverError(NO_UVM.problem, NO_UVM.fix)
     majors = {"nvidia": _NVIDIA_MAJOR}
     majors |= {name: int(number) for number, name in _pairs(proc / "devices") if number.isdecimal()}
     wanted = [(f"/dev/nvidia{minor}", "nvidia", minor)]

@@ -191,7 +191,7 @@ class Emulator:
             first = index * 135 + instance.id * 9 + 3  # the driver's numbering
             minors = [first, *(first + 1 + each.id for each in instance.compute)]
             paths += [f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in minors]
-        return [DeviceNode(path, 1, 3, os.devnull) for path in [*paths, CONTROL_NODES[0]]]
+        return [DeviceNode(path, 1, 3, os.devnull) for path in [*paths, *CONTROL_NODES[:2]]]
 
     def _slices_file(self, uuid: str) -> Path:
         return self._directory / f"slices-{self._cards[uuid].index}.json"

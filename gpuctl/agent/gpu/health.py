@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
 from gpuctl.agent.files import read_json, write_json
 from gpuctl.agent.gpu.base import RECOVERY_ACTIONS, CardEvent, Sample
+from gpuctl.objects.meta import micro_time
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ REMAP_FAILED = "memory could not be remapped"
 class _Saved(Struct):
     fatal: dict[str, str] = {}
     recoverable: dict[str, str] = {}
+    fatal_since: dict[str, str] = {}
 
 
 def fatal_faults(path: Path) -> dict[str, str]:
@@ -64,7 +66,9 @@ class Health:
         self._path, self._recheck_s = path, recheck_s
         self._ignored = HARMLESS_XIDS.union(ignored_xids)
         self._saved = read_json(path, _Saved)
-        self._unsaved = False
+        undated = self._saved.fatal.keys() - self._saved.fatal_since.keys()
+        self._saved.fatal_since |= dict.fromkeys(undated, micro_time())
+        self._unsaved = bool(undated)
         self._failed_at: dict[str, float] = {}
         self._actions: dict[str, int] = {}
 
@@ -73,6 +77,11 @@ class Health:
         action = self._actions.get(uuid)
         asked = recovery_asked(action) if action else ""
         return self._saved.fatal.get(uuid) or asked or self._saved.recoverable.get(uuid, "")
+
+    @property
+    def fatal_since(self) -> Mapping[str, str]:
+        """By UUID, when each fatal fault came. The time tells one fault from the next."""
+        return self._saved.fatal_since
 
     def event(self, event: CardEvent) -> None:
         """Takes in an event. Single-bit errors are corrected by the card, and are no fault."""
@@ -89,6 +98,8 @@ class Health:
         faults = self._saved.fatal if fatal else self._saved.recoverable
         if uuid not in faults:  # the first reason is the cause, and later ones its effects
             faults[uuid] = reason
+            if fatal:
+                self._saved.fatal_since[uuid] = micro_time()
             self._save()
 
     def answered(self, uuid: str, sample: Sample) -> None:
@@ -106,9 +117,11 @@ class Health:
         if recovered or self._unsaved:
             self._save()
 
-    def pardon(self, uuid: str) -> None:
-        """Clears a fatal fault: the operator has uncordoned the card, presumably after a reset."""
-        if self._saved.fatal.pop(uuid, None):
+    def clear(self, uuid: str, since: str) -> None:
+        """Forgets the fatal fault of that time, as the operator asks after a reset."""
+        if self._saved.fatal_since.get(uuid) == since:
+            self._saved.fatal.pop(uuid, None)
+            del self._saved.fatal_since[uuid]
             self._save()
 
     def _save(self) -> None:

@@ -8,10 +8,12 @@ from gpuctl.agent.devices.delivery import Delivery
 from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.informers import Informers
-from gpuctl.agent.status.gpunode import Publisher, totals
+from gpuctl.agent.status.gpunode import Publisher, route_status, totals
 from gpuctl.agent.status.offer import Offer
 from gpuctl.errors import RunError
 from gpuctl.kube.events import Events, node_reference
+from gpuctl.objects.cordons import read_cordons
+from gpuctl.objects.gpunodes import encode_devices
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.resource_claims import DRA
 
@@ -45,13 +47,16 @@ class NodeReconciler:
         A new agent's first beat opens the node, and until the agent is `registered` the kubelet
         fails every GPU pod. So that beat waits, unless all cards are withheld anyway.
         """
-        self._node()
+        node, cards = self._node(), self._cards
         self._was_registered |= registered
         if (choice := self._delivery.choice) and self._offer.complete():
-            cards, links = self._offer.cards(), self._cards.links
-            gpunode, slices = self._informers.gpunode(), len(self._slices)
-            hand_off = self._offer.hand_off
-            await self._publisher.gpunode(gpunode, cards, links, slices, choice, hand_off)
+            status = {
+                **encode_devices(self._offer.cards(), cards.links, cards.health.fatal_since),
+                **route_status(choice, self._offer.hand_off),
+                "ownSlices": len(self._slices) or None,
+                "hasTenants": bool(tenants.with_gpus(self._informers.pods.items)) or None,
+            }
+            await self._publisher.gpunode(node, self._informers.gpunode(), status)
             if self._was_registered or self._offer.node_problem():
                 await self._publisher.heartbeat()
 
@@ -73,13 +78,14 @@ class NodeReconciler:
             await self._events.emit(node_reference(self._name), "GpuDelivery", choice.problem)
 
     async def follow_cordons(self, reports: Collection[str]) -> None:
-        """Clear an uncordoned card's fault, and let go of the driver while nothing needs it."""
+        """Forget the faults that were cleared, and let go of the driver while nothing needs it."""
         if gpunode := self._informers.gpunode():
-            cordoned = set(gpunode.spec.get("disabledDevices") or ())
+            cordons = read_cordons(gpunode)
+            cordoned = set(filter(cordons.covers, self._cards.known))
             if cordoned != self._cordoned:
                 log.info("cordoned cards=%s", ",".join(sorted(cordoned)))
-            for uuid in self._cordoned - cordoned:
-                self._cards.health.pardon(uuid)
+            for uuid, since in cordons.cleared_faults.items():
+                self._cards.health.clear(uuid, since)
             self._cordoned = cordoned
         in_use = len(self._slices) or reports or tenants.with_gpus(self._informers.pods.items)
         await self._cards.rest(self._cards.known.keys() <= self._cordoned and not in_use)

@@ -4,7 +4,7 @@
 one key for each pod, container or card.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from gpuctl.agent.status.gpupods import Reports
 from gpuctl.agent.tenants import Owner
 from gpuctl.kube.events import Events, pod_reference
 from gpuctl.kube.workqueue import K, Reconcile, WorkQueue
-from gpuctl.objects.gpupods import WAITING, GpuPod
+from gpuctl.objects.gpupods import WAITING, Eviction, GpuPod
 
 _WORKERS = 8  # one for each card of a usual node, so that a hung one holds up no other
 _LAST_RETRY_S = 10.0
@@ -42,6 +42,7 @@ class PodReconciler:
         preparer: Preparer,
         enforcers: Sequence[Enforcer],
         usage: Usage,
+        evictions: Callable[[GpuPod], Eviction | None],
         gpupods: Reports,
         events: Events,
     ) -> None:
@@ -49,7 +50,7 @@ class PodReconciler:
         """By namespace and name."""
         self._informers, self._front_end = informers, front_end
         self._cards, self._slices, self._preparer = cards, slices, preparer
-        self._enforcers, self._usage = enforcers, usage
+        self._enforcers, self._usage, self._evictions = enforcers, usage, evictions
         self._gpupods, self._events = gpupods, events
         self._suspects: set[str] = set()
         self._owners: set[Owner] = set()
@@ -88,15 +89,6 @@ class PodReconciler:
         for key in self._running:
             self._limits.add(key)
 
-    def staying(self) -> list[GpuPod]:
-        """The reports on pods that are not being deleted."""
-        pods = self._informers.pods.items
-        return [
-            report
-            for report in self.reports.values()
-            if report.pod_uid in pods and not pods[report.pod_uid].metadata.deletion_timestamp
-        ]
-
     async def tell_of_faults(self) -> None:
         """Put an event on each pod whose card is faulty."""
         for uuid, card in list(self._cards.known.items()):
@@ -126,7 +118,7 @@ class PodReconciler:
                 return "mig"
             return next((e.level for e in self._enforcers if e.holds(runs[name], uuid)), "watchdog")
 
-        return self._usage.added_to(report, enforcement)
+        return replace(self._usage.added_to(report, enforcement), eviction=self._evictions(report))
 
     async def _write(self, name: str) -> None:
         await self._gpupods.publish(name, self.reports.get(name))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from gpuctl.agent.devices.routes import Choice
 from gpuctl.agent.status.offer import HandOffState
@@ -10,13 +11,12 @@ from gpuctl.agent.tenants import amount
 from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.booking import peak
 from gpuctl.core.model.inventory import FULL_COMPUTE, Card
-from gpuctl.hardware.matrix import Links
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client, tolerate
 from gpuctl.kube.lease import create_in_namespace
 from gpuctl.objects import names
-from gpuctl.objects.gpunodes import encode_devices
-from gpuctl.objects.meta import Json, Loose, micro_time
+from gpuctl.objects.cordons import encode_cordons, kept_cordons
+from gpuctl.objects.meta import Json, Loose, micro_time, without_nulls
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.quantity import MIB, rounded_up
 from gpuctl.objects.records import lacks_record
@@ -46,6 +46,17 @@ def totals(cards: Sequence[Card], pods: Iterable[Pod], *, slots: bool = False) -
     }
 
 
+def route_status(delivery: Choice, hand_off: HandOffState) -> Json:
+    """The fields of a GpuNode's status that say how containers get their cards."""
+    return {
+        "delivery": delivery.route or "none",
+        "deliveryMessage": "; ".join(filter(None, (delivery.evidence, delivery.problem))),
+        "handOff": hand_off.current,
+        "switchingTo": hand_off.switching_to or None,
+        "handOffRefusal": hand_off.refusal or None,
+    }
+
+
 class Publisher:
     """Writes the node's objects, only where the watched copy differs, so a loss is put back."""
 
@@ -54,35 +65,26 @@ class Publisher:
         self._last_seen: Loose | None = None
         self._beat_at = -math.inf
 
-    async def gpunode(
-        self,
-        current: Loose | None,
-        cards: Sequence[Card],
-        links: Links,
-        own_slices: int,
-        delivery: Choice,
-        hand_off: HandOffState,
-    ) -> None:
+    async def gpunode(self, node: Loose, current: Loose | None, status: Json) -> None:
         """Create the GpuNode if it is missing, and make the agent's part of its status current."""
         if current is None:
-            # Cards that the operator disabled stay so when the Node is recreated.
-            last = self._last_seen or Loose()
-            reasons = {k: v for k, v in last.metadata.annotations.items() if names.PREFIX in k}
-            body = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "spec": last.spec}
             with tolerate(409):
-                metadata = {"name": self._name, "annotations": reasons}
-                await self._client.post(paths.gpunodes(), body | {"metadata": metadata})
+                await self._client.post(paths.gpunodes(), self._new_gpunode(node))
         self._last_seen = current or self._last_seen
-        status = encode_devices(cards, links) | {
-            "ownSlices": own_slices or None,
-            "delivery": delivery.route or "none",
-            "deliveryMessage": "; ".join(filter(None, (delivery.evidence, delivery.problem))),
-            "handOff": hand_off.current,
-            "switchingTo": hand_off.switching_to or None,
-            "handOffRefusal": hand_off.refusal or None,
-        }
         if current is None or any(current.status.get(key) != status[key] for key in status):
             await self._client.patch(f"{paths.gpunodes(self._name)}/status", {"status": status})
+
+    def _new_gpunode(self, node: Loose) -> Json:
+        """It has the cordons that the last one had, before a loss or a `node release`."""
+        if last := self._last_seen:
+            annotations = {k: v for k, v in last.metadata.annotations.items() if names.PREFIX in k}
+            body: Json = {"metadata": {"annotations": annotations}, "spec": last.spec}
+        elif (kept := kept_cordons(node)).cards:
+            body = cast(Json, without_nulls(encode_cordons(kept, ())))
+        else:
+            body = {"metadata": {}, "spec": {}}
+        body["metadata"]["name"] = self._name
+        return {"apiVersion": names.API_VERSION, "kind": "GpuNode"} | body
 
     async def node_totals(self, node: Loose, wanted: dict[str, int]) -> None:
         """Write the totals. Allocatable would trail capacity by seconds, so both are written."""

@@ -56,6 +56,8 @@ class Reports:
                 if error.status != 409:
                     raise
                 found = await self._client.find(path, Loose)
+            if found and found.spec.get("nodeName") != report.node:
+                return  # it is not this agent's to delete, and the controller soon will
             if found and found.spec.get("podUID") != report.pod_uid:
                 # The name's former pod. The next round creates ours.
                 await self._client.delete(path, uid=found.metadata.uid)
@@ -72,7 +74,7 @@ def _facts(report: GpuPod) -> object:
     """All but the measurements."""
     devices = [replace(d, used_memory_mib=None, utilization=None) for d in _devices(report)]
     runs = [(each.name, each.container_id) for each in report.containers]
-    return report.state, report.message, report.retry, runs, devices
+    return report.state, report.message, report.retry, report.eviction, runs, devices
 
 
 def _moved(last: GpuPod, report: GpuPod) -> bool:

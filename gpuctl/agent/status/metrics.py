@@ -39,9 +39,6 @@ class Metrics(Collector):
         self.card_events = Counter(
             "gpuctl_card_events", "Xid and ECC events.", ["uuid", "kind", "xid"], registry=registry
         )
-        self.evictions = Counter(
-            "gpuctl_overuse_evictions", "Pods evicted by the watchdog.", registry=registry
-        )
         for result in ("served", "refused", "start-refused"):
             self.handoffs.labels(result)
         self._node, self._figures = node, figures

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpuctl.agent.gpu import devfiles
 from gpuctl.agent.gpu.base import (
     EXCLUSIVE_MODE,
     MIB,
+    NO_UVM,
     OLDEST_DRIVER,
     PROHIBITED_MODE,
     Advice,
@@ -62,12 +63,18 @@ class Nvml:
     """A `Driver`. Handles cannot be compared or hashed, so they are kept by UUID.
 
     `library` is the path of libnvidia-ml.so.1, where the loader would not find it by itself.
+    `load_uvm` is called whenever the cards are read and that kernel module is missing.
     """
 
     def __init__(
-        self, *, library: Path | None = None, proc: Path = Path("/proc"), sysfs: Path = Path("/sys")
+        self,
+        *,
+        library: Path | None = None,
+        load_uvm: Callable[[], object] = lambda: None,
+        proc: Path = Path("/proc"),
+        sysfs: Path = Path("/sys"),
     ) -> None:
-        self._proc, self._sysfs = proc, sysfs
+        self._proc, self._sysfs, self._load_uvm = proc, sysfs, load_uvm
         self._session, self._events = Session(library), EventSet()
         self._devices: dict[str, _Device] = {}
         self._report = DriverReport()
@@ -76,6 +83,8 @@ class Nvml:
 
     def cards(self) -> list[Card]:
         self._session.open()
+        if devfiles.lacks_uvm(self._proc):
+            self._load_uvm()
         with self._session.use():
             version = reading(nv.nvmlSystemGetDriverVersion) or self._report.version
             cuda = reading(nv.nvmlSystemGetCudaDriverVersion)
@@ -120,6 +129,10 @@ class Nvml:
             fault = _MIG_BACKED_VGPU
         elif not (profiles := read_profiles(handle, total // MIB)):
             fault = _NO_PROFILES
+        # A card with no device node of its own, as under WSL, is not reached through that module.
+        has_node = reading(nv.nvmlDeviceGetMinorNumber, handle) is not None
+        if not fault and has_node and devfiles.lacks_uvm(self._proc):
+            fault = NO_UVM
         if advice := fault or whole_only:
             report.restricted[uuid] = advice
         earlier = self._devices.get(uuid)

@@ -6,7 +6,8 @@ from typing import Any
 
 import pynvml as nv
 
-from gpuctl.agent.gpu.base import MIB, CardLost, DriverError
+from gpuctl.agent.gpu import cgroups
+from gpuctl.agent.gpu.base import MIB, DriverError
 from gpuctl.agent.gpu.nvml.calls import call
 
 # The header promises NotFound for a cgroup with no limit, but the kernel module answers
@@ -29,19 +30,14 @@ def set_limit(handle: Any, cgroup: Path, limit_mib: int | None) -> None:
     hard = nv.NVML_DEVICE_MEMORY_LIMIT_MAX if limit_mib is None else limit_mib * MIB
     # A soft limit is added to the cgroup's ancestors, and outlives the container there.
     limits = nv.c_nvmlSetMemoryLimits_v1_t(bytes(cgroup), 0, hard)
-    try:
-        call(nv.nvmlDeviceSetMemoryLimits_v1, handle, limits)
-    except DriverError as error:
-        if isinstance(error, CardLost) or error.fix or not (off := _without_dmem(cgroup)):
-            raise
-        fix = f"enable the dmem controller down to the container: echo +dmem > {off}"
-        raise DriverError(error.problem, fix) from error
+    call(nv.nvmlDeviceSetMemoryLimits_v1, handle, limits)
 
 
 def probe_limits(handle: Any, root: Path) -> None:
     """Raises `DriverError` unless a limit on an empty scratch cgroup reads back.
 
     No read can tell: a driver with limits answers for a cgroup that has none as one without does.
+    The scratch cgroup lies beside a container's, since runtimes pass different controllers down.
     """
     nowhere = nv.c_nvmlGetMemoryLimits_v1_t(nameSpace=bytes(root))
     try:
@@ -53,15 +49,19 @@ def probe_limits(handle: Any, root: Path) -> None:
     if not (root / "cgroup.controllers").exists():
         fix = "boot the host with systemd.unified_cgroup_hierarchy=1, or correct --cgroup-root"
         raise DriverError(f"{root} is not cgroup v2", fix)
+    container = cgroups.some_containers_cgroup(root)
+    folder = container.parent if container else root
     try:
-        scratch = Path(tempfile.mkdtemp(prefix="gpuctl-probe-", dir=root))
+        scratch = Path(tempfile.mkdtemp(prefix="gpuctl-probe-", dir=folder))
         try:
+            if advice := cgroups.why_unaccounted(root, scratch):
+                raise DriverError(advice.problem, advice.fix)
             _set_and_read(handle, scratch)
         finally:
             scratch.rmdir()
     except OSError as error:
         fix = "run as root, and in a pod mount that folder writable"
-        raise DriverError(f"cannot make a cgroup in {root}: {error.strerror}", fix) from error
+        raise DriverError(f"cannot make a cgroup in {folder}: {error.strerror}", fix) from error
 
 
 def _set_and_read(handle: Any, scratch: Path) -> None:
@@ -72,19 +72,3 @@ def _set_and_read(handle: Any, scratch: Path) -> None:
         set_limit(handle, scratch, None)  # memacct.c keeps an entry when its cgroup goes
     if found_mib != _PROBE_MIB:
         raise DriverError(f"a limit of {_PROBE_MIB} MiB reads back as {found_mib}")
-
-
-def _without_dmem(cgroup: Path) -> Path | None:
-    """The ``cgroup.subtree_control`` above `cgroup` that could pass `dmem` down and does not.
-
-    From Linux 6.14 the driver keeps its limits in that controller.
-    """
-    for folder in cgroup.parents:
-        control = folder / "cgroup.subtree_control"
-        try:
-            offered = (folder / "cgroup.controllers").read_text().split()
-            if "dmem" in offered and "dmem" not in control.read_text().split():
-                return control
-        except OSError:
-            break
-    return None
