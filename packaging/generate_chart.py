@@ -52,7 +52,7 @@ PARTS: dict[str, Part] = {
 _USES_DRA = 'include "gpuctl.usesDra" .'
 _ANY_POOL = {"name": "a", "nodeSelector": {"a": "a"}, "machine": "4xt4", "maxNodes": 1}
 SWITCHES: dict[str, tuple[Json, Json]] = {
-    ".Values.hideGpus": ({}, {"hide_gpus": True}),
+    ".Values.hideGpus": ({"hide_gpus": False}, {}),
     'include "gpuctl.hasOldKubelets" .': ({}, {"oldest_kubelet": "1.31"}),
     'include "gpuctl.hasUsageApi" .': ({"settings": {"usageListen": ""}}, {}),
     'include "gpuctl.hasPools" .': ({}, {"settings": {"pools": [_ANY_POOL]}}),

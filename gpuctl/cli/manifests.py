@@ -21,7 +21,14 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
 
 @click.command()
 @click.option(
-    "--only", type=click.Choice(["crds", "scheduler-config"]), help="Print just this part."
+    "--only",
+    type=click.Choice(["crds", "scheduler-config"]),
+    help="Print just this part. crds is all that plain processes need in the cluster.",
+)
+@click.option(
+    "--uninstall",
+    is_flag=True,
+    help="Print what to delete, which leaves out the CRDs. Exit 1 while nodes have GPU pods.",
 )
 @click.option("--image", help="gpuctl's image.  [default: gpuctl:VERSION]")
 @click.option("--namespace", envvar="GPUCTL_NAMESPACE", default=names.NAMESPACE, show_default=True)
@@ -52,7 +59,11 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
     default="",
     help="Serve the tls.crt, tls.key and ca.crt of this Secret.",
 )
-@click.option("--hide-gpus", is_flag=True, help="Hide the cards from containers that ask for none.")
+@click.option(
+    "--hide-gpus/--no-hide-gpus",
+    default=True,
+    help="Hide the cards from containers that ask for none.  [default: on]",
+)
 @click.option(
     "--host-network", is_flag=True, help="For an API server that reaches nodes but not pods."
 )
@@ -102,23 +113,31 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
     show_default=True,
     help="Where serve listens, for --only scheduler-config.",
 )
-def manifests(only: str | None, extender_url: str, **chosen: Any) -> None:
+def manifests(only: str | None, uninstall: bool, extender_url: str, **chosen: Any) -> None:
     """Print everything that a cluster needs, for `kubectl apply -f -`."""
     from gpuctl.config.common import HandOffSettings
     from gpuctl.config.load import load
     from gpuctl.install.crds import crds
     from gpuctl.install.manifests import as_yaml
+    from gpuctl.install.priority import class_for_own_pods
     from gpuctl.install.scheduler import scheduler_config
+    from gpuctl.operations.uninstall import require_no_tenants
 
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", extender_url):
         raise InputError(f"--extender-url is {quoted(extender_url)}; write http://HOST:PORT")
+    if only and uninstall:
+        raise click.UsageError("--only and --uninstall exclude each other")
     if only == "crds":
-        objects = crds()
+        objects = [*crds(), class_for_own_pods()]
     elif only:
         hand_off = load(HandOffSettings, {key: chosen[key] for key in ("config", "hand_off")})
         objects = [scheduler_config(extender_url, dra=hand_off.hand_off == "dra")]
     else:
         objects = _everything(**chosen)
+    if uninstall:
+        access = {key: chosen[key] for key in ("config", "kubeconfig", "context")}
+        on_cluster(access, lambda client: require_no_tenants(client, lambda line: warn([line])))
+        objects = [each for each in objects if each["kind"] != "CustomResourceDefinition"]
     click.echo(as_yaml(objects), nl=False)
 
 

@@ -72,6 +72,7 @@ def adopt(
         await membership.adopt(
             client,
             await membership.select_nodes(client, named, selector),
+            namespace,
             say,
             lambda line: output.warn([line]),
             dry_run=dry_run,

@@ -1,6 +1,7 @@
 """The CustomResourceDefinitions of GpuNode, GpuPod and GpuQueue."""
 
 from gpuctl.objects import gpuqueues, names
+from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 
 
@@ -47,7 +48,12 @@ def _definition(kind: str, scope: str, schema: Json, columns: list[Json]) -> Jso
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{names.GROUP}"},
+        "metadata": {
+            "name": f"{plural}.{names.GROUP}",
+            "labels": labels_of("definitions"),
+            # Deleting a definition deletes its objects, and so every queue and cordon.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
         "spec": {
             "group": names.GROUP,
             "scope": scope,
@@ -89,6 +95,7 @@ def _card() -> Json:
         wholeOnly=_field("boolean", "Its compute mode admits one process, so it is not shared."),
         healthy=_field("boolean", "Whether it may take new pods."),
         fault=_field("string", "Why it is not healthy."),
+        fatalSince=_field("string", "When it had a fault that only a reset or a reboot mends."),
         numaNode=_field("integer", "The NUMA node that it is attached to."),
         slots=_amount("The most tenants that it may have."),
         enforcement=_field("string", "How memory limits are really enforced on it."),
@@ -117,6 +124,15 @@ def _gpunodes() -> Json:
         spec=_object(
             "What the operator decides.",
             disabledDevices=_list("UUIDs of cards that are out of service.", {"type": "string"}),
+            nodeCordon=_object(
+                "Present while the whole node is cordoned.",
+                reason=_field("string", "The operator's reason."),
+                devices=_list(
+                    "The disabledDevices with no cordon of their own.", {"type": "string"}
+                ),
+            ),
+            clearedFaults=_field("object", "By UUID, the fatalSince of a fault to be forgotten.")
+            | {"additionalProperties": {"type": "string"}},
         ),
         status=_object(
             "What the agent and the controller observe.",
@@ -131,6 +147,7 @@ def _gpunodes() -> Json:
             handOff=_field("string", "How the kubelet reaches the agent: device-plugin or dra."),
             switchingTo=_field("string", "The hand-off for which the cards are withheld."),
             handOffRefusal=_field("string", "Why it does not take the one that is asked for."),
+            hasTenants=_field("boolean", "Whether any pod on the node asks for a card."),
             ownSlices=_amount("MIG slices that gpuctl has made and not yet destroyed."),
             links=_list(
                 "By position in devices, in the words of `nvidia-smi topo -m`.",
@@ -184,6 +201,11 @@ def _gpupods() -> Json:
             state=_field("string", "Waiting, Holding, Refused or Unserved."),
             message=_field("string", "Why it is Refused or Unserved, or still Waiting."),
             retry=_field("boolean", "Asks the controller to have the kubelet try the pod again."),
+            eviction=_object(
+                "Asks the controller to evict the pod.",
+                reason=_field("string", "Overuse or CardFault."),
+                message=_field("string", "What the agent has seen."),
+            ),
             containers=_list("Init containers first.", container),
         ),
     )

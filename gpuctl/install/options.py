@@ -47,7 +47,7 @@ class Options:
     runtime_class: str = ""
     tls_secret: str = ""
     """A Secret that the operator supplies. Without one, gpuctl keeps its own."""
-    hide_gpus: bool = False
+    hide_gpus: bool = True
     host_network: bool = False
     replicas: int = 2
     pull_secrets: tuple[str, ...] = ()

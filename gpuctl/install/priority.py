@@ -3,12 +3,25 @@
 from collections.abc import Iterator
 
 from gpuctl.install.options import Options, resource
+from gpuctl.objects import own_pods
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 
 PRIORITY_CLASS = "gpuctl-critical"
 AGENT_PRIORITY_CLASS = "system-node-critical"
 """A kubelet that is short of disk evicts, and refuses, every pod below Kubernetes' own classes."""
+
+
+def class_for_own_pods() -> Json:
+    """For placeholders and probes. Cluster Autoscaler buys no node for a priority below -10."""
+    return resource(
+        "scheduling.k8s.io/v1/PriorityClass",
+        own_pods.PRIORITY_CLASS,
+        "priority",
+        value=0,
+        preemptionPolicy="Never",
+        description="The pods that gpuctl creates. They preempt nobody.",
+    )
 
 
 def priority(options: Options) -> Iterator[Json]:
@@ -20,6 +33,7 @@ def priority(options: Options) -> Iterator[Json]:
         value=1_000_000_000,
         description="gpuctl's own pods. GPU pods cannot start without them.",
     )
+    yield class_for_own_pods()
     # GKE admits that class only where a quota names it:
     # https://kubernetes.io/docs/concepts/policy/resource-quotas/#limit-priority-class-consumption-by-default
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": [AGENT_PRIORITY_CLASS]}

@@ -9,9 +9,11 @@ from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS, Kind
 
 TLS_SECRET = "gpuctl-tls"
+METRICS_ROLE = "gpuctl-metrics"
 
 _RBAC = "rbac.authorization.k8s.io"
 _LEASES = "coordination.k8s.io"
+_ADMISSION = "admissionregistration.k8s.io"
 _DRA = "resource.k8s.io"
 _READ = "get list watch"
 
@@ -23,11 +25,20 @@ def _rule(group: str, resources: str, verbs: str, *only: str) -> Json:
 
 def rbac(options: Options) -> Iterator[Json]:
     events = _rule("", "events", "create")
-    writes_claims = [
-        _rule(_DRA, "resourceclaims", "create get"),
-        # From Kubernetes 1.36 on, writing an allocation needs the second too.
-        _rule(_DRA, "resourceclaims/status resourceclaims/binding", "update patch"),
+    checks_callers = [
+        _rule("authentication.k8s.io", "tokenreviews", "create"),
+        _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
     ]
+    reads_claims, writes_claims, makes_placeholders = [], [], []
+    if options.uses_dra:
+        reads_claims = [_rule(_DRA, "resourceclaims", "get")]
+        writes_claims = [
+            _rule(_DRA, "resourceclaims", "create get"),
+            # From Kubernetes 1.36 on, writing an allocation needs the second too.
+            _rule(_DRA, "resourceclaims/status resourceclaims/binding", "update patch"),
+        ]
+    if options.settings.get("pools"):
+        makes_placeholders = [_rule("", "pods", "create")]
     yield from _account(
         options,
         "scheduler",
@@ -44,10 +55,10 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
             _rule(names.GROUP, "gpuqueues/status", "patch"),
             _rule(names.GROUP, "gpupods", "get"),
-            *writes_claims * options.uses_dra,
-            _rule("authorization.k8s.io", "subjectaccessreviews", "create"),
+            *writes_claims,
+            *checks_callers,
             _rule(
-                "admissionregistration.k8s.io",
+                _ADMISSION,
                 "mutatingwebhookconfigurations",
                 f"{_READ} patch",
                 installation.WEBHOOKS,
@@ -63,16 +74,16 @@ def rbac(options: Options) -> Iterator[Json]:
             # The scheduler's, the agents', and one for each namespace whose quota is upheld.
             _rule(_LEASES, "leases", "create get update"),
             _rule(_LEASES, "leases", "list watch patch", repack_lease.NAME),
-            *[_rule("", "pods", "create")] * bool(options.settings.get("pools")),
+            *makes_placeholders,
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
             _on_openshift("nonroot-v2"),
         ],
     )
     for role in ("system:kube-scheduler", "system:volume-scheduler"):
-        yield _binding(options, "scheduler", f"gpuctl-{role.removeprefix('system:')}", role)
+        yield binding(options, "scheduler", f"gpuctl-{role.removeprefix('system:')}", role)
     reader = "extension-apiserver-authentication-reader"
-    yield _binding(options, "scheduler", "gpuctl-authentication-reader", reader, "kube-system")
+    yield binding(options, "scheduler", "gpuctl-authentication-reader", reader, "kube-system")
 
     yield from _account(
         options,
@@ -81,6 +92,7 @@ def rbac(options: Options) -> Iterator[Json]:
             events,
             _rule("", "nodes", _READ),
             _rule("", "pods", "get patch delete"),
+            _rule("", "pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes gpupods", "list watch delete"),
             _rule(names.GROUP, "gpunodes/status", "patch"),
         ],
@@ -100,11 +112,11 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule("", "nodes/status", "patch"),
             _rule("", f"{kubelet} namespaces", "get"),
             _rule("", "pods", _READ),
-            _rule("", "pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes", "list watch create"),
             _rule(names.GROUP, "gpupods", f"{_READ} create delete"),
             _rule(names.GROUP, "gpunodes/status gpupods/status", "patch"),
-            *[_rule(_DRA, "resourceclaims", "get")] * options.uses_dra,
+            *reads_claims,
+            *checks_callers,
         ],
         at_home=[_rule(_LEASES, "leases", "create patch"), _on_openshift("privileged")],
     )
@@ -112,13 +124,16 @@ def rbac(options: Options) -> Iterator[Json]:
 
 
 def _people() -> Iterator[Json]:
-    """Roles for those who only look: at the whole cluster, or at their own namespace."""
+    """Roles for those who only look: at the whole cluster, their own namespace or the metrics."""
     viewer = [
         _rule("", "nodes pods events", "get list"),
         *_placement_rules("get list", KINDS),
+        _rule(_DRA, "resourceslices deviceclasses devicetaintrules", "get list"),
+        _rule(_DRA, "resourceclaims resourceclaimtemplates", "get list"),
         _rule(_LEASES, "leases", "get", names.SCHEDULER_LEASE),
         _rule(names.GROUP, "gpunodes gpupods gpuqueues", _READ),
         _rule(installation.USAGE_GROUP, "gpus", _READ),
+        _rule(_ADMISSION, "validatingadmissionpolicies", "get", installation.CARD_GUARD),
     ]
     yield resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-viewer", "viewer", rules=viewer)
     rules = [_rule(names.GROUP, "gpupods", _READ)]
@@ -126,6 +141,8 @@ def _people() -> Iterator[Json]:
     for role in ("view", "edit", "admin"):
         tenant["metadata"]["labels"][f"{_RBAC}/aggregate-to-{role}"] = "true"
     yield tenant
+    rules = [{"nonResourceURLs": ["/metrics"], "verbs": ["get"]}]
+    yield resource(f"{_RBAC}/v1/ClusterRole", METRICS_ROLE, "metrics", rules=rules)
 
 
 def _placement_rules(verbs: str, kinds: Iterable[Kind]) -> list[Json]:
@@ -148,12 +165,12 @@ def _account(
     name, namespace = f"gpuctl-{component}", options.namespace
     yield resource("v1/ServiceAccount", name, component, namespace)
     yield resource(f"{_RBAC}/v1/ClusterRole", name, component, rules=everywhere)
-    yield _binding(options, component, name, name)
+    yield binding(options, component, name, name)
     yield resource(f"{_RBAC}/v1/Role", name, component, namespace, rules=at_home)
-    yield _binding(options, component, name, name, namespace)
+    yield binding(options, component, name, name, namespace)
 
 
-def _binding(
+def binding(
     options: Options, component: str, name: str, role: str, namespace: str | None = None
 ) -> Json:
     kind = "Role" if namespace else "ClusterRole"

@@ -21,6 +21,7 @@ from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 
 _SETTINGS_MOUNT = {"name": "settings", "mountPath": "/etc/gpuctl", "readOnly": True}
+_DISPOSABLE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _TLS_DIR = "/etc/gpuctl-tls"
 _UNPRIVILEGED = {
     "allowPrivilegeEscalation": False,
@@ -47,8 +48,6 @@ def workloads(options: Options) -> Iterator[Json]:
     yield resource("v1/Service", installation.SERVICE, "scheduler", namespace, spec=service)
     agents = {"selector": {"matchLabels": labels_of("agent")}, "template": agent_pod(options)}
     yield resource("apps/v1/DaemonSet", "gpuctl-agent", "agent", namespace, spec=agents)
-    if options.pod_monitor:
-        yield _pod_monitor(options)
 
 
 def _files(options: Options) -> dict[str, Json]:
@@ -96,6 +95,8 @@ def _deployment(options: Options, component: str, containers: list[Json]) -> Jso
         nodeSelector=options.node_selector,
         tolerations=list(options.tolerations),
     )
+    # Or neither `gpuctl repack` nor Cluster Autoscaler would empty its node.
+    template["metadata"]["annotations"][_DISPOSABLE_VOLUMES] = "tmp"
     spec = {"replicas": options.replicas, "selector": selector, "template": template}
     name = f"gpuctl-{component}"
     return resource("apps/v1/Deployment", name, component, options.namespace, spec=spec)
@@ -123,7 +124,11 @@ def _from_field(variable: str, path: str) -> Json:
 
 
 def _common_flags(options: Options) -> dict[str, str]:
-    return {"namespace": options.namespace, "metricsListen": f":{options.ports['metrics']}"}
+    return {
+        "namespace": options.namespace,
+        "metricsListen": f":{options.ports['metrics']}",
+        "metricsAuth": options.settings.get("metricsAuth", "token"),
+    }
 
 
 def serve_flags(options: Options) -> dict[str, str]:
@@ -212,16 +217,3 @@ def agent_pod(options: Options) -> Json:
     template["metadata"]["annotations"] |= host.annotations
     add_copier(template["spec"], options.agent)
     return template
-
-
-def _pod_monitor(options: Options) -> Json:
-    """Tells the Prometheus Operator to scrape every pod."""
-    spec = {
-        "selector": {"matchLabels": {"app.kubernetes.io/name": "gpuctl"}},
-        # The agent's `namespace`, `pod` and `container` labels name a tenant, not the agent.
-        "podMetricsEndpoints": [{"port": "metrics", "honorLabels": True}],
-    }
-    kind = "monitoring.coreos.com/v1/PodMonitor"
-    monitor = resource(kind, "gpuctl", "metrics", options.namespace, spec=spec)
-    monitor["metadata"]["labels"] |= options.pod_monitor_labels
-    return monitor

@@ -9,6 +9,7 @@ import msgspec
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.nodes import HOSTNAME, NodeObject
+from gpuctl.objects.own_pods import made_harmless
 from gpuctl.objects.pools import Pool
 
 ZONE = "topology.kubernetes.io/zone"
@@ -58,20 +59,13 @@ def placeholder(name: str, pool: Pool, zone: str, image: str, tolerated: tuple[s
         *({k: v for k, v in each.items() if v} for each in msgspec.to_builtins(pool.tolerations)),
         *({"key": key, "operator": "Exists"} for key in (STARTUP_TAINT, *tolerated)),
     ]
-    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": name, "labels": labels | ({PLACEHOLDER_ZONE: zone} if zone else {})},
-        "spec": {
-            "nodeSelector": pool.selector | ({ZONE: zone} if zone else {}),
-            "tolerations": tolerations,
-            "affinity": {
-                "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
-            },
-            "automountServiceAccountToken": False,
-            "terminationGracePeriodSeconds": 0,
-            "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-            "containers": [{"name": "pause", "image": image, "securityContext": restricted}],
+    spec = {
+        "nodeSelector": pool.selector | ({ZONE: zone} if zone else {}),
+        "tolerations": tolerations,
+        "affinity": {
+            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
         },
+        "containers": [{"name": "pause", "image": image}],
     }
+    metadata = {"name": name, "labels": labels | ({PLACEHOLDER_ZONE: zone} if zone else {})}
+    return made_harmless({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})

@@ -1,17 +1,19 @@
 """Handing nodes to gpuctl, and taking them back. One node's trouble does not stop the others."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Sequence
 
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects import names
+from gpuctl.objects.cordons import read_cordons
 from gpuctl.objects.installation import ENABLED_LABEL
 from gpuctl.objects.meta import Loose
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.operations import conflicts
-from gpuctl.operations.cordon import set_cordon
+from gpuctl.operations.cordon import cordon
 from gpuctl.operations.probe import ProbeOptions, probe
 from gpuctl.operations.progress import POLL_S, Say, wait_for
 from gpuctl.operations.tenants import has_cards, is_agent, live_pods
@@ -45,6 +47,7 @@ async def select_nodes(client: Client, named: Sequence[str], selector: str) -> l
 async def adopt(
     client: Client,
     nodes: Sequence[NodeObject],
+    namespace: str,
     say: Say,
     warn: Say,
     *,
@@ -53,18 +56,14 @@ async def adopt(
 ) -> None:
     """Label each node on which nothing is in the way, and then probe those if asked to."""
     by_name, batch = {node.metadata.name: node for node in nodes}, Batch(len(nodes), say)
-    try:
-        with_dra = await conflicts.nodes_of_dra_driver(client)
-    except ApiError as error:
-        with_dra = set()
-        warn(f"cannot tell whether NVIDIA's DRA driver offers these cards too: {error}")
+    around = await conflicts.read_surroundings(client, namespace, warn)
 
     async def label(name: str) -> None:
         node = by_name[name]
-        for warning in conflicts.warnings(node, has_dra_driver=name in with_dra):
+        for warning in conflicts.warnings(node, around):
             warn(f"{name}: {warning}")
         batch.require_none(
-            name, "adopted", [*conflicts.blockers(node, await live_pods(client, name))]
+            name, "adopted", [*conflicts.blockers(node, await live_pods(client, name), around)]
         )
         if not dry_run:
             await client.patch(paths.nodes(name), {"metadata": {"labels": {ENABLED_LABEL: "true"}}})
@@ -100,15 +99,26 @@ async def release(
             say(f"{name} would lose its agent, gpuctl's capacity, its slices and its GpuNode")
             return
         if await client.find(paths.gpunodes(name), Loose):
-            await set_cordon(client, name, (), "the node is being released", lambda line: None)
+            await cordon(client, name, (), "the node is being released", lambda line: None)
             say(f"{name} is cordoned")
             await asyncio.sleep(POLL_S)  # a Binding that was on its way may still land
             await check(name)
+            await _keep_cordons(client, name, say)
         await _remove_agent(client, name, namespace)
         say(f"{name} is released; another device plugin may now serve its cards")
 
     await batch.run(let_go, [node.metadata.name for node in nodes], 1 if dry_run else _AT_ONCE)
     batch.conclude()
+
+
+async def _keep_cordons(client: Client, name: str, say: Say) -> None:
+    """Note the bad cards on the Node, so that they stay out if it is adopted again."""
+    bad = read_cordons(await client.get(paths.gpunodes(name), Loose)).cards
+    annotations = {names.CORDONED_CARDS: json.dumps(bad) if bad else None}
+    await client.patch(paths.nodes(name), {"metadata": {"annotations": annotations}})
+    for uuid, reason in bad.items():
+        why = f" ({reason})" if reason else ""
+        say(f"{name} keeps the cordon of {uuid}{why}, but another device plugin would offer it")
 
 
 async def _remove_agent(client: Client, name: str, namespace: str) -> None:

@@ -7,22 +7,23 @@ from msgspec import Struct
 
 from gpuctl.core.model.inventory import Card
 from gpuctl.errors import RunError
-from gpuctl.files.yaml_values import yaml_value
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
 from gpuctl.objects import names, resource_claims, variables
 from gpuctl.objects.gpunodes import read_gpunode
 from gpuctl.objects.installation import labels_of
-from gpuctl.objects.meta import Json, Loose, Wire, typed
+from gpuctl.objects.meta import Json, Loose, typed
+from gpuctl.objects.own_pods import made_harmless
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_record
+from gpuctl.operations.installed import installed_settings
 from gpuctl.operations.progress import GaveUp, wait_for
 from gpuctl.operations.tenants import is_agent, live_pods
 from gpuctl.text import counted
 
 _SHARE = "64Mi"
-_SETTINGS = "the settings in the ConfigMap gpuctl"
 _LIBRARY = "libcuda.so.1"
+_UVM = "/dev/nvidia-uvm"
 _FOLDERS = (
     "/usr/lib/*-linux-gnu /usr/lib64 /usr/lib /usr/local/nvidia/lib64 /usr/local/glibc/usr/lib"
 )
@@ -34,6 +35,7 @@ cached=$(PATH=$PATH:/sbin ldconfig -p 2>/dev/null | sed -n 's/.*{_LIBRARY} .*=> 
 for folder in {_FOLDERS}; do cached="$cached $folder/{_LIBRARY}"; done
 for file in $cached; do [ -s "$file" ] && echo "library=$file"; done
 for file in /dev/nvidia[0-9]*; do [ -e "$file" ] && echo "device=$file"; done
+[ -c {_UVM} ] && echo "uvm=yes"
 true
 }} > "$0"
 """
@@ -46,10 +48,6 @@ class ProbeOptions(Struct, frozen=True, kw_only=True):
     image: str = ""
     """Any image with a shell. The default is that of the node's agent."""
     timeout_s: float = 300.0
-
-
-class _Settings(Wire):
-    pod_runtime_class: str = ""
 
 
 class _Outcome(NamedTuple):
@@ -76,7 +74,9 @@ async def probe(client: Client, node: str, options: ProbeOptions) -> str:
         raise RunError(f"{node} has no agent pod to take an image from; pass --probe-image")
     pod = _pod(node, usable, image)
     pod["spec"]["imagePullSecrets"] = spec.get("imagePullSecrets")
-    pod["spec"]["runtimeClassName"] = await _pods_runtime_class(client, options.namespace)
+    # The class that the webhook gives to users' pods, which need not be the agent's.
+    settings = await installed_settings(client, options.namespace)
+    pod["spec"]["runtimeClassName"] = settings.pod_runtime_class or None
     made = await client.post(paths.pods(options.namespace), pod)
     path = paths.pods(options.namespace, made["metadata"]["name"])
     try:
@@ -90,14 +90,6 @@ async def _agents_spec(client: Client, node: str) -> Json:
     for pod in filter(is_agent, await live_pods(client, node)):
         return (await client.get(paths.pods(pod.namespace, pod.metadata.name), Loose)).spec
     return {}
-
-
-async def _pods_runtime_class(client: Client, namespace: str) -> str | None:
-    """The class that the webhook gives to users' pods, which need not be the agent's."""
-    stored = await client.find(paths.path("/api/v1", "configmaps", namespace, "gpuctl"), Json)
-    text = (stored or {}).get("data", {}).get("gpuctl.yaml") or "{}"
-    settings = typed(yaml_value(text.encode(), _SETTINGS), _Settings, _SETTINGS)
-    return settings.pod_runtime_class or None
 
 
 def _pod(node: str, cards: list[Card], image: str) -> Json:
@@ -122,8 +114,6 @@ def _pod(node: str, cards: list[Card], image: str) -> Json:
         "spec": {
             "schedulerName": names.SCHEDULER,
             "restartPolicy": "Never",
-            "automountServiceAccountToken": False,
-            "terminationGracePeriodSeconds": 0,
             "affinity": {"nodeAffinity": required},
             "tolerations": [{"operator": "Exists"}],
             "containers": [container],
@@ -131,7 +121,7 @@ def _pod(node: str, cards: list[Card], image: str) -> Json:
     }
     if cards[0].by_dra:
         resource_claims.write_references(pod, resource_claims.new_name(), ["probe"])
-    return pod
+    return made_harmless(pod)
 
 
 async def _outcome(client: Client, path: str, node: str, timeout_s: float) -> _Outcome:
@@ -169,6 +159,7 @@ def _verdict(node: str, outcome: _Outcome, cards: tuple[Card, ...]) -> str:
     memory, libraries, devices = seen("memory"), seen("library"), seen("device")
     faults = {
         f"no {_LIBRARY}": not libraries,
+        f"no {_UVM}, without which CUDA cannot start": not seen("uvm"),
         f"{counted(len(devices), 'device node')} for its one card": len(devices) != 1,
         f"no {variables.MEMORY} of {grants[0].memory_mib}": memory != [str(grants[0].memory_mib)],
     }

@@ -24,7 +24,7 @@ runtimeClass: ""
 # Serve the tls.crt, tls.key and ca.crt of this Secret. Empty for a certificate that gpuctl renews.
 suppliedTls: ""
 # Hide the cards from containers that ask for none.
-hideGpus: false
+hideGpus: true
 # Run the scheduler on its node's network, for an API server that reaches nodes but not pods.
 hostNetwork: false
 

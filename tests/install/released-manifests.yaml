@@ -1,5 +1,5 @@
-# What release 0.1.0 printed, for testing an upgrade from it. Never regenerate it.
-# gpuctl manifests --image localhost/gpuctl:release --scheduler-image localhost/kube-scheduler:testbed --emulate 4xt4
+# What release 0.1.0 (commit d9b9e10) printed, for testing an upgrade from it. Never regenerate it.
+# gpuctl manifests --image localhost/gpuctl:release --scheduler-image localhost/kube-scheduler:testbed --emulate 4xt4 --replicas 1 --kubernetes-version 1.34
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -36,6 +36,12 @@ spec:
     - name: MiB
       type: integer
       jsonPath: .status.devices[0].memoryMiB
+    - name: Delivery
+      type: string
+      jsonPath: .status.delivery
+    - name: Hand-off
+      type: string
+      jsonPath: .status.handOff
     - name: Fault
       type: string
       jsonPath: .status.devices[?(@.healthy==false)].fault
@@ -121,6 +127,13 @@ spec:
                       type: integer
                       description: Memory held by processes that gpuctl did not place.
                       minimum: 0
+                    idleMemoryMiB:
+                      type: integer
+                      description: Memory that no compute process holds, such as a desktop's.
+                      minimum: 0
+                    wholeOnly:
+                      type: boolean
+                      description: Its compute mode admits one process, so it is not shared.
                     healthy:
                       type: boolean
                       description: Whether it may take new pods.
@@ -200,6 +213,22 @@ spec:
                   - memoryMiB
                   - healthy
                   x-kubernetes-preserve-unknown-fields: true
+              delivery:
+                type: string
+                description: 'How containers get their devices: cdi, variable, volume-mounts, driver-folder,
+                  or none, with which no card is offered.'
+              deliveryMessage:
+                type: string
+                description: Why that route, and what to mend.
+              handOff:
+                type: string
+                description: 'How the kubelet reaches the agent: device-plugin or dra.'
+              switchingTo:
+                type: string
+                description: The hand-off for which the cards are withheld.
+              handOffRefusal:
+                type: string
+                description: Why it does not take the one that is asked for.
               ownSlices:
                 type: integer
                 description: MIG slices that gpuctl has made and not yet destroyed.
@@ -286,7 +315,10 @@ spec:
                 description: Waiting, Holding, Refused or Unserved.
               message:
                 type: string
-                description: Why it is Refused or Unserved.
+                description: Why it is Refused or Unserved, or still Waiting.
+              retry:
+                type: boolean
+                description: Asks the controller to have the kubelet try the pod again.
               containers:
                 type: array
                 description: Init containers first.
@@ -339,7 +371,7 @@ spec:
                             description: The driver's name for the slice.
                           enforcement:
                             type: string
-                            description: 'What holds it to its memory: mig, cgroup or watchdog.'
+                            description: 'What holds it to its memory: mig, cgroup, library or watchdog.'
                           usedMemoryMiB:
                             type: integer
                             description: Memory in use.
@@ -354,6 +386,176 @@ spec:
         x-kubernetes-preserve-unknown-fields: true
     selectableFields:
     - jsonPath: .spec.nodeName
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuqueues.gpuctl.io
+spec:
+  group: gpuctl.io
+  scope: Cluster
+  names:
+    kind: GpuQueue
+    plural: gpuqueues
+    singular: gpuqueue
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Guaranteed
+      type: number
+      jsonPath: .status.guaranteed
+    - name: Used
+      type: number
+      jsonPath: .status.used
+    - name: Borrowed
+      type: number
+      jsonPath: .status.borrowed
+    - name: Waiting
+      type: number
+      jsonPath: .status.waiting
+    - name: Warning
+      type: string
+      jsonPath: .status.warning
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A team's guarantee and limit.
+        properties:
+          spec:
+            type: object
+            description: What the team may use.
+            properties:
+              namespaces:
+                type: array
+                description: The team's. Each may be in one queue only.
+                items:
+                  type: string
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                minItems: 1
+                maxItems: 1024
+              minRuntimeSeconds:
+                type: integer
+                description: How long its pods run before they can be reclaimed.
+                minimum: 0
+                maximum: 31622400
+              quotas:
+                type: array
+                description: One entry for each model.
+                items:
+                  type: object
+                  description: A guarantee and a limit, in cards.
+                  properties:
+                    model:
+                      type: string
+                      description: 'Such as H100. Without it: all cards that no other entry covers.'
+                      maxLength: 100
+                      pattern: ^[^,]*[A-Za-z0-9][^,]*$
+                    guaranteed:
+                      type: number
+                      description: What it can take back from borrowers. The default is 0.
+                      minimum: 0
+                      maximum: 1000000
+                    limit:
+                      type: number
+                      description: The most that it may use. The default is whatever is idle.
+                      minimum: 0
+                      maximum: 1000000
+                  x-kubernetes-validations:
+                  - rule: '!has(self.limit) || !has(self.guaranteed) || self.limit >= self.guaranteed'
+                    message: the limit is below the guarantee; raise the limit or lower `guaranteed`
+                maxItems: 32
+            required:
+            - namespaces
+            x-kubernetes-validations:
+            - rule: '!has(self.quotas) || self.quotas.all(a, self.quotas.exists_one(b, (has(a.model) ?
+                a.model : '''') == (has(b.model) ? b.model : '''')))'
+              message: two entries of quotas have the same model, or both have none; keep one
+          status:
+            type: object
+            description: What `gpuctl serve` observes.
+            properties:
+              guaranteed:
+                type: number
+                description: Cards that it is guaranteed.
+              used:
+                type: number
+                description: Cards that its bound pods hold.
+              borrowed:
+                type: number
+                description: Of those, the cards beyond its guarantee.
+              waiting:
+                type: number
+                description: Cards that its waiting pods ask for.
+              waitingPods:
+                type: integer
+                description: Its GPU pods that have no node.
+                minimum: 0
+              quotas:
+                type: array
+                description: The same figures by model.
+                items:
+                  type: object
+                  description: One entry of spec.quotas.
+                  properties:
+                    model:
+                      type: string
+                      description: 'Such as H100. Without it: all cards that no other entry covers.'
+                    limit:
+                      type: number
+                      description: Its limit.
+                      minimum: 0
+                      maximum: 1000000
+                    guaranteed:
+                      type: number
+                      description: Cards that it is guaranteed.
+                    used:
+                      type: number
+                      description: Cards that its bound pods hold.
+                    borrowed:
+                      type: number
+                      description: Of those, the cards beyond its guarantee.
+                    waiting:
+                      type: number
+                      description: Cards that its waiting pods ask for.
+                  x-kubernetes-preserve-unknown-fields: true
+              warning:
+                type: string
+                description: The message of a condition that is False.
+              conditions:
+                type: array
+                description: 'Accepted: it is in force. Covered: its cards exist.'
+                items:
+                  type: object
+                  description: One condition.
+                  properties:
+                    type:
+                      type: string
+                      description: Such as Ready.
+                    status:
+                      type: string
+                      description: True, False or Unknown.
+                    reason:
+                      type: string
+                      description: The cause, in one word.
+                    message:
+                      type: string
+                      description: The cause, in prose.
+                  required:
+                  - type
+                  - status
+                  x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        x-kubernetes-preserve-unknown-fields: true
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -383,8 +585,84 @@ rules:
   resources:
   - nodes
   verbs:
+  - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - nodes/status
+  verbs:
+  - patch
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.run.ai
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  - persistentvolumes
+  - persistentvolumeclaims
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  - csinodes
+  - csidrivers
+  - csistoragecapacities
+  - volumeattachments
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - resourcequotas
+  verbs:
+  - list
 - apiGroups:
   - ''
   resources:
@@ -402,19 +680,19 @@ rules:
   verbs:
   - create
 - apiGroups:
-  - policy
+  - gpuctl.io
   resources:
-  - poddisruptionbudgets
+  - gpunodes
+  - gpuqueues
   verbs:
   - list
   - watch
 - apiGroups:
   - gpuctl.io
   resources:
-  - gpunodes
+  - gpuqueues/status
   verbs:
-  - list
-  - watch
+  - patch
 - apiGroups:
   - gpuctl.io
   resources:
@@ -481,15 +759,24 @@ rules:
   - leases
   verbs:
   - create
+  - get
+  - update
 - apiGroups:
   - coordination.k8s.io
   resources:
   - leases
   verbs:
-  - get
-  - update
+  - list
+  - watch
+  - patch
   resourceNames:
-  - gpuctl-scheduler
+  - gpuctl-repack
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - delete
 - apiGroups:
   - ''
   resources:
@@ -507,6 +794,14 @@ rules:
   - update
   resourceNames:
   - gpuctl-tls
+- apiGroups:
+  - security.openshift.io
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
+  resourceNames:
+  - nonroot-v2
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -672,6 +967,14 @@ rules:
   - update
   resourceNames:
   - gpuctl-controller
+- apiGroups:
+  - security.openshift.io
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
+  resourceNames:
+  - nonroot-v2
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -805,6 +1108,14 @@ rules:
   verbs:
   - create
   - patch
+- apiGroups:
+  - security.openshift.io
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
+  resourceNames:
+  - privileged
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -836,14 +1147,89 @@ rules:
   resources:
   - nodes
   - pods
+  - events
   verbs:
   - get
   - list
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.run.ai
+  resources:
+  - podgroups
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - podgroups
+  - priorityclasses
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  - persistentvolumes
+  - persistentvolumeclaims
+  - resourcequotas
+  - limitranges
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  - csinodes
+  - csidrivers
+  - csistoragecapacities
+  - volumeattachments
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - node.k8s.io
+  resources:
+  - runtimeclasses
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
+  resourceNames:
+  - gpuctl-scheduler
 - apiGroups:
   - gpuctl.io
   resources:
   - gpunodes
   - gpupods
+  - gpuqueues
   verbs:
   - get
   - list
@@ -852,6 +1238,26 @@ rules:
   - usage.gpuctl.io
   resources:
   - gpus
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuctl-tenant
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: viewer
+    rbac.authorization.k8s.io/aggregate-to-view: 'true'
+    rbac.authorization.k8s.io/aggregate-to-edit: 'true'
+    rbac.authorization.k8s.io/aggregate-to-admin: 'true'
+rules:
+- apiGroups:
+  - gpuctl.io
+  resources:
+  - gpupods
   verbs:
   - get
   - list
@@ -866,6 +1272,124 @@ metadata:
     app.kubernetes.io/component: priority
 value: 1000000000
 description: gpuctl's own pods. GPU pods cannot start without them.
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpuctl-agent
+  namespace: gpuctl-system
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: agent
+spec:
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+    - scopeName: PriorityClass
+      operator: In
+      values:
+      - system-node-critical
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpuctl-scheduler
+  namespace: gpuctl-system
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: scheduler
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuctl
+      app.kubernetes.io/component: scheduler
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpuctl-controller
+  namespace: gpuctl-system
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: controller
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuctl
+      app.kubernetes.io/component: controller
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: gpuctl-leader-election
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: priority
+spec:
+  priorityLevelConfiguration:
+    name: leader-election
+  matchingPrecedence: 1000
+  distinguisherMethod:
+    type: ByUser
+  rules:
+  - subjects:
+    - kind: ServiceAccount
+      serviceAccount:
+        namespace: gpuctl-system
+        name: gpuctl-scheduler
+    - kind: ServiceAccount
+      serviceAccount:
+        namespace: gpuctl-system
+        name: gpuctl-controller
+    resourceRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - create
+      - update
+      - patch
+      namespaces:
+      - gpuctl-system
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: gpuctl-heartbeats
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: priority
+spec:
+  priorityLevelConfiguration:
+    name: node-high
+  matchingPrecedence: 1000
+  distinguisherMethod:
+    type: ByUser
+  rules:
+  - subjects:
+    - kind: ServiceAccount
+      serviceAccount:
+        namespace: gpuctl-system
+        name: gpuctl-agent
+    resourceRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - create
+      - update
+      - patch
+      namespaces:
+      - gpuctl-system
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -897,7 +1421,7 @@ metadata:
     app.kubernetes.io/name: gpuctl
     app.kubernetes.io/component: scheduler
 spec:
-  replicas: 2
+  replicas: 1
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuctl
@@ -908,10 +1432,9 @@ spec:
         app.kubernetes.io/name: gpuctl
         app.kubernetes.io/component: scheduler
       annotations:
-        gpuctl.io/settings-digest: 36fe99ff6e0d6f7a
+        gpuctl.io/settings-digest: f9daba15f5c6d90f
     spec:
       serviceAccountName: gpuctl-scheduler
-      priorityClassName: gpuctl-critical
       enableServiceLinks: false
       containers:
       - name: serve
@@ -929,10 +1452,15 @@ spec:
         ports:
         - name: metrics
           containerPort: 8879
+        - name: webhook
+          containerPort: 9443
+        - name: usage
+          containerPort: 9444
         resources:
           requests:
             cpu: 200m
             memory: 256Mi
+            ephemeral-storage: 256Mi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -941,6 +1469,8 @@ spec:
           readOnlyRootFilesystem: true
           runAsNonRoot: true
           runAsUser: 65532
+          seccompProfile:
+            type: RuntimeDefault
         volumeMounts:
         - name: settings
           mountPath: /etc/gpuctl
@@ -981,6 +1511,7 @@ spec:
         command:
         - kube-scheduler
         - --config=/etc/gpuctl/scheduler.yaml
+        - --secure-port=10259
         resources:
           requests:
             cpu: 100m
@@ -993,6 +1524,8 @@ spec:
           readOnlyRootFilesystem: true
           runAsNonRoot: true
           runAsUser: 65532
+          seccompProfile:
+            type: RuntimeDefault
         volumeMounts:
         - name: settings
           mountPath: /etc/gpuctl
@@ -1015,7 +1548,7 @@ spec:
           failureThreshold: 6
         readinessProbe:
           httpGet:
-            path: /healthz
+            path: /readyz
             port: 10259
             scheme: HTTPS
           periodSeconds: 3
@@ -1027,6 +1560,7 @@ spec:
           name: gpuctl
       - name: tmp
         emptyDir: {}
+      priorityClassName: gpuctl-critical
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -1038,22 +1572,6 @@ spec:
                   app.kubernetes.io/component: scheduler
               topologyKey: kubernetes.io/hostname
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: gpuctl-scheduler
-  namespace: gpuctl-system
-  labels:
-    app.kubernetes.io/name: gpuctl
-    app.kubernetes.io/component: scheduler
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: gpuctl
-      app.kubernetes.io/component: scheduler
-  unhealthyPodEvictionPolicy: AlwaysAllow
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -1063,7 +1581,7 @@ metadata:
     app.kubernetes.io/name: gpuctl
     app.kubernetes.io/component: controller
 spec:
-  replicas: 2
+  replicas: 1
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuctl
@@ -1074,10 +1592,9 @@ spec:
         app.kubernetes.io/name: gpuctl
         app.kubernetes.io/component: controller
       annotations:
-        gpuctl.io/settings-digest: 36fe99ff6e0d6f7a
+        gpuctl.io/settings-digest: f9daba15f5c6d90f
     spec:
       serviceAccountName: gpuctl-controller
-      priorityClassName: gpuctl-critical
       enableServiceLinks: false
       containers:
       - name: controller
@@ -1094,6 +1611,7 @@ spec:
           requests:
             cpu: 50m
             memory: 128Mi
+            ephemeral-storage: 256Mi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -1102,6 +1620,8 @@ spec:
           readOnlyRootFilesystem: true
           runAsNonRoot: true
           runAsUser: 65532
+          seccompProfile:
+            type: RuntimeDefault
         volumeMounts:
         - name: settings
           mountPath: /etc/gpuctl
@@ -1138,6 +1658,7 @@ spec:
           name: gpuctl
       - name: tmp
         emptyDir: {}
+      priorityClassName: gpuctl-critical
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -1148,22 +1669,6 @@ spec:
                   app.kubernetes.io/name: gpuctl
                   app.kubernetes.io/component: controller
               topologyKey: kubernetes.io/hostname
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: gpuctl-controller
-  namespace: gpuctl-system
-  labels:
-    app.kubernetes.io/name: gpuctl
-    app.kubernetes.io/component: controller
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: gpuctl
-      app.kubernetes.io/component: controller
-  unhealthyPodEvictionPolicy: AlwaysAllow
 ---
 apiVersion: v1
 kind: Service
@@ -1180,8 +1685,10 @@ spec:
   ports:
   - name: webhook
     port: 9443
+    targetPort: 9443
   - name: usage
     port: 9444
+    targetPort: 9444
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -1202,10 +1709,10 @@ spec:
         app.kubernetes.io/name: gpuctl
         app.kubernetes.io/component: agent
       annotations:
-        gpuctl.io/settings-digest: 36fe99ff6e0d6f7a
+        gpuctl.io/settings-digest: f9daba15f5c6d90f
+        nvidia.cdi.k8s.io/container.agent: management.nvidia.com/gpu=all
     spec:
       serviceAccountName: gpuctl-agent
-      priorityClassName: gpuctl-critical
       enableServiceLinks: false
       containers:
       - name: agent
@@ -1223,6 +1730,7 @@ spec:
           requests:
             cpu: 50m
             memory: 192Mi
+            ephemeral-storage: 256Mi
         securityContext:
           privileged: true
           runAsUser: 0
@@ -1236,10 +1744,16 @@ spec:
           mountPath: /var/lib/kubelet/device-plugins
         - name: pod-resources
           mountPath: /var/lib/kubelet/pod-resources
+        - name: plugins-registry
+          mountPath: /var/lib/kubelet/plugins_registry
+        - name: dra-plugin
+          mountPath: /var/lib/kubelet/plugins/gpuctl.io
         - name: state
           mountPath: /run/gpuctl
         - name: cgroups
           mountPath: /sys/fs/cgroup
+        - name: cdi
+          mountPath: /var/run/cdi
         startupProbe:
           httpGet:
             path: /healthz
@@ -1277,6 +1791,8 @@ spec:
           value: all
         - name: NVIDIA_MIG_MONITOR_DEVICES
           value: all
+        - name: GPUCTL_HOST_ROOT
+          value: /proc/1/root
       volumes:
       - name: settings
         configMap:
@@ -1291,6 +1807,14 @@ spec:
         hostPath:
           path: /var/lib/kubelet/pod-resources
           type: DirectoryOrCreate
+      - name: plugins-registry
+        hostPath:
+          path: /var/lib/kubelet/plugins_registry
+          type: DirectoryOrCreate
+      - name: dra-plugin
+        hostPath:
+          path: /var/lib/kubelet/plugins/gpuctl.io
+          type: DirectoryOrCreate
       - name: state
         hostPath:
           path: /run/gpuctl
@@ -1299,6 +1823,11 @@ spec:
         hostPath:
           path: /sys/fs/cgroup
           type: DirectoryOrCreate
+      - name: cdi
+        hostPath:
+          path: /var/run/cdi
+          type: DirectoryOrCreate
+      priorityClassName: system-node-critical
       hostPID: true
       nodeSelector:
         gpuctl.io/enabled: 'true'
@@ -1343,11 +1872,16 @@ spec:
   - name: old
     expression: 'oldObject == null ? {} : dyn(oldObject).metadata.?annotations.orValue({})'
   validations:
-  - expression: variables.new.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/", "memory.gpuctl.io/"].exists(p,
-      k.startsWith(p)) || (k in variables.old && k in variables.new && variables.old[k] == variables.new[k]))
-      && variables.old.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/", "memory.gpuctl.io/"].exists(p,
-      k.startsWith(p)) || (k in variables.old && k in variables.new && variables.old[k] == variables.new[k]))
-    message: only gpuctl may change gpuctl.io/allocation and the device annotations
+  - expression: variables.new.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/", "memory.gpuctl.io/",
+      "gpuctl.io/translated-from"].exists(p, k.startsWith(p)) || (k in variables.old && k in variables.new
+      && variables.old[k] == variables.new[k])) && variables.old.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/",
+      "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p, k.startsWith(p)) || (k in variables.old
+      && k in variables.new && variables.old[k] == variables.new[k]))
+    message: only gpuctl may change gpuctl.io/allocation, the device annotations and gpuctl.io/translated-from
+    reason: Forbidden
+  - expression: 'dyn(object).metadata.?labels[?''gpuctl.io/translated''].orValue('''') == (oldObject ==
+      null ? '''' : dyn(oldObject).metadata.?labels[?''gpuctl.io/translated''].orValue(''''))'
+    message: only gpuctl may change the label gpuctl.io/translated
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -1418,6 +1952,63 @@ spec:
   - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - gpuctl.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - gpuqueues
+    - apiGroups:
+      - gpuctl.io
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - gpuqueues
+  matchConditions:
+  - name: caller
+    expression: params.metadata.name != object.metadata.name
+  paramKind:
+    apiVersion: gpuctl.io/v1alpha1
+    kind: GpuQueue
+  variables:
+  - name: shared
+    expression: object.spec.namespaces.filter(n, n in params.spec.namespaces && !(oldObject != null &&
+      n in oldObject.spec.namespaces))
+  validations:
+  - expression: size(variables.shared) == 0
+    messageExpression: '''the namespace '' + variables.shared[0] + '' is in the GpuQueue '' + params.metadata.name
+      + '' already; remove it from one of the two'''
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-queues
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpuctl
@@ -1428,7 +2019,7 @@ webhooks:
 - name: translate.gpuctl.io
   admissionReviewVersions:
   - v1
-  sideEffects: None
+  sideEffects: NoneOnDryRun
   failurePolicy: Fail
   reinvocationPolicy: IfNeeded
   timeoutSeconds: 10
@@ -1497,7 +2088,9 @@ webhooks:
   - name: concerned
     expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
       c.?resources.?limits.orValue({}).exists(r, ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
-      ["gpuctl.io/"].exists(p, r.startsWith(p))))
+      ["gpuctl.io/"].exists(p, r.startsWith(p)))) || 'gpuctl.io/group' in object.metadata.?labels.orValue({})
+      || object.spec.?resourceClaims.orValue([]).exists(c, c.?resourceClaimName.orValue('').matches('^gpuctl-[0-9a-f]{20}$')
+      || object.spec.?schedulerName.orValue('') == 'gpuctl')
 ---
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService

@@ -60,12 +60,12 @@ CASES = {
             "oldestKubelet": 1.31,
             "runtimeClass": "nvidia",
             "suppliedTls": "mine",
-            "hideGpus": True,
+            "hideGpus": False,
             "hostNetwork": True,
             "podMonitor": {"enabled": True},
             "settings": {"webhookListen": ":10250", "usageListen": "", "metricsListen": ":9000"},
         },
-        "--oldest-kubelet 1.31 --runtime-class nvidia --supplied-tls mine --hide-gpus "
+        "--oldest-kubelet 1.31 --runtime-class nvidia --supplied-tls mine --no-hide-gpus "
         "--host-network --pod-monitor",
     ),
     "an old cluster, emulated": (
@@ -80,6 +80,7 @@ CASES = {
                 "policy": "binpack",
                 "pools": [specs.pool("t4", tolerations=[{"key": "gpu", "operator": "Exists"}])],
                 "preemption": False,
+                "metricsAuth": "none",
                 "holdSeconds": 2.5,
                 "graceSeconds": 60.0,
                 "tlsLifetimeSeconds": 31536000,
@@ -145,8 +146,10 @@ def test_the_chart_equals_the_manifests(values, flags, tmp_path):
 
 @pytest.mark.parametrize("namespace", ["sharing", "123", "kube-system"])
 def test_they_are_equal_in_any_namespace(namespace):
-    wanted = printed("--namespace", namespace, "--hide-gpus")
-    assert meaning(by_name(rendered({"hideGpus": True}, namespace))) == meaning(wanted)
+    wanted = printed("--namespace", namespace, "--hide-gpus", "--pod-monitor")
+    assert meaning(by_name(rendered({"podMonitor": {"enabled": True}}, namespace))) == meaning(
+        wanted
+    )
 
 
 def test_every_flag_and_every_value_is_among_the_cases():
@@ -154,6 +157,7 @@ def test_every_flag_and_every_value_is_among_the_cases():
         flag for each in manifests.params if isinstance(each, click.Option) for flag in each.opts
     }
     flags -= {"--only", "--extender-url", "--kubeconfig", "--context", "--config", "--namespace"}
+    flags = flags - {"--uninstall", "--hide-gpus"} | {"--no-hide-gpus"}
     assert flags <= {word for _, given in CASES.values() for word in given.split()}
     values = yaml.safe_load((CHART / "values.yaml").read_text()).keys()
     used = {name for given, _ in CASES.values() for name in given}

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from gpuctl.scheduling.rules import KINDS
+from tests.fleets import bind, machine, owned, replica
 from tests.install.printed import (
     REFUSED_IN_PODS,
     REFUSED_SETTINGS,
@@ -17,7 +18,7 @@ from tests.install.printed import (
     scheduler_image,
     with_settings,
 )
-from tests.running import ROOT, run
+from tests.running import ROOT, run, simulate
 
 
 def refusal(*arguments):
@@ -192,6 +193,8 @@ def test_the_scheduler_and_a_viewer_may_read_what_the_placement_rules_need():
     for kind in KINDS:
         assert may(objects, "ClusterRole/gpuctl-viewer", "list", kind.plural)
         assert kind.admission or may(objects, "ClusterRole/gpuctl-scheduler", "watch", kind.plural)
+    for plural in ("resourceslices", "resourceclaims", "deviceclasses", "devicetaintrules"):
+        assert may(objects, "ClusterRole/gpuctl-viewer", "list", plural)
 
 
 def test_the_roles_for_people_change_nothing():
@@ -227,3 +230,15 @@ def test_serve_may_end_a_borrower_in_any_namespace_and_follow_the_namespaces():
     objects, role = printed(), "ClusterRole/gpuctl-scheduler"
     assert may(objects, role, "delete", "pods") and may(objects, role, "patch", "pods/status")
     assert may(objects, role, "list", "namespaces") and may(objects, role, "watch", "namespaces")
+
+
+@pytest.mark.parametrize("component", ["scheduler", "controller"])
+def test_its_own_pods_do_not_keep_a_node_from_being_emptied(component):
+    objects = []
+    for node in ("a", "b"):
+        own = printed()[f"Deployment/gpuctl-{component}"]["spec"]["template"]
+        own["metadata"] |= {"name": f"{component}-{node}", "namespace": "gpuctl-system"}
+        own = owned({"apiVersion": "v1", "kind": "Pod", **own}, name=component)
+        tenant = replica(node, 0, "plain", memory="5Gi")
+        objects += [*machine(node, "small"), bind(own, node), bind(tenant, node)]
+    assert simulate("--repack", objects=objects)["repack"]["nodesFreed"] == 1

@@ -7,6 +7,7 @@ import pytest
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
 from gpuctl.operations import membership
+from gpuctl.operations.cordon import cordon
 from tests.fake_api import PODS
 from tests.operations.fleet import Fleet
 from tests.running import run
@@ -19,7 +20,9 @@ MANAGER, CONFIG = "nvidia.com/gpu.deploy.mig-manager", "nvidia.com/mig.config"
 
 async def adopt(fleet, *named, selector="", dry_run=False):
     nodes = await membership.select_nodes(fleet, named, selector)
-    await membership.adopt(fleet, nodes, fleet.said.append, fleet.warned.append, dry_run=dry_run)
+    await membership.adopt(
+        fleet, nodes, "default", fleet.said.append, fleet.warned.append, dry_run=dry_run
+    )
 
 
 async def release(fleet, *named, dry_run=False):
@@ -64,7 +67,7 @@ def test_nodes_are_chosen_by_name_or_by_selector(verb, arguments):
     [
         ({}, []),
         ({MANAGER: "true", CONFIG: "all-disabled"}, ["MIG manager"]),
-        ({MANAGER: "true", CONFIG: "all-1g.10gb"}, ["MIG manager", "in advance"]),
+        ({MANAGER: "false", CONFIG: "all-1g.10gb"}, ["in advance"]),
         ({MANAGER: "false", CONFIG: "all-enabled", "nvidia.com/mig-1g.10gb.count": "7"}, []),
         ({"nvidia.com/mig-1g.10gb.count": "7"}, ["in advance"]),
         ({"nvidia.com/mig.capable": "true", "nvidia.com/mig.strategy": "single"}, []),
@@ -90,11 +93,44 @@ async def test_nvidias_dra_driver_is_noticed_before_any_pod_holds_a_claim(versio
         fleet.add_node(node)
         spec = {"nodeName": node, "driver": driver, "devices": [{"name": "gpu-0"}]}
         fleet.store(slices, {"metadata": {"name": node}, "spec": spec})
-    await adopt(fleet, "a", "b")
-    assert [line.partition(" offers")[0] for line in fleet.warned] == ["a: NVIDIA's DRA driver"]
+    with pytest.raises(RunError, match=r"not done: a$"):
+        await adopt(fleet, "a", "b")
+    assert fleet.said[0].startswith("a: NVIDIA's DRA driver offers")
     fleet.fail("GET", "resourceslices", 403)
     await adopt(fleet, "b")
     assert fleet.warned[-1].startswith("cannot tell whether NVIDIA's DRA driver")
+
+
+@on_virtual_time
+async def test_a_mig_manager_that_would_destroy_tenants_slices_is_in_the_way():
+    fleet = Fleet()
+    fleet.add_node("a", {MANAGER: "true", CONFIG: "all-enabled"})
+    with pytest.raises(RunError, match="1 thing in the way"):
+        await adopt(fleet, "a")
+    assert f"{MANAGER}=false" in fleet.said[0] and ENABLED not in fleet.labels("a")
+
+
+@pytest.mark.parametrize(("plugin", "warned"), [({}, 1), ({"enabled": False}, 0)])
+@on_virtual_time
+async def test_the_operators_plugin_must_be_off_in_its_policy_and_not_by_a_label(plugin, warned):
+    fleet, policies = Fleet(), "/apis/nvidia.com/v1/clusterpolicies"
+    fleet.served.add(policies)
+    fleet.store(policies, {"metadata": {"name": "p"}, "spec": {"devicePlugin": plugin}})
+    parts = {"device-plugin": "false", "operator-validator": "true"}
+    fleet.add_node("a", {f"nvidia.com/gpu.deploy.{part}": on for part, on in parts.items()})
+    await adopt(fleet, "a")
+    assert ["devicePlugin.enabled=false" in line for line in fleet.warned] == [True] * warned
+
+
+@pytest.mark.parametrize(("setting", "warnings"), [("true", 0), ("false", 1)])
+@on_virtual_time
+async def test_a_clouds_node_gets_a_warning_only_if_it_would_seem_unready(setting, warnings):
+    fleet, data = Fleet(), {"gpuctl.yaml": f"readyForAutoscaler: {setting}\nofALaterRelease: 1"}
+    stored = {"metadata": {"name": "gpuctl"}, "data": data}
+    fleet.store("/api/v1/namespaces/default/configmaps", stored)
+    fleet.add_node("a", {"cloud.google.com/gke-accelerator": "nvidia-tesla-t4"})
+    await adopt(fleet, "a")
+    assert len(fleet.warned) == warnings
 
 
 def adopted(*names):
@@ -129,6 +165,17 @@ async def test_a_pool_is_released_together_but_for_the_node_with_a_tenant():
     assert [name for name in names if ENABLED in fleet.labels(name)] == ["n3"]
     assert "spec" not in fleet.objects[paths.gpunodes("n3")]
     assert "n3: default/bert holds a card and must restart; run `gpuctl drain n3`" in fleet.said
+
+
+@on_virtual_time
+async def test_a_release_leaves_the_bad_cards_cordons_on_the_node():
+    fleet = adopted("a")
+    await cordon(fleet, "a", ["0"], "fan", fleet.said.append)
+    async with running(daemon_set(fleet, ["a"])):
+        await release(fleet, "a")
+    annotations = fleet.objects[paths.nodes("a")]["metadata"]["annotations"]
+    assert annotations == {"gpuctl.io/cordoned-cards": '{"GPU-a-0": "fan"}'}
+    assert "another device plugin would offer it" in fleet.said[-2]
 
 
 @on_virtual_time

@@ -11,7 +11,7 @@ from tests.operations.fleet import Fleet, booked
 from tests.testbed import specs
 from tests.virtual_time import on_virtual_time, running
 
-GOOD = "memory=64\nlibrary=/usr/lib64/libcuda.so.1\ndevice=/dev/nvidia1\n"
+GOOD = "memory=64\nuvm=yes\nlibrary=/usr/lib64/libcuda.so.1\ndevice=/dev/nvidia1\n"
 SLICE = {"name": "1g.10gb", "memoryMiB": 9728, "computeSlices": 1, "size": 1, "starts": [0]}
 
 
@@ -51,12 +51,14 @@ async def test_a_pod_that_sees_its_card_and_the_driver_proves_the_node():
     assert pod["spec"]["containers"][0]["image"] == "agent:1"
     assert pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
     assert pod["spec"]["runtimeClassName"] == "users"
+    assert pod["spec"]["priorityClassName"] == "gpuctl-no-preemption"
 
 
 @pytest.mark.parametrize(
     ("status", "words"),
     [
-        (exited("memory=64\ndevice=/dev/nvidia1\n"), "saw no libcuda.so.1;"),
+        (exited(GOOD.replace("library", "other")), "saw no libcuda.so.1;"),
+        (exited(GOOD.replace("uvm=yes", "")), "saw no /dev/nvidia-uvm"),
         (exited(GOOD + "device=/dev/nvidia0\n"), "saw 2 device nodes for its one card;"),
         (exited(GOOD.replace("=64", "=")), "saw no GPUCTL_MEMORY_MIB of 64;"),
         ({"phase": "Failed", "message": "unresolvable CDI"}, "failed on n: unresolvable CDI"),

@@ -53,7 +53,9 @@ spec:
   template:
     metadata:
       labels: {{- include "gpuctl.labels" $component | nindent 8 }}
-      annotations: {{- include "gpuctl.digest" $root | nindent 8 }}
+      annotations:
+        {{- include "gpuctl.digest" $root | nindent 8 }}
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       priorityClassName: gpuctl-critical
       affinity:
@@ -130,4 +132,5 @@ args:
 - --config=/etc/gpuctl/gpuctl.yaml
 - --namespace={{ $root.Release.Namespace }}
 - --metrics-listen=:{{ $ports.metrics }}
+- --metrics-auth={{ (include "gpuctl.changedSettings" $root | fromJson).metricsAuth | default "token" }}
 {{- end }}

@@ -1,4 +1,29 @@
 {{- if .Values.podMonitor.enabled }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuctl-metrics
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "gpuctl.labels" "metrics" | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuctl-metrics
+  labels: {{- include "gpuctl.labels" "metrics" | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuctl-metrics}
+subjects:
+- {kind: ServiceAccount, name: gpuctl-metrics, namespace: {{ quote .Release.Namespace }}}
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: gpuctl-metrics
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "gpuctl.labels" "metrics" | nindent 4 }}
+  annotations: {kubernetes.io/service-account.name: gpuctl-metrics}
+---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -11,5 +36,8 @@ spec:
     matchLabels:
       app.kubernetes.io/name: gpuctl
   podMetricsEndpoints:
-  - {port: metrics, honorLabels: true}
+  - port: metrics
+    honorLabels: true
+    authorization:
+      credentials: {name: gpuctl-metrics, key: token}
 {{- end }}

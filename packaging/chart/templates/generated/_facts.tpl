@@ -8,6 +8,7 @@ defaults:
   logLevel: info
   logFormat: text
   metricsListen: ''
+  metricsAuth: auto
   handOff: device-plugin
   tlsSecret: ''
   tlsLifetimeSeconds: 7776000
@@ -43,6 +44,7 @@ defaults:
   ignoredXids: []
   overuse: evict
   overuseSeconds: 30.0
+  onFatalFault: evict
   unifiedMemoryMiB: 0
   ignoredMemoryMiB: 64
   limitLibraryImage: ''

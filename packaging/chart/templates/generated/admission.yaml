@@ -94,15 +94,36 @@ spec:
       apiVersions:
       - '*'
       operations:
+      - CREATE
+      - DELETE
+      resources:
+      - gpupods
+    - apiGroups:
+      - gpuctl.io
+      apiVersions:
+      - '*'
+      operations:
       - UPDATE
       resources:
       - gpunodes/status
+      - gpupods/status
   matchConditions:
   - name: caller
     expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuctl-agent'
+  variables:
+  - name: stored
+    expression: 'oldObject == null ? dyn(object) : dyn(oldObject)'
+  - name: node
+    expression: 'request.resource.resource == ''gpupods'' ? variables.stored.?spec.?nodeName.orValue('''')
+      : variables.stored.metadata.name'
   validations:
-  - expression: object.metadata.name in request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([])
+  - expression: variables.node in request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([])
     message: an agent may describe only its own node
+    reason: Forbidden
+  - expression: request.resource.resource != 'nodes' || (dyn(object).metadata.?labels == dyn(oldObject).metadata.?labels
+      && dyn(object).metadata.?annotations == dyn(oldObject).metadata.?annotations && dyn(object).metadata.?ownerReferences
+      == dyn(oldObject).metadata.?ownerReferences && dyn(object).metadata.?finalizers == dyn(oldObject).metadata.?finalizers)
+    message: an agent may change only the status of its Node
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -114,6 +135,95 @@ metadata:
     app.kubernetes.io/component: admission
 spec:
   policyName: gpuctl-agents
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-heartbeats
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - coordination.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - leases
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: In
+        values:
+        - {{ toYaml .Release.Namespace }}
+  matchConditions:
+  - name: caller
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpuctl-agent'
+  validations:
+  - expression: request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(n,
+      object.metadata.name == 'node.' + n)
+    message: an agent may describe only its own node
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-heartbeats
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-heartbeats
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-priority
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - pods
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: NotIn
+        values:
+        - {{ toYaml .Release.Namespace }}
+  validations:
+  - expression: object.spec.?priorityClassName.orValue('') != 'gpuctl-critical'
+    message: the priority class gpuctl-critical is for the pods of gpuctl; name another
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-priority
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-priority
   validationActions:
   - Deny
 ---
@@ -144,12 +254,12 @@ spec:
       - UPDATE
       resources:
       - gpuqueues
-  matchConditions:
-  - name: caller
-    expression: params.metadata.name != object.metadata.name
   paramKind:
     apiVersion: gpuctl.io/v1alpha1
     kind: GpuQueue
+  matchConditions:
+  - name: caller
+    expression: params.metadata.name != object.metadata.name
   variables:
   - name: shared
     expression: object.spec.namespaces.filter(n, n in params.spec.namespaces && !(oldObject != null &&
@@ -173,6 +283,334 @@ spec:
   paramRef:
     selector: {}
     parameterNotFoundAction: Allow
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-tenants
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - namespaces
+      - serviceaccounts
+      - configmaps
+      - services
+    - apiGroups:
+      - apps
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - deployments
+      - daemonsets
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - roles
+      - rolebindings
+      - clusterroles
+      - clusterrolebindings
+    - apiGroups:
+      - scheduling.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - priorityclasses
+    - apiGroups:
+      - apiextensions.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - customresourcedefinitions
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - configmaps
+      resourceNames:
+      - gpuctl-uninstall
+  paramKind:
+    apiVersion: gpuctl.io/v1alpha1
+    kind: GpuNode
+  matchConditions:
+  - name: caller
+    expression: request.?namespace.orValue('') in ['', 'kube-system', '{{ .Release.Namespace }}']
+  validations:
+  - expression: '!params.?status.?hasTenants.orValue(false)'
+    messageExpression: '''GPU pods on '' + params.metadata.name + '' still need gpuctl; first run `gpuctl
+      drain` and `gpuctl node release` for each node. If part of gpuctl has just been deleted, install
+      it again'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-tenants
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-tenants
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+  matchResources:
+    objectSelector:
+      matchLabels:
+        app.kubernetes.io/name: gpuctl
+      matchExpressions:
+      - key: app.kubernetes.io/component
+        operator: NotIn
+        values:
+        - metrics
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-tenants-2
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-tenants
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+  matchResources:
+    objectSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: {{ toYaml .Release.Namespace }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-keep-cordons
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - apiextensions.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - customresourcedefinitions
+      resourceNames:
+      - gpunodes.gpuctl.io
+  paramKind:
+    apiVersion: gpuctl.io/v1alpha1
+    kind: GpuNode
+  validations:
+  - expression: size(params.?spec.?disabledDevices.orValue([])) == 0
+    messageExpression: '''it is kept, as the GpuNode '' + params.metadata.name + '' has cordons; to lose
+      them, delete that GpuNode first'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-keep-cordons
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-keep-cordons
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-keep-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - apiextensions.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - DELETE
+      resources:
+      - customresourcedefinitions
+      resourceNames:
+      - gpuqueues.gpuctl.io
+  paramKind:
+    apiVersion: gpuctl.io/v1alpha1
+    kind: GpuQueue
+  validations:
+  - expression: 'false'
+    messageExpression: '''it is kept, as the GpuQueue '' + params.metadata.name + '' exists; to lose the
+      queues, delete them first'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-keep-queues
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-keep-queues
+  validationActions:
+  - Deny
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+{{- if .Values.hideGpus }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-cards
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - pods
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - pods/ephemeralcontainers
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - pods
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: NotIn
+        values:
+        - {{ toYaml .Release.Namespace }}
+        - kube-system
+        - gpu-operator
+        - nvidia-gpu-operator
+      - key: gpuctl.io/see-gpus
+        operator: NotIn
+        values:
+        - 'true'
+  matchConditions:
+  - name: caller
+    expression: '!(''kubernetes.io/config.mirror'' in object.metadata.?annotations.orValue({}) || (object.metadata.?ownerReferences.orValue([]).exists(o,
+      o.kind == ''DaemonSet'') && object.spec.?volumes.orValue([]).exists(v, has(v.hostPath))) || (object.spec.?schedulerName.orValue('''')
+      in ["kai-scheduler", "runai-scheduler"] && ["gpu-fraction", "gpu-memory"].exists(k, k in object.metadata.?annotations.orValue({}))
+      && (oldObject != null || object.spec.?nodeName.orValue('''') == '''')))'
+  variables:
+  - name: isGpuPod
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      c.?resources.?limits.orValue({}).exists(r, ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
+      ["gpuctl.io/"].exists(p, r.startsWith(p))))
+  - name: added
+    expression: 'oldObject == null ? dyn((object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])))
+      : dyn(object.spec.?ephemeralContainers.orValue([]).filter(c, !oldObject.spec.?ephemeralContainers.orValue([]).exists(o,
+      o.name == c.name)))'
+  - name: unbooked
+    expression: variables.added.filter(c, !c.?resources.?limits.orValue({}).exists(r, r == 'gpuctl.io/gpu'
+      && c.resources.limits[r] != '0') && (variables.isGpuPod || !c.?resources.?limits.orValue({}).exists(r,
+      r.matches('(?i)gpu|vcuda|^nvidia[.]com/|^instaslice[.]|^mig[.]das[.]com/') && !r.matches('^gpuctl[.]io/|^nvidia[.]com/(hostdev|mlnx|priority|rdma|roce|sriov)|(amd|intel)[.]com/')
+      && c.resources.limits[r] != '0')))
+  - name: byVariable
+    expression: variables.unbooked.filter(c, c.?env.orValue([]).filter(e, e.name == 'NVIDIA_VISIBLE_DEVICES').exists(e,
+      has(e.valueFrom) || !(e.?value.orValue('') in ["", "none", "void"]))).map(c, c.name)
+  - name: byImage
+    expression: variables.unbooked.filter(c, variables.isGpuPod && size(c.?env.orValue([]).filter(e, e.name
+      == 'NVIDIA_VISIBLE_DEVICES')) == 0).map(c, c.name)
+  - name: byMount
+    expression: variables.added.filter(c, c.?volumeMounts.orValue([]).exists(m, m.mountPath.contains('nvidia-container-devices'))).map(c,
+      c.name)
+  - name: byAnnotation
+    expression: object.metadata.?annotations.orValue({}).filter(k, k.matches('^([a-z0-9.-]+[.])?cdi[.]k8s[.]io/|^cdi-devices[.]')
+      && object.metadata.annotations[k].matches('nvidia[.]com/|gpuctl[.]io/') && (oldObject == null ||
+      oldObject.metadata.?annotations[?k].orValue('') != object.metadata.annotations[k]))
+  validations:
+  - expression: size(variables.byVariable) == 0
+    messageExpression: '''container '' + variables.byVariable[0] + '' sets NVIDIA_VISIBLE_DEVICES but
+      asks for no GPU; remove it, or add gpuctl.io/gpu: 1. An administrator can exempt a namespace with
+      gpuctl.io/see-gpus=true'''
+    reason: Forbidden
+  - expression: size(variables.byImage) == 0
+    messageExpression: '''container '' + variables.byImage[0] + '' asks for no GPU, and could see every
+      card; set NVIDIA_VISIBLE_DEVICES to void in it. An administrator can exempt a namespace with gpuctl.io/see-gpus=true'''
+    reason: Forbidden
+  - expression: size(variables.byMount) == 0
+    messageExpression: '''container '' + variables.byMount[0] + '' asks for cards by a mount under nvidia-container-devices;
+      remove it, and ask with gpuctl.io/gpu. An administrator can exempt a namespace with gpuctl.io/see-gpus=true'''
+    reason: Forbidden
+  - expression: size(variables.byAnnotation) == 0
+    messageExpression: '''the annotation '' + variables.byAnnotation[0] + '' asks for cards; remove it,
+      and ask with gpuctl.io/gpu. An administrator can exempt a namespace with gpuctl.io/see-gpus=true'''
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-cards
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-cards
+  validationActions:
+  - Deny
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -314,25 +752,88 @@ webhooks:
     - CREATE
     resources:
     - pods
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - UPDATE
+    resources:
+    - pods/ephemeralcontainers
   namespaceSelector:
     matchExpressions:
     - key: kubernetes.io/metadata.name
       operator: NotIn
       values:
       - {{ toYaml .Release.Namespace }}
+      - kube-system
+      - gpu-operator
+      - nvidia-gpu-operator
     - key: gpuctl.io/see-gpus
       operator: NotIn
       values:
       - 'true'
+  matchConditions:
+  - name: concerned
+    expression: '!(''kubernetes.io/config.mirror'' in object.metadata.?annotations.orValue({}) || (object.metadata.?ownerReferences.orValue([]).exists(o,
+      o.kind == ''DaemonSet'') && object.spec.?volumes.orValue([]).exists(v, has(v.hostPath))) || (object.spec.?schedulerName.orValue('''')
+      in ["kai-scheduler", "runai-scheduler"] && ["gpu-fraction", "gpu-memory"].exists(k, k in object.metadata.?annotations.orValue({}))
+      && (oldObject != null || object.spec.?nodeName.orValue('''') == ''''))) && !(object.spec.?containers.orValue([])
+      + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r,
+      ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r, ["gpuctl.io/"].exists(p,
+      r.startsWith(p))))'
+- name: hide-in-gpu-pods.gpuctl.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: None
+  failurePolicy: Fail
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 10
+  clientConfig:
+    service:
+      namespace: {{ toYaml .Release.Namespace }}
+      name: gpuctl
+      port: 9443
+      path: /hide
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    resources:
+    - pods
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - UPDATE
+    resources:
+    - pods/ephemeralcontainers
+  namespaceSelector:
+    matchExpressions:
     - key: kubernetes.io/metadata.name
       operator: NotIn
       values:
+      - {{ toYaml .Release.Namespace }}
       - kube-system
       - gpu-operator
       - nvidia-gpu-operator
+    - key: gpuctl.io/see-gpus
+      operator: NotIn
+      values:
+      - 'true'
   matchConditions:
   - name: concerned
-    expression: 'true'
+    expression: '!(''kubernetes.io/config.mirror'' in object.metadata.?annotations.orValue({}) || (object.metadata.?ownerReferences.orValue([]).exists(o,
+      o.kind == ''DaemonSet'') && object.spec.?volumes.orValue([]).exists(v, has(v.hostPath))) || (object.spec.?schedulerName.orValue('''')
+      in ["kai-scheduler", "runai-scheduler"] && ["gpu-fraction", "gpu-memory"].exists(k, k in object.metadata.?annotations.orValue({}))
+      && (oldObject != null || object.spec.?nodeName.orValue('''') == ''''))) && (object.spec.?containers.orValue([])
+      + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r,
+      ["gpuctl.io/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r, ["gpuctl.io/"].exists(p,
+      r.startsWith(p))))'
 {{- end }}
 {{- if include "gpuctl.hasUsageApi" . }}
 ---

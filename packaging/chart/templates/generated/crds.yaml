@@ -4,6 +4,11 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: gpunodes.gpuctl.io
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: definitions
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: gpuctl.io
   scope: Cluster
@@ -60,6 +65,24 @@ spec:
                 type: array
                 description: UUIDs of cards that are out of service.
                 items:
+                  type: string
+              nodeCordon:
+                type: object
+                description: Present while the whole node is cordoned.
+                properties:
+                  reason:
+                    type: string
+                    description: The operator's reason.
+                  devices:
+                    type: array
+                    description: The disabledDevices with no cordon of their own.
+                    items:
+                      type: string
+                x-kubernetes-preserve-unknown-fields: true
+              clearedFaults:
+                type: object
+                description: By UUID, the fatalSince of a fault to be forgotten.
+                additionalProperties:
                   type: string
             x-kubernetes-preserve-unknown-fields: true
           status:
@@ -131,6 +154,9 @@ spec:
                     fault:
                       type: string
                       description: Why it is not healthy.
+                    fatalSince:
+                      type: string
+                      description: When it had a fault that only a reset or a reboot mends.
                     numaNode:
                       type: integer
                       description: The NUMA node that it is attached to.
@@ -220,6 +246,9 @@ spec:
               handOffRefusal:
                 type: string
                 description: Why it does not take the one that is asked for.
+              hasTenants:
+                type: boolean
+                description: Whether any pod on the node asks for a card.
               ownSlices:
                 type: integer
                 description: MIG slices that gpuctl has made and not yet destroyed.
@@ -238,6 +267,11 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: gpupods.gpuctl.io
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: definitions
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: gpuctl.io
   scope: Namespaced
@@ -310,6 +344,17 @@ spec:
               retry:
                 type: boolean
                 description: Asks the controller to have the kubelet try the pod again.
+              eviction:
+                type: object
+                description: Asks the controller to evict the pod.
+                properties:
+                  reason:
+                    type: string
+                    description: Overuse or CardFault.
+                  message:
+                    type: string
+                    description: What the agent has seen.
+                x-kubernetes-preserve-unknown-fields: true
               containers:
                 type: array
                 description: Init containers first.
@@ -382,6 +427,11 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: gpuqueues.gpuctl.io
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: definitions
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   group: gpuctl.io
   scope: Cluster

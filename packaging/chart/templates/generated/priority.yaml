@@ -10,6 +10,17 @@ metadata:
 value: 1000000000
 description: gpuctl's own pods. GPU pods cannot start without them.
 ---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpuctl-no-preemption
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: priority
+value: 0
+preemptionPolicy: Never
+description: The pods that gpuctl creates. They preempt nobody.
+---
 apiVersion: v1
 kind: ResourceQuota
 metadata:

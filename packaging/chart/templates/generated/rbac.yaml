@@ -167,6 +167,12 @@ rules:
   - patch
 - apiGroups:
 {{- end }}
+  - authentication.k8s.io
+  resources:
+  - tokenreviews
+  verbs:
+  - create
+- apiGroups:
   - authorization.k8s.io
   resources:
   - subjectaccessreviews
@@ -378,6 +384,12 @@ rules:
   - patch
   - delete
 - apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
   - gpuctl.io
   resources:
   - gpunodes
@@ -517,12 +529,6 @@ rules:
   - list
   - watch
 - apiGroups:
-  - ''
-  resources:
-  - pods/eviction
-  verbs:
-  - create
-- apiGroups:
   - gpuctl.io
   resources:
   - gpunodes
@@ -547,14 +553,26 @@ rules:
   - gpupods/status
   verbs:
   - patch
-{{- if include "gpuctl.usesDra" . }}
 - apiGroups:
+{{- if include "gpuctl.usesDra" . }}
   - resource.k8s.io
   resources:
   - resourceclaims
   verbs:
   - get
+- apiGroups:
 {{- end }}
+  - authentication.k8s.io
+  resources:
+  - tokenreviews
+  verbs:
+  - create
+- apiGroups:
+  - authorization.k8s.io
+  resources:
+  - subjectaccessreviews
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -697,6 +715,23 @@ rules:
   - get
   - list
 - apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  - deviceclasses
+  - devicetaintrules
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  - resourceclaimtemplates
+  verbs:
+  - get
+  - list
+- apiGroups:
   - coordination.k8s.io
   resources:
   - leases
@@ -722,6 +757,14 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - admissionregistration.k8s.io
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+  resourceNames:
+  - gpuctl-cards
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -742,3 +785,16 @@ rules:
   - get
   - list
   - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuctl-metrics
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: metrics
+rules:
+- nonResourceURLs:
+  - /metrics
+  verbs:
+  - get
