@@ -16,7 +16,7 @@ import yaml
 
 from gpuctl.kube import paths
 from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
-from tests.testbed import auditor, limit_library
+from tests.testbed import auditor, jobs, limit_library, specs
 from tests.testbed.cluster import ApiFailure
 from tests.testbed.installed import (
     NAMESPACE,
@@ -41,9 +41,10 @@ SERVE_USER = f"system:serviceaccount:{NAMESPACE}:gpuctl-scheduler"
 def installed(new_cluster, tmp_path_factory):
     settings = tmp_path_factory.mktemp("install") / "settings.yaml"
     cluster = new_cluster(kubelets=2)
-    settings.write_text(f"tlsLifetimeSeconds: 45\nlimitLibraryImage: {limit_library.HAMI_IMAGE}\n")
+    quick = {"tlsLifetimeSeconds": 45, "overuseSeconds": 2}
+    settings.write_text(json.dumps(quick | {"limitLibraryImage": limit_library.HAMI_IMAGE}))
     limit_library.import_images(cluster)
-    install(cluster, "--emulate", "4xt4", "--hide-gpus", "--config", settings)
+    install(cluster, "--emulate", "4xt4", "--config", settings)
     return cluster
 
 
@@ -135,6 +136,10 @@ def test_no_pod_chooses_its_own_devices(cluster):
     env_from = [{"configMapRef": {"name": "all"}}]
     cluster.create_pod(plain("sly", {"gpuctl.io/memory": "1Gi"}, env=env, envFrom=env_from))
     cluster.create_pod(plain("none", envFrom=env_from))
+    pair = plain("pair", {"gpuctl.io/memory": "1Gi"})
+    pair["spec"]["containers"].append(specs.container("side", gpu=None, envFrom=env_from))
+    cluster.create_pod(pair)
+    assert cluster.output("pair", "side").startswith("void/")
     assert served(cluster, "sly") == [(1024, 0)]
     assert cluster.output("none").startswith("void/")
     assert "asks for no GPU" in refusal(cluster, plain("peek", env=env))
@@ -171,6 +176,7 @@ def test_the_library_refuses_what_passes_a_share_unless_the_pod_declines_it(clus
         return eventually(lambda: re.search(r"(?m)^\S+ of .*", cluster.output(name)))[0]
 
     declining = {"gpuctl.io/library-limit": "false"}
+    cluster.kubectl("label", "namespace", "default", "gpuctl.io/may-decline-library=true")
     cluster.create_pod(plain("static", {"gpuctl.io/memory": "4Gi"}))
     cluster.create_pod(limit_library.allocating("free", 5000, annotations=declining))
     cluster.create_pod(limit_library.allocating("held", 5000, 3000, 2000))
@@ -178,6 +184,58 @@ def test_the_library_refuses_what_passes_a_share_unless_the_pod_declines_it(clus
     assert report("free") == "0.273577 of 14972 MiB, 5000 granted"
     assert report("held") == "1 of 4096 MiB, 5000 refused, 3000 granted, 2000 refused"
     eventually(lambda: [*map(level, ("held", "free", "static"))] == ["library", *["watchdog"] * 2])
+
+
+def test_overuse_counts_against_a_job_and_a_drain_or_a_dead_card_does_not(cluster):
+    for name in ("greedy", "drained", "unlucky"):
+        jobs.create(cluster, name, ignores_disruption=name == "greedy")
+    greedy, drained, unlucky = (jobs.running(cluster, n) for n in ("greedy", "drained", "unlucky"))
+
+    def card_of(pod):
+        (device,) = cluster.record(pod)["containers"]["main"]
+        return next(c["index"] for c in cards if c["uuid"] == device["uuid"])
+
+    cards = cluster.get(paths.gpunodes("node-1"))["status"]["devices"]
+    overuser = {"pid": jobs.process_of(cluster, 1, greedy), "memoryMiB": 14000}
+    faults = {
+        card_of(greedy): {"processes": [overuser]},
+        (dead := card_of(unlucky)): {"events": [79]},
+    }
+    cluster.gpuctl("drain", "node-1", "--gpu", card := card_of(drained))
+    jobs.inject(cluster, 1, faults)
+    assert eventually(lambda: jobs.failure(cluster, "greedy")) == "BackoffLimitExceeded"
+    assert cluster.events(greedy, "GpuMemoryEviction")
+    assert eventually(lambda: cluster.events(unlucky, "GpuFaultEviction"))
+    jobs.inject(cluster, 1, {})
+    cluster.gpuctl("uncordon", "node-1", "--gpu", card, "--gpu", dead)
+    for name, first in {"drained": drained, "unlucky": unlucky}.items():
+        eventually(lambda name=name, first=first: jobs.running(cluster, name) != first)
+        assert jobs.status(cluster, name).get("failed", 0) == 0
+    eventually(lambda: "Xid" not in cluster.kubectl("get", "gpunodes").stdout)
+    cluster.kubectl("delete", "jobs", "--all")
+
+
+def test_only_a_token_with_the_right_is_told_of_tenants(cluster):
+    cluster.create_pod(plain("secret", {"gpuctl.io/memory": "1Gi"}))
+    node = cluster.record("secret")["node"]
+    monitoring = yaml.safe_load_all(manifests(cluster, "--pod-monitor"))
+    *needed, monitor = [o for o in monitoring if "metrics" in o["metadata"]["labels"].values()]
+    cluster.kubectl("apply", "-f", "-", text=yaml.safe_dump_all(needed))
+    source = monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
+    secret = paths.path("/api/v1", "secrets", NAMESPACE, source["name"])
+    token = base64.b64decode(eventually(lambda: cluster.get(secret).get("data"))[source["key"]])
+    (agent,) = [each for each in ready_pods(cluster, "agent") if each["spec"]["nodeName"] == node]
+
+    def scrape(token=None):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return urllib3.request(
+            "GET", f"http://{agent['status']['podIP']}:8879/metrics", headers=headers
+        )
+
+    eventually(lambda: b'pod="secret"' in scrape(token.decode()).data)
+    assert b"gpuctl_card_healthy" in (public := scrape().data) and b"secret" not in public
+    assert scrape(cluster.kubectl("create", "token", "default").stdout.strip()).status == 403
+    cluster.kubectl("delete", "clusterrolebinding", "gpuctl-metrics")
 
 
 def test_kubectl_shows_and_watches_the_cards(cluster):
@@ -339,7 +397,10 @@ def test_a_node_is_released_once_its_pods_have_left(cluster):
     served(cluster, "tenant")
     blocked = cluster.gpuctl("node", "release", "node-2", "--dry-run", check=False)
     assert (blocked.returncode, "default/tenant" in blocked.stdout) == (1, True)
-    assert "default/tenant evicted" in cluster.gpuctl("drain", "node-2").stdout
+    refused = cluster.gpuctl("drain", "node-2", check=False)
+    assert (refused.returncode, "default/tenant stays" in refused.stdout) == (1, True)
+    assert "deletionTimestamp" not in cluster.pod("tenant")["metadata"]
+    assert "default/tenant evicted" in cluster.gpuctl("drain", "node-2", "--force").stdout
     assert "node-2 GPU 3 drained" in cluster.gpuctl("drain", "node-2", "--gpu", 3).stdout
     cluster.gpuctl("node", "release", "node-2")
     assert cluster.find(paths.gpunodes("node-2")) is None
@@ -356,13 +417,20 @@ def test_a_node_is_released_once_its_pods_have_left(cluster):
 def test_an_outage_refuses_only_gpuctls_pods(cluster):
     """https://github.com/Project-HAMi/HAMi/issues/653"""
     cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=0")
+    replicas = f"{paths.pods(NAMESPACE)}?labelSelector=app.kubernetes.io/component=scheduler"
+    eventually(lambda: not cluster.items(replicas))  # one that is stopping may still answer
     eventually(
         lambda: "unavailable" in cluster.kubectl("get", "--raw", GPUS, check=False).stderr.lower()
     )
     assert "admit.gpuctl.io" in refusal(cluster, plain("gpu", {"gpuctl.io/gpu": "1"}))
-    cluster.create_pod(plain("cpu"))
+    escapee = plain("cpu")
+    escapee["spec"] |= on_node(1)
+    cluster.create_pod(escapee)
+    cluster.output("cpu")
     assert "GPUs" in cluster.gpuctl("status").stdout
-    assert "serve's ledger" in cluster.gpuctl("audit").stderr
+    audit = cluster.gpuctl("audit", check=False)
+    assert "serve's ledger" in audit.stderr
+    assert (audit.returncode, "unguarded on node-1: default/cpu" in audit.stdout) == (1, True)
     cluster.kubectl("-n", NAMESPACE, "scale", "deployment/gpuctl-scheduler", "--replicas=1")
     eventually(lambda: cluster.create_pod(plain("gpu", {"gpuctl.io/gpu": "1"})))
 
@@ -392,11 +460,21 @@ def test_new_manifests_with_a_supplied_certificate_roll_out_under_running_pods(c
     assert cluster.pod("old")["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
-def test_uninstalling_leaves_nothing_behind(cluster):
-    cluster.gpuctl("drain", "node-1")
+def test_uninstalling_waits_for_the_tenants_and_leaves_only_queues_and_cordons(cluster):
+    flags = ("--emulate", "4xt4", "--supplied-tls", "mine", "--uninstall")
+    cluster.post(paths.gpuqueues(), specs.gpuqueue("team"))
+    cluster.gpuctl("cordon", "node-1", "--gpu", 3, "--reason", "fan")
+    cluster.create_pod(plain("last", {"gpuctl.io/memory": "1Gi"}))
+    cluster.record("last")
+    refused = cluster.gpuctl("manifests", *flags, check=False)
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "node-1 has default/last; run `gpuctl drain node-1`" in refused.stderr
+    cluster.gpuctl("drain", "node-1", "--force")
     cluster.gpuctl("node", "release", "node-1")
-    printed = manifests(cluster, "--emulate", "4xt4", "--supplied-tls", "mine")
-    cluster.kubectl("delete", "--timeout=240s", "-f", "-", text=printed)
-    assert leftovers(cluster) == []
+    cluster.kubectl("delete", "--timeout=240s", "-f", "-", text=manifests(cluster, *flags))
+    assert "fan" in str(cluster.get(paths.nodes("node-1"))["metadata"]["annotations"])
+    assert cluster.find(paths.gpuqueues("team"))
+    cluster.kubectl("delete", "crd", "--selector=app.kubernetes.io/name=gpuctl")
+    eventually(lambda: leftovers(cluster) == [])
     after = cluster.create_pod(plain("after", {"gpuctl.io/gpu": "1"}))
     assert after["spec"]["schedulerName"] == "default-scheduler"

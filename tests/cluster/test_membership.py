@@ -30,7 +30,7 @@ def test_adopt_names_what_is_in_the_way_until_nothing_is(cluster):
     cluster.create_pod(specs.pod("trainer", holder, nodeName="old"))
     code, label, said = adopt()
     assert (code, label) == (1, None)
-    assert "kubectl label node old nvidia.com/gpu.deploy.device-plugin=false" in said
+    assert "set devicePlugin.enabled=false in the GPU Operator" in said
     assert "default/trainer holds nvidia.com/gpu and must restart" in said
 
     advertise("0")
@@ -58,10 +58,10 @@ def test_a_pool_is_chosen_as_kubectl_would_and_its_rivals_are_named(cluster):
         nodes = cluster.items(f"{paths.nodes()}?labelSelector=pool,gpuctl.io/enabled")
         return [node["metadata"]["name"] for node in nodes]
 
-    done = cluster.gpuctl("node", "adopt", "-l", "pool in (t4,a10)")
-    assert adopted() == ["t4-a", "t4-b"]
+    done = cluster.gpuctl("node", "adopt", "-l", "pool in (t4,a10)", check=False)
+    assert (done.returncode, adopted()) == (1, ["t4-a"])
     assert done.stderr.startswith("using context ")
-    assert "warning: t4-b: NVIDIA's DRA driver" in done.stderr and "t4-a" not in done.stderr
+    assert "t4-b: NVIDIA's DRA driver" in done.stdout and "t4-a" not in done.stderr
     wrong = cluster.gpuctl("node", "release", "-l", "pool in t4", check=False)
     assert (wrong.returncode, "is not a label selector" in wrong.stderr) == (2, True)
     assert wrong.stderr.startswith("using context ")

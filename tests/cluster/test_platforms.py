@@ -3,18 +3,25 @@
 gpuctl runs from its manifests, every node's runtime is runc, and only the cards are emulated.
 """
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from gpuctl.kube import paths
+from tests.gpu import doubles
 from tests.testbed import hosts, installed
 from tests.testbed.waiting import eventually
 from tests.testbed.world import on_node
 
 MACHINE = "/run/gpuctl/machine.yaml"  # in the one folder that an agent's pod may be left files in
+LIBRARY = "/run/gpuctl/libvgpu.so"
+PLAIN_IMAGE = "localhost/plain:testbed"
 LAYOUTS = {1: hosts.operator, 2: hosts.gke, 3: hosts.toolkit}
 REPORT = (
     f"echo $(cat {hosts.LIBRARIES}/libcuda.so.{hosts.VERSION} /usr/local/nvidia/lib64/libcuda.so.1"
-    " 2>&-), $GPUCTL_MEMORY_MIB MiB, $(find /dev -type c -name 'nvidia*' | sort); exec sleep 9999"
+    " 2>&- | uniq), $GPUCTL_MEMORY_MIB MiB, $(find /dev -type c -name 'nvidia*' | sort);"
+    " exec sleep 9999"
 )
 on_each_platform = pytest.mark.parametrize(
     "node, route, origin",
@@ -34,7 +41,9 @@ def private_root(cluster, node):
 
 
 def apply(cluster, *flags):
-    manifests = installed.manifests(cluster, "--emulate", "4xt4", "--replicas", 1, *flags)
+    (settings := cluster.state / "settings.yaml").write_text(f"limitLibrary: {LIBRARY}")
+    flags = ("--emulate", "4xt4", "--replicas", 1, "--config", settings, *flags)
+    manifests = installed.manifests(cluster, *flags)
     cluster.kubectl("apply", "-f", "-", text=manifests.replace("4xt4", MACHINE))
 
 
@@ -42,6 +51,11 @@ def apply(cluster, *flags):
 def nodes(new_cluster):
     cluster = new_cluster(kubelets=len(LAYOUTS))
     installed.import_images(cluster)
+    installed.import_image(
+        cluster,
+        [PLAIN_IMAGE],
+        installed.libraries_of("/bin/sh") | {"/bin/sh": Path("/bin/sh").resolve()},
+    )
     for node, lay_out in LAYOUTS.items():
         lay_out(root := private_root(cluster, node))
         hosts.write(root, MACHINE, "cards: [{model: T4, count: 2}, {model: A100 80GB, mig: true}]")
@@ -84,7 +98,10 @@ def run(cluster, name, node, limits, annotations=None, **fields):
 @on_each_platform
 def test_the_readmes_pod_gets_the_library_its_size_and_one_card(cluster, node, route, origin):
     found, index = run(cluster, f"share-{node}", node, {"gpuctl.io/memory": "4Gi"})
-    assert found == f"libcuda.so of {origin}, 4096 MiB, /dev/nvidia{index} /dev/nvidiactl"
+    assert (
+        found
+        == f"libcuda.so of {origin}, 4096 MiB, /dev/nvidia-uvm /dev/nvidia{index} /dev/nvidiactl"
+    )
     assert cluster.get(paths.gpunodes(f"node-{node}"))["status"]["delivery"] == route
 
 
@@ -102,7 +119,28 @@ def test_so_does_a_mig_pod_whatever_its_env_from_says(cluster, node, route, orig
     assert [path.rstrip("0123456789") for path in nodes.split()[:2]] == [
         "/dev/nvidia-caps/nvidia-cap"
     ] * 2
-    assert nodes.split()[2:] == [f"/dev/nvidia{index}", "/dev/nvidiactl"]
+    assert nodes.split()[2:] == ["/dev/nvidia-uvm", f"/dev/nvidia{index}", "/dev/nvidiactl"]
+
+
+def test_on_gke_the_limit_library_lets_a_plain_images_shell_start(cluster):
+    """Its loader knows nothing of /usr/local/nvidia, and the library links the driver's."""
+    root, built = cluster.root_of(2), doubles.limit_library()
+    folder = root / f"{hosts.GKE_DRIVER[1:]}/lib64"
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        shutil.copy(doubles.cuda_library().with_name(name), folder / name)
+    shutil.copy(built, root / LIBRARY[1:])
+    try:
+        script = (
+            "while read line; do case $line in *libvgpu*) echo loaded;; esac; done </proc/$$/maps"
+        )
+        pod = installed.plain("shell", {"gpuctl.io/memory": "1Gi"}, image=PLAIN_IMAGE)
+        pod["spec"]["containers"][0]["command"] = ["/bin/sh", "-c", script]
+        pod["spec"] |= on_node(2) | {"restartPolicy": "Never"}
+        cluster.create_pod(pod)
+        assert cluster.output("shell").startswith("loaded")
+    finally:
+        (root / LIBRARY[1:]).unlink()
+        hosts.gke(root)
 
 
 def test_the_manuals_probe_proves_a_node(cluster):

@@ -48,7 +48,7 @@ def test_the_chart_follows_the_cluster(cluster):
     assert replica["spec"]["containers"][1]["image"].endswith(f":v{tools.OLDEST_VERSION}")
     cluster.gpuctl("node", "adopt", "node-1")
     run_the_readmes_pod(cluster, "from-the-chart")
-    cluster.gpuctl("drain", "node-1")
+    cluster.gpuctl("drain", "node-1", "--force")
     cluster.gpuctl("node", "release", "node-1")
     cluster.helm("uninstall", "gpuctl", "--namespace", NAMESPACE, "--wait")
 

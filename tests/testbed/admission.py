@@ -18,12 +18,24 @@ def apply_without_pods(cluster, *flags):
     cluster.kubectl("apply", "-f", "-", text=yaml.safe_dump_all(objects))
 
 
+def token_of(cluster, component, *flags):
+    command = ("-n", NAMESPACE, "create", "token", f"gpuctl-{component}", *flags)
+    return cluster.kubectl(*command).stdout.strip()
+
+
+def kubeconfig_of(cluster, component):
+    """A file with which a process has that component's service account."""
+    config = yaml.safe_load(cluster.kubeconfig.read_text())
+    config["users"][0]["user"] = {"token": token_of(cluster, component, "--duration=2h")}
+    (path := cluster.state / f"gpuctl-{component}.{len(cluster.processes)}.kubeconfig").write_text(
+        json.dumps(config)
+    )
+    return path
+
+
 def replica(cluster, name, *flags):
     """A `serve` under its service account, which is one more endpoint of the Service."""
-    config = yaml.safe_load(cluster.kubeconfig.read_text())
-    token = cluster.kubectl("-n", NAMESPACE, "create", "token", "gpuctl-scheduler").stdout
-    config["users"][0]["user"] = {"token": token.strip()}
-    (kubeconfig := cluster.state / f"{name}.kubeconfig").write_text(json.dumps(config))
+    kubeconfig = kubeconfig_of(cluster, "scheduler")
     ports = {"webhook": free_port(), "usage": free_port()}
     serve = cluster.serve(
         *("--kubeconfig", kubeconfig, "--tls-secret", "gpuctl-tls"),

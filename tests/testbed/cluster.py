@@ -45,8 +45,9 @@ class ApiFailure(AssertionError):
 class Cluster:
     """A control plane of that release of Kubernetes, with that many real nodes."""
 
-    def __init__(self, kubelets=0, version=tools.KUBERNETES_VERSION):
+    def __init__(self, kubelets=0, version=tools.KUBERNETES_VERSION, *, has_own_network=False):
         self.kubelets, self.version = kubelets, version
+        self._has_own_network = has_own_network or bool(kubelets)
         self.processes = []
         self._exit = contextlib.ExitStack()
 
@@ -69,12 +70,12 @@ class Cluster:
             "HELM_CACHE_HOME": str(self.state / "helm-cache"),
             "PATH": f"{self.tools}/bin:{os.environ['PATH']}",
         }
-        if not self.kubelets:
+        if not self._has_own_network:
             self.env["TESTBED_CONTROLLERS"] = "*,-node-lifecycle-controller"
-        self.sh("up", *(("--kubelet", self.kubelets) if self.kubelets else ()))
+        self.sh("up", *(("--kubelet", self.kubelets) if self._has_own_network else ()))
         with self._exit as stack:
             stack.callback(self.sh, "down")
-            if self.kubelets:
+            if self._has_own_network:
                 stack.enter_context(_in_network_of(self.pid_of("network")))
             stack.callback(self.kill_programs)
             config = yaml.safe_load(self.kubeconfig.read_text())
@@ -127,6 +128,11 @@ class Cluster:
     def root_of(self, node):
         """That node's file system."""
         return Path(f"/proc/{self.pid_of(f'node-{node}.init')}/root")
+
+    def import_archive(self, archive):
+        """Give every node the images in that file."""
+        for node in range(1, self.kubelets + 1):
+            self.sh("exec", "--node", node, "ctr", "-n", "k8s.io", "images", "import", archive)
 
     def forget_device_plugins(self, node):
         """Spares a test the five minutes for which the kubelet remembers a plugin that stopped."""
@@ -192,13 +198,15 @@ class Cluster:
 
     # The API, as the administrator. `gpuctl.kube.paths` makes the paths.
 
-    def call(self, method, path, body=None, content_type="application/json"):
+    def call(self, method, path, body=None, content_type="application/json", user=None):
+        """With a `user`, as that one."""
         try:
             reply = self._pool.request(
                 method,
                 self.server + path,
                 body=None if body is None else json.dumps(body),
-                headers={"Content-Type": content_type},
+                headers={"Content-Type": content_type}
+                | ({"Impersonate-User": user} if user else {}),
                 retries=False,
                 timeout=60,
             )

@@ -82,8 +82,7 @@ def import_image(cluster, tags, files, links=None):
             member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
-    for node in range(1, cluster.kubelets + 1):
-        cluster.sh("exec", "--node", node, "ctr", "-n", "k8s.io", "images", "import", archive)
+    cluster.import_archive(archive)
     archive.unlink()
 
 
@@ -98,12 +97,14 @@ def busybox(cluster):
     return next(cluster.tools.glob("debian/**/bin/busybox"))
 
 
-def import_images(cluster):
-    """gpuctl as the Containerfile lays it out, with a shell and no Python; and kube-scheduler."""
-    folder = executable().parent / "unpacked/gpuctl"
+def import_gpuctl(cluster, folder, *tags):
+    """An unpacked executable, as the Containerfile lays it out: with a shell and no Python."""
     files = libraries_of(folder / "gpuctl") | {"/opt/gpuctl": folder, "/bin/sh": busybox(cluster)}
-    links = {"/usr/local/bin/gpuctl": "/opt/gpuctl/gpuctl"}
-    import_image(cluster, [IMAGE, RELEASED_IMAGE], files, links)
+    import_image(cluster, tags, files, {"/usr/local/bin/gpuctl": "/opt/gpuctl/gpuctl"})
+
+
+def import_images(cluster):
+    import_gpuctl(cluster, executable().parent / "unpacked/gpuctl", IMAGE, RELEASED_IMAGE)
     import_scheduler(cluster, cluster.version, SCHEDULER_IMAGE)
 
 

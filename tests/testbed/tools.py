@@ -45,7 +45,7 @@ def why_no_kubelets():
 @functools.cache
 def fetch(version=KUBERNETES_VERSION):
     """The folder with that release of Kubernetes and the nodes' runtime, filled on first use."""
-    folder = _cache(f"k8s-{version}")
+    folder = cache_folder(f"k8s-{version}")
     if version == KUBERNETES_VERSION:
         folder = Path(os.environ.get("TESTBED_TOOLS") or folder)
     parts = [f"kubernetes-{part} =={version}" for part in ("server", "node", "client")]
@@ -65,13 +65,13 @@ def fetch(version=KUBERNETES_VERSION):
 @functools.cache
 def helm():
     """The path of Helm, fetched on first use."""
-    folder = _cache(f"helm-{HELM_VERSION}")
+    folder = cache_folder(f"helm-{HELM_VERSION}")
     with locked(folder):
         _provide(folder, ("helm",), [f"kubernetes-helm =={HELM_VERSION}"])
     return folder / "bin/helm"
 
 
-def _cache(name):
+def cache_folder(name):
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuctl", name)
 
 
