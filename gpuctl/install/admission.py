@@ -80,14 +80,6 @@ def _webhooks(options: Options) -> Json:
             f"{cel.asks_for((names.PREFIX,))} || {member} || {with_claims}",
         ),
     ]
-    template = "object.spec.template"
-    gpu_job = (
-        f"{cel.asks_for((names.PREFIX, 'nvidia.com/gpu'), template)} || "
-        f"'{names.GROUP_LABEL}' in {template}.?metadata.?labels.orValue({{}})"
-    )
-    # It fails open: without the rule that it adds, a Job still runs.
-    jobs = hook(installation.JOBS_PATH, "Ignore", gpu_job)
-    hooks.append(jobs | {"rules": [cel.rule("CREATE", "jobs", group="batch")]})
     if options.hide_gpus:
         # Each is called even if it has nothing to do, or it would not be called again for a
         # sidecar that a later webhook adds.

@@ -37,13 +37,13 @@ def containers_of(pod: str) -> str:
     return f"({pod}.spec.?containers.orValue([]) + {pod}.spec.?initContainers.orValue([]))"
 
 
-def asks_for(prefixes: tuple[str, ...], pod: str = "object") -> str:
+def asks_for(prefixes: tuple[str, ...]) -> str:
     """Whether any container names a resource that has one of these prefixes."""
     named = " || ".join(
         f"c.?resources.?{field}.orValue({{}}).exists(r, {starts_with('r', prefixes)})"
         for field in ("limits", "requests")
     )
-    return f"{containers_of(pod)}.exists(c, {named})"
+    return f"{containers_of('object')}.exists(c, {named})"
 
 
 def forbid(unless: str, message: str = "", *, worded_by: str = "") -> Json:

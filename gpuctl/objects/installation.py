@@ -12,7 +12,6 @@ SERVICE = "gpuctl"
 WEBHOOKS = "gpuctl"
 """The MutatingWebhookConfiguration."""
 ADMIT_PATH, TRANSLATE_PATH, HIDE_PATH = "/admit", "/translate", "/hide"
-JOBS_PATH = "/jobs"
 CARD_GUARD = "gpuctl-cards"
 """The ValidatingAdmissionPolicy that keeps the cards from containers that ask for none."""
 

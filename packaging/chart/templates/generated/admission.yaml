@@ -695,40 +695,6 @@ webhooks:
       ["gpuctl.io/"].exists(p, r.startsWith(p)))) || 'gpuctl.io/group' in object.metadata.?labels.orValue({})
       || object.spec.?resourceClaims.orValue([]).exists(c, c.?resourceClaimName.orValue('').matches('^gpuctl-[0-9a-f]{20}$')
       || object.spec.?schedulerName.orValue('') == 'gpuctl')
-- name: jobs.gpuctl.io
-  admissionReviewVersions:
-  - v1
-  sideEffects: None
-  failurePolicy: Ignore
-  reinvocationPolicy: IfNeeded
-  timeoutSeconds: 3
-  clientConfig:
-    service:
-      namespace: {{ toYaml .Release.Namespace }}
-      name: gpuctl
-      port: 9443
-      path: /jobs
-  rules:
-  - apiGroups:
-    - batch
-    apiVersions:
-    - '*'
-    operations:
-    - CREATE
-    resources:
-    - jobs
-  namespaceSelector:
-    matchExpressions:
-    - key: kubernetes.io/metadata.name
-      operator: NotIn
-      values:
-      - {{ toYaml .Release.Namespace }}
-  matchConditions:
-  - name: concerned
-    expression: (object.spec.template.spec.?containers.orValue([]) + object.spec.template.spec.?initContainers.orValue([])).exists(c,
-      c.?resources.?limits.orValue({}).exists(r, ["gpuctl.io/", "nvidia.com/gpu"].exists(p, r.startsWith(p)))
-      || c.?resources.?requests.orValue({}).exists(r, ["gpuctl.io/", "nvidia.com/gpu"].exists(p, r.startsWith(p))))
-      || 'gpuctl.io/group' in object.spec.template.?metadata.?labels.orValue({})
 {{- if .Values.hideGpus }}
 - name: hide.gpuctl.io
   admissionReviewVersions:
