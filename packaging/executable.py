@@ -43,6 +43,7 @@ def build(folder: Path, *, unpacked: bool = False) -> Path:
                     *("--name", "gpuctl", form, "--noconfirm", "--log-level", "WARN"),
                     *("--paths", str(ROOT), "--collect-submodules", "gpuctl"),
                     *("--collect-data", "gpuctl", "--copy-metadata", "gpuctl"),
+                    *("--collect-data", "celpy"),  # its grammar
                     *(f"--exclude-module={name}" for name in left_out),
                     *("--distpath", str(destination), "--workpath", scratch, "--specpath", scratch),
                 ]

@@ -96,6 +96,9 @@ def test_translation_keeps_the_meaning_and_can_be_repeated(spec, limits, annotat
         (foreign({"nvidia.com/gpu": "1"}, {"gpuctl.io/gpu": "1"}), "keep one"),
         (foreign({"nvidia.com/gpu": "1"}, **{"gpuctl.io/memory": "4Gi"}), "resources.limits"),
         (pod("p", labels={"gpuctl.io/model": "A100"}), "write it as an annotation"),
+        (pod("p", labels={"gpuctl.io/memory": "4Gi"}), "resources.limits"),
+        (pod("p", annotations={"gpuctl.io/gpu": "2"}), "resources.limits"),
+        (pod("p", annotations={"gpuctl.io/memory": "8"}), "as in 8Gi"),
         (pod("p", compute="500m"), "write gpuctl.io/compute: 50"),
         (pod("p", gpu="0.25"), "write gpuctl.io/compute: 25"),
     ],
@@ -103,6 +106,20 @@ def test_translation_keeps_the_meaning_and_can_be_repeated(spec, limits, annotat
 def test_what_cannot_be_meant_is_refused_with_the_fix(spec, fix):
     with pytest.raises(InputError, match=fix):
         admitted(spec)
+
+
+@pytest.mark.parametrize(
+    ("share", "limits"),
+    [
+        ({"memory": " 4Gi"}, {"memory": "4Gi"}),
+        ({"compute": "30"}, {"compute": "30"}),
+        ({"memory": "4Gi", "compute": "30"}, {"memory": "4Gi", "compute": "30"}),
+    ],
+)
+def test_a_share_that_is_an_annotation_becomes_the_limit(share, limits):
+    annotations = {f"gpuctl.io/{name}": value for name, value in share.items()}
+    spec = foreign({"gpuctl.io/gpu": "1"}, {"cpu": "1"}, **annotations)
+    assert admitted(spec)[0] == [{"gpu": "1", **limits}, {"cpu": "1"}]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """AdmissionReviews that are malformed, or hold a pod that is."""
 
 import asyncio
+import base64
 import copy
 import json
 
@@ -65,6 +66,18 @@ def test_no_field_of_the_wrong_type_is_a_server_error(path, limits):
     replies = answers(bodies, path)
     assert [body for body, reply in zip(bodies, replies, strict=True) if reply[0] >= 500] == []
     assert {status for status, _ in replies} == {200, 400}
+
+
+def test_a_new_ephemeral_container_is_kept_from_the_cards():
+    body = review_of({"gpuctl.io/gpu": "1"})
+    request = body["request"]
+    request["object"]["spec"]["ephemeralContainers"] = [{"name": "first"}]
+    request["oldObject"] = copy.deepcopy(request["object"])
+    request["object"]["spec"]["ephemeralContainers"].append({"name": "second"})
+    [(_, reply)] = answers([json.dumps(body)], "/hide")
+    [change] = json.loads(base64.b64decode(json.loads(reply)["response"]["patch"]))
+    void = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+    assert change["value"] == [{"name": "first"}, {"name": "second", "env": [void]}]
 
 
 def test_a_refusal_names_the_field_and_what_is_no_review_is_a_bad_request():

@@ -13,7 +13,7 @@ from gpuctl.core.model.constraints import NOT_READY_KEYS, Toleration
 from gpuctl.errors import InputError
 from gpuctl.hardware.models import MODELS
 from gpuctl.objects import names
-from gpuctl.objects.asks import read_asks
+from gpuctl.objects.asks import annotated_limits, read_asks
 from gpuctl.objects.installation import TRANSLATE_LABEL
 from gpuctl.objects.pods import Container, Pod, PodSpec
 from gpuctl.objects.quantity import Quantity
@@ -109,14 +109,16 @@ class Admission:
 
     def as_counted(self, pod: Pod) -> Pod:
         """An admitted pod with what only quotas and limit ranges see: the default priority class,
-        and the limits that the webhook writes because they are implied."""
+        and the limits that the webhook writes because they are implied or annotated."""
         implied: dict[str, dict[str, Quantity]] = {}
+        annotated = annotated_limits(pod)
         for ask in read_asks(pod, default_count=True):
             limits = implied[ask.container] = {names.GPU: ask.count}
             if ask.exclusive:
                 limits[names.COMPUTE] = ask.compute * ask.count
             if size_mib := self._of_cluster().least_slice_mib.get(ask.mig or ""):
                 limits[names.MEMORY] = f"{size_mib * ask.count}Mi"
+            limits.update(annotated.get(ask.container, {}))
 
         def written(container: Container) -> Container:
             limits = implied.get(container.name, {}) | container.resources.limits

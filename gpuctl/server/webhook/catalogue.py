@@ -4,8 +4,9 @@ from collections import Counter
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
-from gpuctl.core.model.inventory import MigProfile
+from gpuctl.core.model.inventory import GPUCTL, MigProfile
 from gpuctl.hardware.models import MODELS
+from gpuctl.objects import names
 
 _Kind = tuple[str, tuple[MigProfile, ...]]
 
@@ -35,6 +36,13 @@ class Catalogue:
 
     def models(self) -> set[str]:
         return {model for model, _ in self._nodes_with}
+
+    def offered_by(self, node_name: str) -> set[str] | None:
+        """The resources of a node whose cards gpuctl hands out. None for any other node."""
+        node = self._ledger.node(node_name)
+        if node is None or not node.cards or node.system != GPUCTL:
+            return None
+        return {*names.RESOURCES, *(node.other_resources or ())}
 
     def slice_mib(self) -> dict[str, int]:
         """Each MIG profile's least size, on the cluster's cards and on any that gpuctl knows."""

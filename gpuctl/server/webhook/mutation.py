@@ -9,7 +9,7 @@ from gpuctl.core.model.inventory import Taint
 from gpuctl.core.model.request import Ask
 from gpuctl.errors import InputError
 from gpuctl.objects import names, variables
-from gpuctl.objects.asks import keeps_apart
+from gpuctl.objects.asks import annotated_limits, keeps_apart
 from gpuctl.objects.autoscalers import NO_SCALE_UP
 from gpuctl.objects.dialects import instaslice
 from gpuctl.objects.groups import read_membership
@@ -110,8 +110,10 @@ def admit(
     # overhead and scheduling: https://kubernetes.io/docs/reference/access-authn-authz/extensible-admission-controllers/#reinvocation-policy
     if runtime_class and not pod["spec"].get("runtimeClassName"):
         pod["spec"]["runtimeClassName"] = runtime_class
+    annotated = annotated_limits(parsed)
     for container in containers(pod):
         if ask := asks.get(container["name"]):
+            _set_limits(container, annotated.get(ask.container, {}))
             written = container["resources"]["limits"]
             _set_limits(container, {n: v for n, v in _implied(ask, slice_mib) if n not in written})
             warnings += _guard_variables(container, annotations)
@@ -132,8 +134,9 @@ def _limit_names(pod: Pod) -> Iterator[str]:
 def _refuse_misplaced(pod: Pod) -> None:
     """A key of gpuctl's that has no effect would leave the pod with other cards than meant."""
     labels, annotations = pod.metadata.labels, pod.metadata.annotations
-    for key in names.RESOURCES:
-        for place, written in (("an annotation", annotations), ("a label", labels)):
+    places = {"an annotation": (annotations, [names.GPU]), "a label": (labels, names.RESOURCES)}
+    for place, (written, keys) in places.items():
+        for key in keys:
             if key in written:
                 raise InputError(
                     f"{key} is {quoted(written[key])} as {place}, where it has no effect; write it "
@@ -183,30 +186,3 @@ def _guard_variables(container: Json, annotations: Json) -> list[str]:
     if env or "env" in container:
         container["env"] = env
     return [f"{variable} is removed from container {name}: gpuctl sets it" for variable in dropped]
-
-
-def hide(pod: Json) -> list[str]:
-    """Hide the cards from containers that ask for none. CUDA images ask for `all` by default."""
-    for container in containers(pod):
-        limits = container.get("resources", {}).get("limits") or {}
-        asked = any(
-            n.startswith(names.GPU_RESOURCE_PREFIXES) and str(limits[n]) != "0" for n in limits
-        )
-        if asked or container.get("resources", {}).get("claims"):
-            continue
-        env = container.get("env") or []
-        own = [each for each in env if each["name"] == variables.DEVICES]
-        for each in own:
-            if "valueFrom" in each or each.get("value", "") not in (
-                "",
-                "none",
-                variables.NO_DEVICES,
-            ):
-                raise InputError(
-                    f"container {container['name']} sets {variables.DEVICES} to "
-                    f"{quoted(each.get('value', 'a reference'))} but asks for no GPU; "
-                    f"remove it, or add {names.GPU}: 1"
-                )
-        if not own:
-            container["env"] = [*env, {"name": variables.DEVICES, "value": variables.NO_DEVICES}]
-    return []

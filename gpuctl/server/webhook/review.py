@@ -20,10 +20,11 @@ from gpuctl.objects.pods import Pod
 
 
 class Admission(Struct, rename="camel"):
-    """The creation of one pod. A step edits `object` in place."""
+    """A new pod, or new ephemeral containers in one. A step edits `object` in place."""
 
     uid: str
     object: Json
+    old_object: Json | None = None
     namespace: str = ""
     dry_run: bool = False
 

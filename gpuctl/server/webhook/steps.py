@@ -6,7 +6,7 @@ from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
-from gpuctl.objects import installation
+from gpuctl.objects import installation, visibility
 from gpuctl.objects.meta import Object, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.backlog import Backlog
@@ -53,7 +53,9 @@ class Webhook:
         return warnings + gate(asked.object, namespace, self._backlog)
 
     async def _hide(self, asked: Admission) -> list[str]:
-        return mutation.hide(asked.object)
+        node_name = typed(asked.object, Pod, "the pod").spec.node_name
+        visibility.hide(asked.object, asked.old_object, self._catalogue.offered_by(node_name))
+        return []
 
     async def _translate(self, asked: Admission) -> list[str]:
         written = typed(asked.object, Pod, "the pod")
