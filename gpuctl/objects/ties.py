@@ -9,6 +9,7 @@ from gpuctl.objects import names
 from gpuctl.objects.groups import MARKERS
 from gpuctl.objects.meta import Owner
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.selectors import read_selector
 
 PER_NODE, NO_OWNER = "per-node", "no-owner"
 
@@ -33,7 +34,8 @@ _REPLACES_ONE = frozenset(
 """Controllers that make an evicted pod again, at no cost to the others."""
 _JOBS = ("Job", "JobSet", "LeaderWorkerSet", "RayCluster", "RayService", "Workflow", "TaskRun")
 """Endings of the kinds whose pods lose work, or restart together, when one is evicted."""
-_GROUP_MARKS = frozenset({*MARKERS, "leaderworkerset.sigs.k8s.io/name"})
+_LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io/name"
+_IN_GROUP = "it is a member of the group"
 
 
 class Tie(Struct, frozen=True):
@@ -60,23 +62,50 @@ def read_tie(pod: Pod, owner: Owner | None) -> Tie | None:
             return _tie("job", f"it is a member of {kind} {owner.name}, which would lose work")
         return _tie("unknown-owner", f"gpuctl does not know whether a {kind} would make it again")
     if native := pod.spec.scheduling_group:
-        return _tie(
-            "job", f"it is a member of the group {native.pod_group_name}, which runs as one"
-        )
+        return _tie("job", f"{_IN_GROUP} {native.pod_group_name}, which runs as one")
     for marks in (metadata.labels, metadata.annotations):
-        if not _GROUP_MARKS.isdisjoint(marks):
-            group = marks[min(_GROUP_MARKS.intersection(marks))]
-            return _tie("job", f"it is a member of the group {group}, which runs as one")
+        if _LEADER_WORKER_SET in marks:
+            name = marks[_LEADER_WORKER_SET]
+            return _tie("job", f"it is a member of LeaderWorkerSet {name}, which runs as one")
+    for marks in (metadata.labels, metadata.annotations):
+        if keys := MARKERS.keys() & marks:
+            return _tie("job", f"{_IN_GROUP} {marks[min(keys)]}, which runs as one")
     return None
+
+
+def is_group_tie(tie: Tie | None) -> bool:
+    """Whether only its group ties the pod, which the group's minimum may show to be no gang."""
+    return tie is not None and tie.reason.startswith(_IN_GROUP)
+
+
+def is_replicated(owner_kind: str) -> bool:
+    """Whether such an owner's pods are equal parts of a service."""
+    return owner_kind not in ("", "DaemonSet", "Node") and not owner_kind.endswith(_JOBS)
+
+
+def workload_name(owner_name: str, labels: Mapping[str, str]) -> str:
+    """The ReplicaSets of one Deployment are one workload, also during a rollout."""
+    revision = labels.get("pod-template-hash") or labels.get("rollouts-pod-template-hash", "")
+    return owner_name.removesuffix(f"-{revision}")
 
 
 def replica_of(pod: Pod, owner: Owner | None) -> tuple[str, str] | None:
     """The namespace and name of the service that the pod is one of several equal parts of."""
-    if owner is None or owner.kind in ("DaemonSet", "Node") or owner.kind.endswith(_JOBS):
+    if owner is None or not is_replicated(owner.kind):
         return None
-    # The ReplicaSets of one Deployment are one service, also during a rollout.
-    suffix = "-" + pod.metadata.labels.get("pod-template-hash", "")
-    return pod.namespace, owner.name.removesuffix(suffix)
+    return pod.namespace, workload_name(owner.name, pod.metadata.labels)
+
+
+def asks_to_spread(pod: Pod) -> bool:
+    """Whether it has a rule, hard or soft, that sends its replicas to different places."""
+    if pod.spec.topology_spread_constraints:
+        return True
+    if pod.spec.affinity is None:
+        return False
+    apart = pod.spec.affinity.pod_anti_affinity
+    terms = (*apart.required, *(each.pod_affinity_term for each in apart.preferred))
+    selectors = (term.label_selector for term in terms if term and term.label_selector)
+    return any(read_selector(each).matches(pod.metadata.labels) for each in selectors)
 
 
 def node_mark(annotations: Mapping[str, str]) -> str | None:
