@@ -68,6 +68,21 @@ def cut(seed, pods, sizes, *, cpu_binds=False, by_model=False):
     return objects, hourly
 
 
+def all_different(seed, nodes):
+    """As `cut`, but each card is cut at random, so that hardly two pods are alike."""
+    rng, sizes_mib, hourly = random.Random(seed), [], 0
+    for n in range(nodes):
+        count, _, size_mib, _, price = TYPES[BEST_TYPES[n % len(BEST_TYPES)]]
+        hourly += price
+        for _ in range(count):
+            cuts = sorted(rng.sample(range(1000, size_mib - 1000), rng.randint(1, 3)))
+            sizes_mib += [b - a for a, b in zip([0, *cuts], [*cuts, size_mib], strict=True)]
+    rng.shuffle(sizes_mib)
+    objects = [each for kind in TYPES for each in machine(f"{kind}-0", kind)]
+    pods = [specs.pod(f"p{n}", memory=f"{mib}Mi", cpu="100m") for n, mib in enumerate(sizes_mib)]
+    return [*objects, *pods], hourly
+
+
 def scattered(seed, nodes, full_nodes, sizes=12):
     """So many nodes' worth of pods, each bound to a random card that has room for it."""
     rng, (count, _, size_mib, _, price) = random.Random(seed), TYPES["h8"]

@@ -86,7 +86,7 @@ def simulate(
         from gpuctl.objects.pools import read_pools
         from gpuctl.simulator.autoscaling import Scaling
 
-        moves = settings.max_disruptions_per_hour * settings.consolidate
+        moves = settings.max_disruptions_per_hour if settings.consolidate else 0
         asked["scaling"] = Scaling(read_pools(settings.pools), node_start_s, moves)
     report, snapshot = main.simulate(
         main.Question(**asked), lambda policy: lambda pods: output.with_progress(pods, policy)

@@ -16,14 +16,14 @@ from gpuctl.core.ledger.arrays import Bools, Floats, Ints
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.inventory import UNLIMITED
 from gpuctl.planner import knapsack
+from gpuctl.planner.market import Cap
 from gpuctl.planner.model import NO_LIMIT, Model, NodeClass
-from gpuctl.planner.prices import Price
 from gpuctl.planner.programme import Programme
 
 BUYING = 1 + 1e-4
 """A new node counts as this much dearer, so that an equal one that is there already is kept."""
 _CELLS, _MOST_ROUNDS, _PATTERNS_A_ROUND, _SEARCH_NODES = 4096, 200, 24, 60
-_MOST_WHOLE_ENTRIES = 8000
+_MOST_WHOLE_ENTRIES, _VARIED_CELLS = 8000, 200
 
 Loss = tuple[str, Ints]
 """A domain, and how many pods of each class must still fit without it."""
@@ -38,19 +38,19 @@ class LowerBound:
 
 
 class Counts:
-    """The columns that count each class's nodes, and the rows that cap each type."""
+    """The columns that count each class's nodes, and the rows that keep to the caps."""
 
     def __init__(
-        self, programme: Programme, hosts: list[NodeClass], caps: Mapping[Price, int]
+        self, programme: Programme, hosts: list[NodeClass], caps: Mapping[Cap, float]
     ) -> None:
         self._programme, self._hosts = programme, hosts
-        self.caps = {price: programme.row(most=most) for price, most in caps.items()}
+        self.caps = {cap: programme.row(most=most) for cap, most in caps.items()}
         self.columns: list[list[int]] = []
 
     def add(self, terms: dict[int, float]) -> None:
         """For the next class. `terms` are what one node gives each row."""
         host = self._hosts[len(self.columns)]
-        terms = terms | ({self.caps[host.price]: 1} if host.price in self.caps else {})
+        terms = terms | {self.caps[cap]: amount for cap, amount in host.price.caps}
         hourly, column = host.price.hourly, self._programme.column
         self.columns.append([column(hourly, terms, host.forced, len(host.nodes))])
         self.columns[-1] += [column(hourly * BUYING, terms)] if host.offering else []
@@ -64,9 +64,11 @@ def penalty(model: Model) -> float:
 class _Cards:
     """One class's cards, in memory or in compute alone. There is a row for each size of share."""
 
-    def __init__(self, programme: Programme, host: NodeClass, dimension: int, shares: Ints) -> None:
+    def __init__(
+        self, programme: Programme, host: NodeClass, dimension: int, shares: Ints, cells: int
+    ) -> None:
         takes, full = host.takes[shares, dimension], int(host.full[dimension])
-        unit = knapsack.grid(takes, full, _CELLS)
+        unit = knapsack.grid(takes, full, cells)
         self.host, self.capacity = host, int(full / unit + 1e-9)
         weights = knapsack.cells(takes, unit)
         self.shares, weights = shares[weights > 0], weights[weights > 0]
@@ -102,7 +104,7 @@ class _Cards:
 class Relaxation:
     """Solves the problem with fractions of nodes."""
 
-    def __init__(self, model: Model, caps: Mapping[Price, int], budget: WorkBudget) -> None:
+    def __init__(self, model: Model, caps: Mapping[Cap, float], budget: WorkBudget) -> None:
         self._model, self._caps, self._budget = model, caps, budget
         self._pooled = [_pooled(host, model.demand) for host in model.hosts]
         self._cards: list[list[_Cards]] = []
@@ -135,7 +137,8 @@ class Relaxation:
         parts = host.takes[shares, :2] / np.maximum(host.full[:2], 1)
         dimensions = [0] if (parts[:, 0] > parts[:, 1] + 1e-9).any() else []
         dimensions += [1] if (parts[:, 1] > parts[:, 0]).any() or not dimensions else []
-        cards = [_Cards(programme, host, each, shares) for each in dimensions if len(shares)]
+        cells = _VARIED_CELLS if self._model.is_varied else _CELLS
+        cards = [_Cards(programme, host, each, shares, cells) for each in dimensions if len(shares)]
         self._cards.append(cards)
         rows = [programme.row(most=0) for _ in pooled]
         counts.add(dict.fromkeys(rows, -1.0) | {each.limit: -len(host.cards) for each in cards})
@@ -197,7 +200,7 @@ def _pooled(host: NodeClass, demand: Ints) -> Floats:
         parts.append((np.arange(len(demand)) == n) / max(most[n], 1))
     # Two pods that each take over half of anything never share a node.
     parts += [(each > 0.5 + 1e-9).astype(float) for each in parts[: scarce.sum() + 3]]
-    limits: Floats = np.unique(np.array(parts) * fits, axis=0)
+    limits: Floats = np.unique(np.where(fits, np.array(parts), 0), axis=0)
     return limits[limits.any(axis=1)]
 
 

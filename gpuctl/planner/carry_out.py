@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import dropwhile
 
 from gpuctl.core.model.booking import Booking
-from gpuctl.planner.fleet import Fleet, Urgency
-from gpuctl.planner.greedy import drain
-from gpuctl.planner.simulation import Assignment, Draft, Simulation, Slot
+from gpuctl.planner.fleet import Fleet, Slot, Urgency
+from gpuctl.planner.greedy import drain, move_displaced
+from gpuctl.planner.market import Cap
+from gpuctl.planner.simulation import Assignment, Draft, Simulation
 from gpuctl.planner.swaps import without_swaps
 from gpuctl.planner.waiting import place_waiting
 
@@ -27,8 +28,9 @@ class FleetPlan:
     moves: int
     hourly: float
     unplaced: list[str]
-    over_caps: int
-    """Nodes above their type's `max_nodes`."""
+    stranded: int
+    """The pods that had to move, and found no place. Such a plan cannot be carried out."""
+    over_caps: dict[Cap, float]
     buys_over_cap: bool
     missing: tuple[tuple[Urgency, int], ...]
     """Each urgency that has unplaced pods, the greatest first, and how many."""
@@ -39,7 +41,8 @@ class FleetPlan:
     def rank(self) -> tuple[object, ...]:
         """Less is better."""
         size = round(self.hourly, 6), self.passed_over, self.moves, len(self.draft.bought)
-        return self.buys_over_cap, self.missing, self.over_caps, *size
+        excess = sum(self.over_caps.values())
+        return self.stranded, self.buys_over_cap, self.missing, excess, *size
 
 
 def carry_out(fleet: Fleet, draft: Draft) -> tuple[FleetPlan, Simulation]:
@@ -55,6 +58,7 @@ def carry_out(fleet: Fleet, draft: Draft) -> tuple[FleetPlan, Simulation]:
     while _move(sim, assignments, removed) or _move(sim, assignments, set()):
         pass
     rows = sim.open_rows(but=removed)
+    move_displaced(sim, rows)
     empty = [n for n in draft.removed if not sim.tenants(n) or drain(sim, n, rows)]
     for name in empty:
         sim.remove(name)
@@ -62,6 +66,19 @@ def carry_out(fleet: Fleet, draft: Draft) -> tuple[FleetPlan, Simulation]:
         pass
     place_waiting(sim, None)
     return plan_of(sim), sim
+
+
+def applied(fleet: Fleet, plan: FleetPlan) -> Simulation:
+    """The cluster as a plan leaves it, with nothing checked again."""
+    sim = Simulation(fleet)
+    for name, offering in plan.draft.bought.items():
+        sim.buy(offering, name)
+    for booking in plan.bookings:
+        sim.ledger.book(booking)
+        sim.note(booking.uid)
+    for name in plan.draft.removed:
+        sim.remove(name)
+    return sim
 
 
 def _move(sim: Simulation, assignments: list[Assignment], passed_over: set[str]) -> bool:
@@ -110,11 +127,7 @@ def _let_in(sim: Simulation, assignments: list[Assignment]) -> bool:
 def plan_of(sim: Simulation) -> FleetPlan:
     """Only for a simulation in which no pod has moved twice."""
     draft, unplaced = sim.draft(), sim.unplaced()
-    over = {
-        price: number - price.max_nodes
-        for price, number in sim.counts.items()
-        if price.max_nodes is not None and number > price.max_nodes
-    }
+    over = sim.over_caps()
     urgencies = Counter(sim.fleet.urgency[uid] for uid in unplaced)
     return FleetPlan(
         draft,
@@ -122,8 +135,9 @@ def plan_of(sim: Simulation) -> FleetPlan:
         len(sim.moved),
         sim.hourly,
         unplaced,
-        sum(over.values()),
-        any(offering.price in over for offering in draft.bought.values()),
+        len(sim.fleet.demand.displaced - sim.moved),
+        over,
+        any(cap in over for each in draft.bought.values() for cap, _ in each.price.caps),
         tuple(sorted(urgencies.items(), reverse=True)),
         sum(uid in sim.placed for uid in dropwhile(sim.placed.__contains__, sim.fleet.waiting)),
     )

@@ -1,7 +1,7 @@
 """Where a fleet's money goes: to which pools and zones, and to which teams."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
@@ -19,7 +19,9 @@ def money(hourly: float) -> float:
     return round(hourly, 6) + 0.0
 
 
-def by_nodes(now: Priced, planned: Priced, key: Callable[[Node], str | None]) -> list[Json]:
+def by_nodes(
+    now: Priced, planned: Priced, key: Callable[[Node], str | None], unused_hourly: float
+) -> list[Json]:
     fields = ("nodes", "gpus", "hourly")
     rows: dict[str | None, Json] = defaultdict(
         lambda: {when: dict.fromkeys(fields, 0) for when in ("now", "planned")}
@@ -31,6 +33,8 @@ def by_nodes(now: Priced, planned: Priced, key: Callable[[Node], str | None]) ->
                 total[field] = (
                     money(total[field] + amount) if field == "hourly" else total[field] + amount
                 )
+    for when in ("now", "planned") if unused_hourly else ():
+        rows["(committed, and not running today)"][when]["hourly"] = money(unused_hourly)
     return [{"name": name, **rows[name]} for name in sorted(rows, key=lambda n: (n is None, n))]
 
 
@@ -39,24 +43,40 @@ def check_teams(snapshot: Snapshot, by: str) -> None:
         raise InputError(f"--by {quoted(by)}: write namespace, owner, or label:KEY of a GPU pod")
 
 
-def by_team(now: Priced, planned: Priced, by: str) -> Json:
-    """A GPU node's cost is split by cards, and another's by CPU. What no pod holds is idle."""
+def held_parts(snapshot: Snapshot, node: Node, ignoring: Container[str] = ()) -> dict[str, float]:
+    """By UID, each pod's part of a node's cost.
+
+    Cards count first. A pod with no card has its part of the CPU, as far as the cards leave any.
+    """
+    books, pods = snapshot.ledger.books(node.name), snapshot.state.pods
+    parts: dict[str, float] = defaultdict(float)
+    for uid, _, share in shares(snapshot.ledger, node):
+        if uid not in ignoring:
+            parts[uid] += share / len(node.cards)
+    others = [
+        each
+        for each in books.bookings.values()
+        if not (each.grants or each.uid in ignoring or belongs_to_node(pods[each.uid]))
+    ]
+    if cpu_milli := sum(each.host.cpu_milli for each in others):
+        theirs = min(cpu_milli / max(node.cpu_milli, 1), max(1 - sum(parts.values()), 0))
+        parts |= {each.uid: theirs * each.host.cpu_milli / cpu_milli for each in others}
+    return parts
+
+
+def by_team(now: Priced, planned: Priced, by: str, unused_hourly: float) -> Json:
+    """What no pod holds is idle."""
     rows: dict[str | None, dict[str, float]] = defaultdict(lambda: {"now": 0, "planned": 0})
     idle, key = {}, pod_key(now[0], by)
     assert key is not None
     for when, (snapshot, hourly) in (("now", now), ("planned", planned)):
-        ledger, pods, held = snapshot.ledger, snapshot.state.pods, 0.0
-        for node in (node for node in ledger.nodes() if hourly[node.name]):
-            books = ledger.books(node.name)
-            parts = [(uid, share / len(node.cards)) for uid, _, share in shares(ledger, node)]
-            if not node.cards:
-                whole = max(node.cpu_milli, books.cpu_milli, 1)
-                tenants = (b for b in books.bookings.values() if not belongs_to_node(pods[b.uid]))
-                parts = [(each.uid, each.host.cpu_milli / whole) for each in tenants]
-            for uid, part in parts:
-                rows[key(pods[uid])][when] += part * hourly[node.name]
-                held += part * hourly[node.name]
-        idle[when] = money(sum(hourly.values()) - held)
+        held = 0.0
+        for node in (node for node in snapshot.ledger.nodes() if hourly[node.name]):
+            for uid, part in held_parts(snapshot, node).items():
+                if part:
+                    rows[key(snapshot.state.pods[uid])][when] += part * hourly[node.name]
+                    held += part * hourly[node.name]
+        idle[when] = money(sum(hourly.values()) + unused_hourly - held)
     teams = [
         {"name": name, **{when: money(amount) for when, amount in rows[name].items()}}
         for name in sorted(rows, key=lambda name: (-round(rows[name]["now"], 6), name or ""))

@@ -1,229 +1,304 @@
-"""`plan -o json`: the planned fleet's report, and the way to it. Fields are only ever added."""
+"""`plan -o json`: the planned fleet's report, and the way to it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuctl.core.model import messages
-from gpuctl.core.model.booking import Booking, Placement
-from gpuctl.core.model.inventory import Node
-from gpuctl.core.model.refusal import Code
 from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.usage import Usage
+from gpuctl.objects.capacity import ZONE
 from gpuctl.objects.meta import Json
-from gpuctl.planner import costs
-from gpuctl.planner.carry_out import FleetPlan
+from gpuctl.planner import costs, planned
+from gpuctl.planner.action_entries import action_entries
+from gpuctl.planner.carry_out import applied
 from gpuctl.planner.cautions import cautions
+from gpuctl.planner.commands import nodes_to_adopt
 from gpuctl.planner.costs import money
+from gpuctl.planner.demand import standby_counts
 from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.node_types import capacity_type_of, type_of
-from gpuctl.planner.prices import Prices
+from gpuctl.planner.greedy import emptied_commitments
+from gpuctl.planner.idle import FIXES, idle_causes
+from gpuctl.planner.market import taken_of_caps
+from gpuctl.planner.options import PlanOptions
+from gpuctl.planner.patches import Patch
 from gpuctl.planner.provisioner import Provisioner
-from gpuctl.planner.search import Answer, Limits, unsteered_hourly
+from gpuctl.planner.search import Limits, unsteered_hourly
 from gpuctl.planner.simulation import Simulation
 from gpuctl.planner.sizes import Size
+from gpuctl.planner.solving import Solved
+from gpuctl.planner.what_ifs import WhatIfs, blocked_pods
 from gpuctl.report import document as simulation
-from gpuctl.report.holdings import ZONE, pool_of
-from gpuctl.scheduling.admit import judge
-from gpuctl.scheduling.moves import Move
-from gpuctl.scheduling.pods import Assumed, Problem, Stage
-from gpuctl.scheduling.shortfall import why_group_waits
+from gpuctl.report.holdings import pod_key, pool_of
+from gpuctl.scheduling.pods import PodState
+
+_BARELY_USED_PERCENT = 10
 
 
 @dataclass
 class Results:
-    today: Fleet
-    packed: FleetPlan
-    """The plan for pods as they are requested."""
-    fleet: Fleet
-    """`today`, with the pods resized."""
-    answer: Answer
-    sizes: list[Size]
-    patches: dict[str, str]
+    packed: Solved
+    """The plan for the pods as they are requested."""
+    final: Solved
     limits: Limits
+    sizes: list[Size]
+    """The workloads that have more than they need."""
+    patches: list[Patch]
+    usage: Usage | None
+    measured: list[Size]
+    what_ifs: WhatIfs | None = None
+    period: Json | None = None
 
 
-def document(found: Results, prices: Prices | None, by: str, *, shared: bool) -> Json:
-    fleet, answer, plan = found.fleet, found.answer, found.answer.plan
-    sim, way = _apply(fleet, plan)
-    snapshot = sim.snapshot
-    _explain_waiting(sim)
-    snapshot.warnings += cautions(fleet, plan, sim.ledger, found.limits.survive)
+def document(found: Results, options: PlanOptions) -> Json:
+    (fleet, answer), plan = found.final, found.final.answer.plan
+    today = _today(found.packed.fleet)
+    team_of = pod_key(today, options.by)
+    assert team_of is not None
+    after = applied(fleet, plan)
+    idle = idle_causes(after, found.limits, team_of)
+    commitments = _commitments(after)
+
+    sim = planned.with_new_nodes(fleet, plan)
+    way = planned.way(sim, plan)
+    planned.finish(sim, plan)
+    snapshot, unused = sim.snapshot, fleet.market.unused_hourly
+    warnings = [*fleet.demand.snapshot.warnings, *cautions(fleet, plan, found.limits.survive)]
+    snapshot.warnings = list(dict.fromkeys(warnings))
     report = simulation.document(snapshot)
     for entry in report["nodes"]:
-        node = sim.ledger.node(entry["name"])
-        assert node is not None
-        entry |= _kind(node) | {"hourly": sim.present[node.name].hourly}
-        entry |= {} if node.name in fleet.nodes else {"added": True}
-    now = found.today.snapshot, {name: fleet.prices[name].hourly for name in fleet.nodes}
-    planned = snapshot, {name: price.hourly for name, price in sim.present.items()}
-    resized = [each for each in found.sizes if not each.held_back]
-    disturbed = [pod.uid for each in resized for pod in each.pods if pod.bound]
-    disturbed += [each.uid for each in plan.bookings[: plan.moves]]
-    origin = snapshot.origin
+        price = sim.present[entry["name"]]
+        entry |= {"type": price.type, "capacityType": price.capacity_type, "hourly": price.hourly}
+        entry |= {} if entry["name"] in fleet.nodes else {"added": True}
+    now = today, {name: fleet.prices[name].hourly for name in fleet.nodes}
+    then = snapshot, {name: price.hourly for name, price in sim.present.items()}
+    types = {name: price.type for name, price in (fleet.prices | sim.present).items()}
+    disturbed = {*(fleet.demand.resized & fleet.homes.keys()), *_moved(found.final)}
+    peaks = {m["model"]: m["cardsHeld"]["peak"] for m in (found.period or {}).get("byModel", ())}
+    prices, for_waiting = options.prices, found.what_ifs.for_waiting if found.what_ifs else None
     return report | {
         "plan": {
-            "cluster": origin.cluster or None,
-            "inputDate": origin.newest_day or None,
+            "cluster": snapshot.origin.cluster or None,
+            "inputDate": snapshot.origin.newest_day or None,
             "priced": prices is not None,
             "currency": (prices.currency or None) if prices else None,
+            "assumptions": _assumptions(found, options),
             "hourlyCost": {
-                "now": money(sum(now[1].values())),
-                "planned": money(plan.hourly),
-                "lowerBound": money(answer.lower_bound),
-                "greedy": answer.greedy_hourly and money(answer.greedy_hourly),
-                "unsteered": money(unsteered_hourly(fleet, plan)),
+                "now": money(sum(now[1].values()) + unused),
+                "planned": money(plan.hourly + unused),
+                "lowerBound": money(answer.lower_bound + unused),
+                "greedy": answer.greedy_hourly and money(answer.greedy_hourly + unused),
+                "unsteered": money(unsteered_hourly(fleet, plan) + unused),
+                "forWaiting": for_waiting and money(for_waiting),
             },
+            "period": found.period,
+            "actions": action_entries(found.final, found.patches, team_of, peaks),
+            **_further(found.what_ifs),
+            "blockers": _blockers(fleet, found.what_ifs, team_of),
+            "idle": idle,
+            "commitments": commitments,
             **way,
-            "resize": [_size(each, found.patches) for each in resized],
-            "heldBack": [_size(each, {}) for each in found.sizes if each.held_back],
-            "steps": _steps(found, len(set(disturbed)), shared=shared),
-            "actions": _actions(fleet, plan),
+            "adopt": nodes_to_adopt(fleet, plan),
+            "resize": [_size(each.size) | _how(each) for each in found.patches],
+            "heldBack": [_size(each) for each in found.sizes if each.held_back],
+            "barelyUsed": _barely_used(found, now),
+            "steps": _steps(found, way, len(disturbed)),
             "unplaced": [pod.key for pod in snapshot.waiting()],
+            "ignored": fleet.demand.ignored,
+            "standby": [
+                why._asdict() | {"pods": pods, "roomKeptFor": kept}
+                for why, pods, kept in standby_counts(fleet.demand, set(fleet.kept_for))
+            ],
             "cannotSuffice": answer.too_small,
+            "capsReached": _caps_reached(after),
             "left": [
                 simulation.encode_tie(fleet.homes[uid], tie)
                 for uid, tie in sorted(fleet.fixed.items(), key=lambda e: fleet.homes[e[0]].key)
                 if fleet.prices[fleet.homes[uid].node].hourly
             ],
-            "survive": _survival(found, sim),
+            "survive": _survival(found, after),
             "lackingSpareGpus": dict(answer.lacking_spare),
-            "byPool": costs.by_nodes(now, planned, lambda node: pool_of(node) or type_of(node)),
-            "byZone": costs.by_nodes(now, planned, lambda node: node.labels.get(ZONE)),
-            "byTeam": costs.by_team(now, planned, by),
+            "byPool": costs.by_nodes(now, then, lambda n: pool_of(n) or types[n.name], unused),
+            "byZone": costs.by_nodes(now, then, lambda node: node.labels.get(ZONE), unused),
+            "byTeam": costs.by_team(now, then, options.by, unused),
             "cutShort": answer.ran_out,
             **simulation.encode_unknown(fleet.snapshot.doubts_about_evicting(disturbed)),
         }
     }
 
 
-def _kind(node: Node) -> Json:
-    return {"type": type_of(node), "capacityType": capacity_type_of(node)}
+def _moved(solved: Solved) -> list[str]:
+    plan = solved.answer.plan
+    return [each.uid for each in plan.bookings[: plan.moves]]
 
 
-def _apply(fleet: Fleet, plan: FleetPlan) -> tuple[Simulation, Json]:
-    """The cluster after the plan, and the fields `remove`, `add` and `moves`."""
-    sim, moves, bought = Simulation(fleet), [], defaultdict(list)
-    snapshot, state = sim.snapshot, sim.state
-    for offering in plan.draft.bought.values():
-        bought[offering].append(sim.buy(offering))
-    for booking in plan.bookings[: plan.moves]:
-        moves.append(simulation.encode_move(sim.ledger, Move(fleet.homes[booking.uid], booking)))
-        snapshot.unbind(state.pods[booking.uid], "")
-        _assume(snapshot, booking)
-    for name in plan.draft.removed:
-        for uid in list(sim.ledger.books(name).bookings):
-            state.remove_pod(uid)
-        sim.remove(name)
-    for booking in plan.bookings[plan.moves :]:
-        _assume(snapshot, booking)
-    add = [
-        _kind(offering.node)
-        | {"like": offering.like, "count": len(names), "zone": offering.node.labels.get(ZONE)}
-        | {"pool": pool_of(offering.node), "hourly": offering.price.hourly, "nodes": names}
-        for offering, names in bought.items()
+def _today(fleet: Fleet) -> Snapshot:
+    snapshot = fleet.demand.snapshot
+    if fleet.demand.real_compute:
+        planned.without_weights(snapshot := snapshot.fork(), fleet.demand.real_compute)
+    return snapshot
+
+
+def _assumptions(found: Results, options: PlanOptions) -> Json:
+    fleet = found.final.fleet
+    days = [each.size.days for each in found.patches if each.size.days is not None]
+    return {
+        "demand": "trace" if fleet.demand.other_moments else "moment",
+        "allow": sorted(options.allow),
+        "prices": options.prices.label if options.prices else None,
+        "buy": options.buy,
+        "waiting": options.waiting,
+        "maxMoves": options.max_moves,
+        "sparePercent": options.spare_percent,
+        "headroomPercent": options.headroom_percent,
+        "maxBusyPercent": options.max_busy_percent,
+        "measuredDays": round(min(days), 1) if days else None,
+        "typesOnOffer": sorted({o.price.type for o in fleet.offerings if o.for_sale}),
+        "unpricedNodes": sum(not (p.hourly or p.committed) for p in fleet.prices.values()),
+    }
+
+
+def _further(what_ifs: WhatIfs | None) -> Json:
+    gains = sorted(what_ifs.further.items() if what_ifs else (), key=lambda each: -each[1].hourly)
+    entries: list[Json] = [
+        {"allow": allow, "hourlySaving": money(gain.hourly), "pods": gain.pods}
+        for allow, gain in gains
     ]
-    add.sort(key=lambda each: (each["type"], each["nodes"]))
-    return sim, {"remove": sorted(plan.draft.removed), "add": add, "moves": moves}
+    singles = [each for each in entries if "," not in each["allow"]]
+    summed = money(sum(each["hourlySaving"] for each in singles))
+    together = (each for each in entries if each not in singles and each["hourlySaving"] != summed)
+    return {"further": singles, "furtherTogether": next(together, None)}
 
 
-def _assume(snapshot: Snapshot, booking: Booking) -> None:
-    outcome = snapshot.outcomes[booking.uid]
-    outcome.refusal, outcome.unknown = None, snapshot.state.rules.judge(booking.uid).unknown
-    snapshot.state.assume(Assumed(Stage.RESERVED, booking))
+def _blockers(
+    fleet: Fleet, what_ifs: WhatIfs | None, team_of: Callable[[PodState], str | None]
+) -> list[Json]:
+    pods = fleet.snapshot.state.pods
+    entries: list[Json] = [
+        {
+            "code": code,
+            "hourly": money(what_ifs.blockers[code]) if what_ifs else None,
+            "pods": sorted(pods[uid].key for uid in uids),
+            "owners": sorted({team_of(pods[uid]) or "" for uid in uids} - {""}),
+            "fix": FIXES.get(code, FIXES["unknown"]),
+        }
+        for code, uids in blocked_pods(fleet).items()
+    ]
+    return sorted(entries, key=lambda each: (-(each["hourly"] or 0), each["code"]))
 
 
-def _explain_waiting(sim: Simulation) -> None:
-    """A pod that no type holds is judged where there is an empty node of each."""
-    fleet, provisioner, known = sim.fleet, Provisioner(sim), {}
-    templates, waiting = [offering.node.name for offering in fleet.offerings], set(fleet.waiting)
-    for pod in sim.snapshot.waiting():
-        assert pod.request is not None
-        group = sim.state.groups.gathering(pod.uid)
-        if (kind := (sim.equivalence_class(pod.uid), group)) not in known:
-            fits_none = pod.uid in waiting and not provisioner.holding(pod.uid)
-            where = (fleet.templates.state, templates) if fits_none else (sim.state, None)
-            result = judge(where[0], pod.request, where[1])
-            if group and not fits_none:
-                known[kind] = why_group_waits(sim.state, group)
-            elif isinstance(result, Placement):
-                known[kind] = Problem(Code.NO_NODES.label, "the search found no node for it")
-            else:
-                reason = "no type of node holds it: " * fits_none + messages.describe(result)
-                known[kind] = Problem(result.nearest.code.label, reason)
-        outcome = sim.snapshot.outcomes[pod.uid]
-        outcome.refusal, outcome.unknown = known[kind], sim.state.rules.judge(pod.uid).unknown
+def _commitments(after: Simulation) -> Json | None:
+    """What is paid for anyway, and how much of it could serve other work."""
+    fleet, market = after.fleet, after.fleet.market
+    if not (fleet.committed or market.unused):
+        return None
+    before = {uid: booking for uid in after.fleet.homes if (booking := after.ledger.booking(uid))}
+    with after.ledger.trial():
+        freed = emptied_commitments(after)
+        moves = sum(after.ledger.booking(uid) != booking for uid, booking in before.items())
+    ends = [each for name in freed if (each := fleet.prices[name].until)]
+    started = sum(price.capacity_type == "prepaid" for price in after.present.values())
+    return {
+        "nodes": len(fleet.committed) + market.unused.total(),
+        "hourly": money(
+            sum(fleet.prices[n].hourly for n in fleet.committed) + market.unused_hourly
+        ),
+        "notRunning": max(market.unused.total() - started, 0),
+        "freed": {
+            "nodes": freed,
+            "gpus": sum(len(fleet.nodes[name].cards) for name in freed),
+            "hourly": money(sum(fleet.prices[name].hourly for name in freed)),
+            "moves": moves,
+            "until": min(ends).isoformat() if ends else None,
+        },
+    }
 
 
-def _size(size: Size, patches: dict[str, str]) -> Json:
-    present = {pod.name for pod in size.pods}
+def _caps_reached(after: Simulation) -> list[str]:
+    """Those that bar one more node of some offering."""
+    taken = Counter(taken_of_caps(after.counts))
+    caps = ((cap, n) for o in after.fleet.offerings if o.for_sale for cap, n in o.price.caps)
+    return sorted({cap.name for cap, amount in caps if taken[cap] + amount > cap.most})
+
+
+def _size(size: Size) -> Json:
+    present, measured = (
+        {pod.name for pod in size.pods},
+        {k.rpartition("/")[2] for k in size.peaks_mib},
+    )
     entry = {
         "workload": size.name,
         "container": size.container,
         "memoryMiB": size.memory_mib,
         "fromMiB": size.from_mib,
-        "peakMiB": max(size.peaks_mib.values()),
+        "peakMiB": size.peak_mib,
+        "busyPercent": size.busy_percent and round(size.busy_percent, 1),
+        "days": size.days and round(size.days, 1),
         "replicas": len(size.pods),
-        "measuredPods": len(present & size.peaks_mib.keys()),
-        "replacedPods": len(size.peaks_mib.keys() - present),
+        "measuredPods": len(present & measured),
+        "replacedPods": len(measured - present),
     }
-    entry |= {"patch": patches[size.name]} if size.name in patches else {}
-    tie = size.held_back
-    return entry | ({"code": tie.code, "reason": tie.reason} if tie else {})
+    if (tie := size.held_back) is None:
+        return entry | {"unproven": size.busy_percent is None}
+    if tie.code == "not-measured":
+        entry["memoryMiB"] = None
+    return entry | {"code": tie.code, "reason": tie.reason}
 
 
-def _steps(found: Results, disturbed: int, *, shared: bool) -> list[Json]:
+def _how(patch: Patch) -> Json:
+    return {key: value for key, value in (("patch", patch.file), ("setIn", patch.set_in)) if value}
+
+
+def _barely_used(found: Results, now: costs.Priced) -> list[Json]:
+    """The workloads that hold cards and hardly compute, the dearest first."""
+    (snapshot, hourly), usage = now, found.usage
+    if usage is None or not (means := usage.mean_busy_percent or usage.busy_percent):
+        return []
+    held = {
+        uid: part * hourly[node.name]
+        for node in snapshot.ledger.nodes()
+        for uid, part in costs.held_parts(snapshot, node).items()
+    }
+    entries: list[Json] = []
+    for size in found.measured:
+        known = [means[key] for key in size.peaks_mib if key in means]
+        cost = sum(held.get(pod.uid, 0) for pod in size.pods)
+        if cost and known and (mean := sum(known) / len(known)) < _BARELY_USED_PERCENT:
+            entries.append(
+                {"workload": size.name, "busyPercent": round(mean, 1), "hourly": money(cost)}
+            )
+    return sorted(entries, key=lambda each: -each["hourly"])
+
+
+def _steps(found: Results, way: Json, disturbed: int) -> list[Json]:
     """Each is where one may stop, and is counted from today. It includes the steps before it."""
-    today, packed, final = found.today, found.packed, found.answer.plan
-    gone = set(packed.draft.removed) & set(final.draft.removed)
-    idle = sorted(
-        n
-        for n in gone
-        if today.without_tenants(n).bookings == today.snapshot.ledger.books(n).bookings
-    )
-    hourly = sum(today.prices[name].hourly for name in today.nodes)
+    today, packed, final = found.packed.fleet, found.packed.answer.plan, found.final.answer.plan
+    gone, ledger = set(packed.draft.removed) & set(final.draft.removed), today.snapshot.ledger
+    idle = sorted(n for n in gone if today.without_tenants(n).bookings == ledger.books(n).bookings)
+    unused = today.market.unused_hourly
+    hourly = sum(today.prices[name].hourly for name in today.nodes) + unused
 
-    def step(name: str, fleet: Fleet, plan: FleetPlan, restarts: int) -> Json:
-        way = _apply(fleet, plan)[1]
-        return {"step": name, "hourly": money(plan.hourly), "podsDisrupted": restarts, **way}
+    def step(name: str, cost: float, restarts: int, fields: Json) -> Json:
+        return {"step": name, "hourly": money(cost), "podsDisrupted": restarts, **fields}
 
-    without_idle = money(hourly - sum(today.prices[name].hourly for name in idle))
+    without_idle = hourly - sum(today.prices[name].hourly for name in idle)
+    first = way if final is packed else planned.way(planned.with_new_nodes(today, packed), packed)
     steps = [
-        {
-            "step": "idle",
-            "hourly": without_idle,
-            "podsDisrupted": 0,
-            "remove": idle,
-            "add": [],
-            "moves": [],
-        },
-        step("pack", today, packed, packed.moves),
-        *([step("share", found.fleet, final, disturbed)] if shared else []),
+        step("idle", without_idle, 0, {"remove": idle, "add": [], "moves": []}),
+        step("pack", packed.hourly + unused, packed.moves, first),
     ]
+    if found.usage:
+        steps.append(step("share", final.hourly + unused, disturbed, way))
+        steps[-1]["unproven"] = any(each.size.busy_percent is None for each in found.patches)
     for each in steps:
         each["hourlySaving"], hourly = money(hourly - each["hourly"]), each["hourly"]
     return steps
 
 
-def _actions(fleet: Fleet, plan: FleetPlan) -> list[Json]:
-    """The nodes that go and come, by type and pool, the most money first."""
-    changes = [("remove", fleet.nodes[name], fleet.prices[name]) for name in plan.draft.removed]
-    changes += [("add", offering.node, offering.price) for offering in plan.draft.bought.values()]
-    counts = Counter(
-        (verb, pool_of(node), type_of(node), capacity_type_of(node), price.hourly)
-        for verb, node, price in changes
-    )
-    actions: list[Json] = [
-        {"action": verb, "pool": pool, "type": name, "capacityType": capacity_type}
-        | {"count": count, "hourly": money(hourly * count)}
-        for (verb, pool, name, capacity_type, hourly), count in counts.items()
-    ]
-    return sorted(actions, key=lambda each: (-each["hourly"], each["type"]))
-
-
 def _survival(found: Results, sim: Simulation) -> Json | None:
     if (key := found.limits.survive) is None:
         return None
-    fleet, provisioner, lost = found.fleet, Provisioner(sim), []
-    for value, uids in found.answer.lost.items():
+    fleet, provisioner, lost = found.final.fleet, Provisioner(sim), []
+    for value, uids in found.final.answer.lost.items():
         for uid in sorted(uids, key=lambda uid: sim.state.pods[uid].key):
             pod = sim.state.pods[uid]
             offerings = provisioner.holding(uid) if pod.request else {}

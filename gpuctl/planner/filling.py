@@ -28,7 +28,8 @@ class Filler:
         self._random = np.random.default_rng(0)
         fits = host.most > 0
         self._needs = host.needs / np.maximum(host.room, 1)
-        loads = (demand * fits * host.spans) @ host.takes / np.maximum(host.full, 1)
+        fitting = np.where(fits, demand, 0)
+        loads = (fitting * host.spans) @ host.takes / np.maximum(host.full, 1)
         self._dimension = int(loads.argmax())
         takes, full = host.takes[:, self._dimension], max(int(host.full[self._dimension]), 1)
         self._unit = knapsack.grid(takes[fits], full, _CELLS)
@@ -38,7 +39,7 @@ class Filler:
         on_cards = host.spans * self._weights / self._capacity / max(len(host.cards), 1)
         self._size = np.maximum(np.maximum(on_cards, self._needs.max(axis=1)), 1e-9)
         hunger = (self._needs / self._size[:, None])[fits].max(axis=0, initial=0)
-        pressure = (demand * fits) @ self._needs
+        pressure = fitting @ self._needs
         self._rated = [r for r in np.argsort(-pressure, kind="stable") if hunger[r] > 0.999][
             :_MOST_RATED
         ]
@@ -100,7 +101,7 @@ class Filler:
         net = worth - rates @ needs.T
         on_others = tables[:, np.maximum(self._capacity - weights, 0)] - tables[:, -1:]
         net = (net + np.maximum(spans - 1, 0) * on_others).astype(np.float32)
-        tables, weights = tables.astype(np.float32), weights * (spans > 0)
+        tables, weights = tables.astype(np.float32), np.where(spans > 0, weights, 0)
         scarce = np.flatnonzero(needs.any(axis=0))
         number = min(number, 4 * len(classes))
         cards = np.tile(np.vstack([host.cards, np.zeros(3, np.int64)]), (number, 1, 1))
@@ -120,7 +121,7 @@ class Filler:
             seeded = (seeds[alive] >= 0) & fits[np.arange(len(alive)), seeds[alive]]
             fits &= (spans > 0) == (here < count)[:, None]
             rooms = knapsack.cells(np.maximum(cards[alive, :, self._dimension], 0), self._unit)
-            later = (tables[:, rooms] * (places > here[:, None])).sum(axis=2)
+            later = np.where(places > here[:, None], tables[:, rooms], 0).sum(axis=2)
             later += (rates @ free[alive].T).astype(np.float32)
             after = np.maximum(rooms[np.arange(len(alive)), here][:, None] - weights, 0)
             outlook = (tables[:, after] + net[:, None] + later[:, :, None]).min(axis=0)
@@ -132,7 +133,7 @@ class Filler:
 
             rows, chosen, start = alive[adds], chosen[adds], here[adds, None]
             taken = (places >= start) & (places < start + spans[chosen, None])
-            cards[rows] -= taken[:, :, None] * takes[chosen, None]
+            cards[rows] -= np.where(taken[:, :, None], takes[chosen, None], 0)
             free[rows] -= needs[chosen]
             left[rows, chosen] -= 1
             if rivals.any():
@@ -146,6 +147,6 @@ class Filler:
             ):
                 patterns[row].append((pod[0], pod[1]))
             at[alive[~adds]] += 1
-            at[rows] += (cards[rows, at[rows], 2] <= 0) * spans[chosen]
+            at[rows] += np.where(cards[rows, at[rows], 2] <= 0, spans[chosen], 0)
             alive = alive[at[alive] <= count]
         return [tuple(each) for each in patterns if each]

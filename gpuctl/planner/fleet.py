@@ -1,7 +1,7 @@
 """The question put to the searches: today's cluster, what may change, and what can be bought."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,26 +9,54 @@ from msgspec.structs import replace
 
 from gpuctl.core.ledger.card_fit import Kind, in_service
 from gpuctl.core.ledger.node_state import NodeState
+from gpuctl.core.model import constraints
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import Node
+from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Request, leading, size_of
-from gpuctl.inputs.dump import Dump
-from gpuctl.inputs.model import Snapshot
+from gpuctl.objects.capacity import ARCH, ZONE
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.objects.ties import Tie
-from gpuctl.planner.node_types import capacity_type_of, type_of
-from gpuctl.planner.prices import Price
-from gpuctl.report.holdings import ZONE, pool_of
-from gpuctl.scheduling.moves import belongs_to_node, tie_of
+from gpuctl.planner.demand import Demand
+from gpuctl.planner.machines import Machine
+from gpuctl.planner.market import Market, Price
+from gpuctl.report.holdings import pool_of
+from gpuctl.scheduling.move_rules import MoveRules
+from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.plan import Workload
+from gpuctl.scheduling.pods import PodState
 from gpuctl.simulator.changes import add_copy, lasting_taints
 
+NODE_KEPT = "node-kept"
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+
+
+class Slot(NamedTuple):
+    """A place for one pod."""
+
+    node: str
+    cards: tuple[int, ...] = ()
+    """Positions on the node. With none, the allocator chooses."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a plan may do."""
+
+    allow: frozenset[str] = frozenset()
+    buys: bool = True
+    apart: str | None = None
+    """Nodes that differ in this label are different offerings."""
+    movable: str | None = None
+    """A what-if: the pods that have a tie with this code may move all the same."""
+    waiting: bool = True
 
 
 class Urgency(NamedTuple):
     """A waiting pod's place in the scheduler's order, but for its age."""
 
+    is_placeholder: bool
+    """Placeholders are known to fit beside the others, so no plan may leave one out."""
     completes_a_group: bool
     guaranteed: bool
     priority: int
@@ -52,59 +80,91 @@ class Offering:
         assert self.empty.node is not None
         return self.empty.node
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for the same offering in another form of the question."""
+        return self.source.node and self.source.node.name, self.price, self.node.system
+
 
 class Fleet:
-    """Nothing here changes during a search.
+    """Nothing here changes during a search. Its pods' requests are narrowed by the move rules."""
 
-    `described` has the machines that are on offer beside the fleet's own, and `prices` a price for
-    each of those and each node. Nodes that differ in the label `apart` are different offerings.
-    """
-
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        dump: Dump,
-        prices: dict[str, Price],
-        described: Iterable[Node] = (),
-        *,
-        buys: bool = True,
-        apart: str | None = None,
-    ) -> None:
-        self.snapshot, self.dump, self.prices = snapshot, dump, prices
-        state, ledger = snapshot.state, snapshot.ledger
+    def __init__(self, demand: Demand, market: Market, terms: Terms) -> None:
+        self.demand, self.market, self.terms = demand, market, terms
+        self.snapshot, self.dump, self.prices = demand.snapshot.fork(), demand.dump, market.prices
+        state, ledger = self.snapshot.state, self.snapshot.ledger
         self.nodes = {node.name: node for node in ledger.nodes()}
+        on_offer = [machine.node for machine, _ in market.machines]
+        self.rules = MoveRules(state, terms.allow, demand.spreading, on_offer)
         self.homes: dict[str, Booking] = {}
         """By UID, each running pod that would outlive its node."""
         self.fixed: dict[str, Tie] = {}
         """Those of them that must stay."""
         self.kept = {name: why for name in self.nodes if (why := self._why_kept(name))}
-        """The nodes that stay whatever is on them."""
+        """The nodes that stay with whatever is on them."""
         for booking in ledger.bookings():
             pod = state.pods[booking.uid]
-            if not (belongs_to_node(pod) or pod.terminating):
+            if booking.node in self.nodes and not (belongs_to_node(pod) or pod.terminating):
                 self.homes[pod.uid] = booking
-                if tie := tie_of(state, pod) or self.kept.get(booking.node):
+                if tie := self._tie(pod) or self.kept.get(booking.node):
                     self.fixed[pod.uid] = tie
-        self.forced = {*self.kept, *(self.homes[uid].node for uid in self.fixed)}
-        self.waiting = [
-            pod.uid
-            for pod in snapshot.waiting()
-            if not (belongs_to_node(pod) or self._is_held_back(pod.uid))
-        ]
+        self.committed = {name for name in self.nodes if self.prices[name].committed}
+        self.forced = {*self.kept, *self.committed, *(self.homes[uid].node for uid in self.fixed)}
+        """The nodes that stay."""
         self.gangs: dict[str, Workload] = {}
         """By the UID of each waiting pod that is placed only with others of its group."""
-        for group in state.groups:
-            workload = group.workload() if group.gathers else None
-            self.gangs |= {each.uid: workload for each in workload.requests} if workload else {}
-        self.waiting = [u for u in self.waiting if u in self.gangs or not state.groups.gathering(u)]
+        self.waiting = self._waiting(on_offer)
         self.urgency = self._urgencies()
         """By the UID of each waiting pod. The scheduler serves the greatest first."""
-        self.templates = snapshot.fork()
+        self.placeholders: dict[str, Slot] = {}
+        """Those of the waiting pods that only keep room, each with a place that it has today."""
+        self.kept_for: Mapping[str, Slot] = {}
+        """Those, and the ones that fit on a node with no card that stays anyway."""
+        self.templates = self.snapshot.fork()
         """The cluster with one new node of each offering."""
         self.offerings: list[Offering] = []
         self.offering_of: dict[str, Offering] = {}
         """By the name of each node that may take pods."""
-        self._make_offerings(list(described), buys, apart)
+        self._make_offerings()
+
+    def keep_room(self, slots: Mapping[str, Slot]) -> None:
+        """Call it before any search. Room on a node that stays anyway needs no keeping."""
+        self.kept_for = slots
+        self.placeholders = {
+            u: s for u, s in slots.items() if s.node not in self.kept or self.nodes[s.node].cards
+        }
+        self.waiting += self.placeholders
+        self.urgency |= dict.fromkeys(self.placeholders, Urgency(True, False, False, 0))
+
+    def _tie(self, pod: PodState) -> Tie | None:
+        tie, rules = self.rules.tie(pod), self.snapshot.state.rules
+        if tie is None or tie.code != self.terms.movable or pod.request is None:
+            return tie
+        if tie.code == "unknown" or (tie.code == "local-data" and rules.has_volumes(pod.uid)):
+            rules.remove_pod(pod.uid)  # these rules are the tie
+        return None
+
+    def _waiting(self, on_offer: list[Node]) -> list[str]:
+        """Also narrows the requests, and fills in `gangs`."""
+        demand, state = self.demand, self.snapshot.state
+        strict = self.rules
+        if demand.standby and self.terms.allow:  # or a wider choice could keep more room
+            strict = MoveRules(state, (), demand.spreading, on_offer)
+        for pod in state.pods.values():
+            if pod.request and not belongs_to_node(pod):
+                pod.request = (strict if pod.uid in demand.standby else self.rules).request(pod)
+        if not self.terms.waiting:
+            return []
+        for group in state.groups:
+            workload = group.workload() if group.gathers else None
+            self.gangs |= {each.uid: workload for each in workload.requests} if workload else {}
+        left_out = demand.standby.keys() | demand.other_moments
+        return [
+            pod.uid
+            for pod in self.snapshot.waiting()
+            if not (pod.uid in left_out or belongs_to_node(pod) or self._is_held_back(pod.uid))
+            and (pod.uid in self.gangs or not state.groups.gathering(pod.uid))
+        ]
 
     def request(self, uid: str) -> Request:
         request = self.snapshot.state.pods[uid].request
@@ -141,63 +201,77 @@ class Fleet:
                 used = wanted
             for request in requests:
                 found[request.uid] = Urgency(
-                    bool(gang and gang.beside), guaranteed, request.priority
+                    False, bool(gang and gang.beside), guaranteed, request.priority
                 )
         return found
 
     def _why_kept(self, name: str) -> Tie | None:
-        if mark := self.snapshot.kept_nodes.get(name):
-            return Tie("node-kept", f"its node is marked {mark}")
+        if (mark := self.snapshot.kept_nodes.get(name)) and self.terms.movable != NODE_KEPT:
+            return Tie(NODE_KEPT, f"its node is marked {mark}")
         if not self.nodes[name].labels.keys().isdisjoint(_CONTROL_PLANE):
-            return Tie("node-kept", "its node is of the control plane")
-        return None if self.prices[name].hourly else Tie("node-kept", "its node has no price")
+            return Tie(NODE_KEPT, "its node is of the control plane")
+        price = self.prices[name]
+        return None if price.hourly or price.committed else Tie(NODE_KEPT, "its node has no price")
 
     def _is_held_back(self, uid: str) -> bool:
         """Whether a gate, a quota or a missing claim keeps it off every fleet."""
         rules = self.request(uid).constraints
         return bool(rules and rules.gates) or bool(self.snapshot.state.rules.judge(uid).refusal)
 
-    def _make_offerings(self, described: list[Node], buys: bool, apart: str | None) -> None:
-        ledger, keys, by_key = self.snapshot.ledger, self._telling_labels(apart), {}
+    def _make_offerings(self) -> None:
+        ledger, apart, by_key = self.snapshot.ledger, self.terms.apart, {}
+        keys = self._telling_labels(apart)
 
-        def likeness(node: Node) -> Hashable:
+        def likeness(node: Node, price: Price) -> Hashable:
             cards = tuple((card.model, card.memory_mib, card.mig) for card in node.cards)
             size = cards, node.system, node.cpu_milli, node.memory_bytes >> 30, node.max_pods
-            names = self.prices[node.name], type_of(node), capacity_type_of(node), pool_of(node)
-            labels = (node.labels.get(key) for key in keys)
-            return size, names, lasting_taints(node), *labels
+            return size, price, pool_of(node), lasting_taints(node), *map(node.labels.get, keys)
 
-        def offering(source: NodeState, like: str | None) -> Offering:
+        def offering(source: NodeState, price: Price, like: str | None, for_sale: bool) -> Offering:
             assert source.node is not None
-            node, name = source.node, f"offering {len(self.offerings)}"
+            labels, name = source.node.labels, f"a new {price.type} ({len(self.offerings) + 1})"
             add_copy(self.templates, self.dump, source, name)
-            price = self.prices[node.name]
-            for_sale = buys and price.hourly > 0 and node.labels.keys().isdisjoint(_CONTROL_PLANE)
-            for_sale &= apart in (None, HOSTNAME) or apart in node.labels
-            self.offerings.append(
-                Offering(price, source, self.templates.ledger.books(name), like, for_sale)
-            )
+            for_sale &= self.terms.buys and labels.keys().isdisjoint(_CONTROL_PLANE)
+            for_sale &= apart in (None, HOSTNAME) or apart in labels
+            empty = self.templates.ledger.books(name)
+            self.offerings.append(Offering(price, source, empty, like, for_sale))
             return self.offerings[-1]
 
         seen = [n for n in self.nodes.values() if n.name not in self.snapshot.unseen_nodes]
         for node in sorted(seen, key=lambda node: (not _is_sound(node), node.name)):
-            if (key := likeness(node)) not in by_key:
-                by_key[key] = offering(ledger.books(node.name), node.name)
+            price = self.prices[node.name]
+            if (key := likeness(node, price)) not in by_key:
+                by_key[key] = offering(ledger.books(node.name), price, node.name, price.is_for_sale)
             if _is_sound(node):
                 self.offering_of[node.name] = by_key[key]
             elif node.ready and not node.cordoned:
                 damaged = key, node.taints, node.cards_ready, tuple(map(Kind.of, node.cards))
                 if damaged not in by_key:
                     books = self.without_tenants(node.name)
-                    by_key[damaged] = Offering(self.prices[node.name], books, books, None, False)
+                    by_key[damaged] = Offering(price, books, books, None, False)
                     self.offerings.append(by_key[damaged])
                 self.offering_of[node.name] = by_key[damaged]
-        daemons = self._common_daemons()
-        for node in described:
-            source = NodeState(node)
-            for booking in daemons:
-                source.add(booking)
-            offering(source, None)
+        pods = (
+            self.snapshot.state.pods[uid]
+            for uid in (*self.homes, *self.waiting, *self.demand.other_moments)
+        )
+        free = (pod.request for pod in pods if pod.uid not in self.fixed or apart)
+        wants = {(r.shape.needs_gpu, r.shape.cards, r.constraints): r for r in free if r}
+        for machine, price in self.market.machines:
+            key = likeness(machine.node, price)
+            if key not in by_key and (machine.is_asked_for or _suits(machine.node, wants.values())):
+                by_key[key] = offering(self._with_daemons(machine), price, machine.like, True)
+
+    def _with_daemons(self, machine: Machine) -> NodeState:
+        source, state = NodeState(machine.node), self.snapshot.state
+        if machine.daemons_of in self.nodes:
+            bookings = state.ledger.books(machine.daemons_of).bookings.values()
+            daemons = [each for each in bookings if belongs_to_node(state.pods[each.uid])]
+        else:
+            daemons = self._common_daemons()
+        for booking in daemons:
+            source.add(booking if machine.like else replace(booking, grants=()))
+        return source
 
     def without_tenants(self, name: str) -> NodeState:
         books = self.snapshot.ledger.books(name).copy()
@@ -207,7 +281,7 @@ class Fleet:
 
     def _telling_labels(self, apart: str | None) -> list[str]:
         """The labels of nodes that some pod's rules read."""
-        state, keys = self.snapshot.state, {ZONE, apart or ZONE}
+        state, keys = self.snapshot.state, {ZONE, ARCH, apart or ZONE}
         uids = [uid for uid in (*self.homes, *self.waiting) if state.pods[uid].request]
         for rules in filter(None, {self.request(uid).constraints for uid in uids}):
             keys.update(key for key, _ in rules.selector)
@@ -222,7 +296,18 @@ class Fleet:
             pods = map(state.pods.__getitem__, state.ledger.books(node.name).bookings)
             here = {(p.namespace, p.owner_name): p.booking for p in pods if belongs_to_node(p)}
             common = here if common is None else {k: v for k, v in common.items() if k in here}
-        return [replace(each, grants=()) for each in (common or {}).values() if each]
+        return [each for each in (common or {}).values() if each]
+
+
+def _suits(node: Node, requests: Iterable[Request]) -> bool:
+    """Whether some pod's selectors and models allow such a node, as it would be when new."""
+    new = replace(node, ready=True, cordoned=False, taints=lasting_taints(node))
+    return any(
+        each.shape.needs_gpu == bool(node.cards)
+        and all(each.shape.cards.accepts_model(card.model) for card in node.cards[:1])
+        and (each.constraints is None or constraints.check(each.constraints, new)[0] is Code.FITS)
+        for each in requests
+    )
 
 
 def _is_sound(node: Node) -> bool:

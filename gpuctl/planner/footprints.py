@@ -77,7 +77,7 @@ def free_cards(books: NodeState, *, strict: bool) -> tuple[Ints, Ints, list[int]
         if not strict:
             found.append((full, position))
         elif is_usual and card_in_service(card) and node.cards_ready and not books.unsettled:
-            slots = card.slots - use.slots - bool(card.foreign_memory_mib)
+            slots = card.slots - use.slots - (1 if card.foreign_memory_mib else 0)
             free_mib = full[0] - card.foreign_memory_mib - use.memory_mib
             found.append(((free_mib, FULL_COMPUTE - use.compute, slots), position))
     found = sorted(each for each in found if min(each[0]) >= 0 and each[0][2])

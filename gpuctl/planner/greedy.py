@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gpuctl.core.allocator.stranded import booked_share
 from gpuctl.core.ledger.arrays import Bools
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.inventory import Node
+from gpuctl.planner.exchanges import Exchanges
 from gpuctl.planner.fleet import Offering
 from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.simulation import Simulation
@@ -30,10 +31,62 @@ def drain(sim: Simulation, name: str, rows: Bools) -> bool:
     return True
 
 
+def _drain_by_exchanges(sim: Simulation, name: str, rows: Bools) -> bool:
+    exchanges = Exchanges(sim, rows)
+    with sim.ledger.trial() as trial:
+        if empty_node(sim.state, sim.fleet.largest_first(sim.tenants(name)), exchanges.put):
+            return False
+        trial.keep()
+    for uid in exchanges.moved:
+        sim.note(uid)
+    return True
+
+
+def move_displaced(
+    sim: Simulation,
+    rows: Bools | None,
+    provisioner: Provisioner | None = None,
+    buys_for: Collection[str] | None = None,
+) -> None:
+    """Move the pods that cannot stay, to these rows or to any. Each may make room for another."""
+    left = sim.fleet.largest_first(sorted(sim.fleet.demand.displaced - sim.moved))
+    while left:
+        for uid in left:
+            if sim.put(uid, sim.open_rows() if rows is None else rows):
+                sim.note(uid)
+        if sim.moved.isdisjoint(left):
+            wanted = (uid for uid in left if buys_for is None or uid in buys_for)
+            first = next(
+                (u for u in wanted if provisioner and provisioner.provision(u, len(left), sim.put)),
+                None,
+            )
+            if first is None:
+                return
+            sim.note(first)
+        left = [uid for uid in left if uid not in sim.moved]
+
+
 def drop_idle(sim: Simulation) -> None:
     for name in list(sim.present):
         if name not in sim.fleet.forced and not sim.tenants(name):
             sim.remove(name)
+
+
+def emptied_commitments(sim: Simulation) -> list[str]:
+    """Empty what committed nodes can be, onto the others that stay. It saves no cash."""
+    fleet = sim.fleet
+    tied = {fleet.homes[uid].node for uid in fleet.fixed}
+    names = sorted(fleet.committed - tied - fleet.kept.keys(), key=lambda n: (_load(sim, n), n))
+    freed = [name for name in names if not sim.tenants(name)]
+    failures = 0
+    for name in names:
+        if name not in freed and failures < _PATIENCE:
+            if drain(sim, name, sim.open_rows(but=[*freed, name])):
+                freed.append(name)
+                failures = 0
+            else:
+                failures += 1
+    return sorted(freed)
 
 
 class Trimmer:
@@ -45,7 +98,11 @@ class Trimmer:
         budget: WorkBudget,
         max_moves: int | None = None,
         holds: Callable[[], bool] | None = None,
+        *,
+        exchanges: bool = False,
     ) -> None:
+        """With `exchanges`, pods on other nodes make room. Nothing then counts or undoes moves."""
+        self._drain = _drain_by_exchanges if exchanges else drain
         self._sim, self._budget, self._holds = sim, budget, holds
         self._max_moves = math.inf if max_moves is None else max_moves
         self._provisioner = Provisioner(sim)
@@ -60,7 +117,7 @@ class Trimmer:
         def rank(name: str) -> tuple[bool, float, int, bool]:
             moves = self._moves_off(name)
             burden = moves if by_moves else _load(sim, name)
-            worth = round(burden / sim.present[name].hourly, 6)
+            worth = round(burden / (sim.present[name].hourly or 1e-9), 6)
             return not self._is_over_cap(name), worth, moves, name in sim.fleet.nodes
 
         for change in (self._give_up, self._replace, self._give_up):
@@ -84,13 +141,13 @@ class Trimmer:
         return len(self._sim.moved) + self._moves_off(name) <= self._max_moves
 
     def _is_over_cap(self, name: str) -> bool:
-        price = self._sim.present[name]
-        return price.max_nodes is not None and self._sim.counts[price] > price.max_nodes
+        caps = self._sim.present[name].caps
+        return bool(caps) and any(cap in self._sim.over_caps() for cap, _ in caps)
 
     def _give_up(self, name: str) -> bool:
         sim = self._sim
         before = list(filter(None, map(sim.ledger.booking, sim.tenants(name))))
-        if before and not drain(sim, name, sim.open_rows(but=[name])):
+        if before and not self._drain(sim, name, sim.open_rows(but=[name])):
             return False
         sim.remove(name)
         if self._holds is None or self._holds():
@@ -111,7 +168,7 @@ class Trimmer:
         else:  # it is a reserve
             models = _models(sim.ledger.node(name))
             offerings = [each for each in sim.fleet.offerings if _models(each.node) == models]
-        cheaper = [o for o in offerings if 0 < o.price.hourly < hourly and sim.can_acquire(o)]
+        cheaper = [o for o in offerings if o.price.hourly < hourly and sim.can_acquire(o)]
         cheaper.sort(key=lambda offering: (offering.price.hourly, not sim.owns_spare(offering)))
         seen: Counter[object] = Counter()
         for offering in cheaper:

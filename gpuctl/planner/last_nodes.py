@@ -15,8 +15,8 @@ from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.planner.bound import Counts, penalty
 from gpuctl.planner.filling import Filled, Pattern
+from gpuctl.planner.market import Cap
 from gpuctl.planner.model import Model, NodeClass
-from gpuctl.planner.prices import Price
 from gpuctl.planner.programme import Programme
 
 _MOST_BLOCKS, _SEARCH_NODES = 500, 50
@@ -44,7 +44,7 @@ def _blocks(host: NodeClass, pattern: Pattern) -> Iterator[_Block]:
 
 def finish(
     model: Model,
-    caps: Mapping[Price, int],
+    caps: Mapping[Cap, float],
     used: Counter[int],
     left: Ints,
     patterns: Iterable[Filled],
@@ -62,7 +62,9 @@ def finish(
         blocks = _blocks(host, pattern) if cut else [(max(len(host.cards), 1), pattern)]
         known |= {(number, block): None for block in blocks if len(known) < _MOST_BLOCKS}
     for number, host in enumerate(model.hosts if cut else ()):
-        for pod in np.flatnonzero(left * host.most * (host.cards == host.full).all()).tolist():
+        if (host.cards != host.full).any():
+            continue
+        for pod in np.flatnonzero(left * host.most).tolist():
             known[number, (int(host.spans[pod]), ((pod, 0 if host.spans[pod] else -1),))] = None
     programme = Programme(budget)
     for number in left.tolist():
@@ -119,7 +121,9 @@ def _dealt(host: NodeClass, rivals: Ints, blocks: list[_Block], count: int) -> l
 
     for (span, pods), parts in sorted(sized, key=lambda each: (-each[0][0], -each[1][1:].max())):
         if roomy := [node for node in nodes if takes(node, pods, parts)]:
-            node = min(roomy, key=lambda n: (-n.cards * (span > 1), (n.taken + parts)[1:].max()))
-            node.pods += [(pod, card + node.cards * (card >= 0)) for pod, card in pods]
+            node = min(
+                roomy, key=lambda n: (-n.cards if span > 1 else 0, (n.taken + parts)[1:].max())
+            )
+            node.pods += [(pod, card + node.cards if card >= 0 else card) for pod, card in pods]
             node.taken, node.cards = node.taken + parts, node.cards + span
     return [tuple(node.pods) for node in nodes if node.pods]

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.planner.filling import Filled
-from gpuctl.planner.fleet import Fleet
+from gpuctl.planner.fleet import Fleet, Slot
 from gpuctl.planner.model import Model, NodeClass
-from gpuctl.planner.simulation import Draft, Slot
+from gpuctl.planner.simulation import Draft
 
 _SWAP_PASSES, _HOLES_TRIED = 2, 40
 

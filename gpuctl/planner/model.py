@@ -17,15 +17,17 @@ from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.inventory import FULL_COMPUTE, UNLIMITED
 from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Shape
+from gpuctl.objects.capacity import ZONE
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.planner import footprints
 from gpuctl.planner.fleet import Fleet, Offering
-from gpuctl.planner.prices import Price
+from gpuctl.planner.market import Price
+from gpuctl.planner.spread import spread_anchors
 
 MOST_CLASSES = 450
 """Beyond this the linear programme stalls, so pods of nearly one size become one class."""
 NO_LIMIT = 10**6
-_MOST_SINGLED_OUT = 60
+_MOST_SINGLED_OUT, _MANY_SHAPES = 60, 80
 
 
 @dataclass
@@ -64,10 +66,17 @@ class Model:
     """Classes with one number above 0 share their `NodeClass.most`."""
     positions: dict[str, list[int]]
     """By node, where each of `NodeClass.cards` is."""
+    is_varied: bool
+    """Patterns then gain the least over a greedy search, and take the most work."""
 
     @property
     def demand(self) -> Ints:
         return np.array([len(each) for each in self.members], np.int64)
+
+
+def is_varied(fleet: Fleet, uids: Collection[str]) -> bool:
+    """Whether hardly two of these pods are alike."""
+    return len({fleet.request(uid).shape for uid in uids}) > max(_MANY_SHAPES, len(uids) / 2)
 
 
 def relaxed_model(fleet: Fleet, waiting: Collection[str], apart: str | None = None) -> Model:
@@ -115,20 +124,25 @@ class _Builder:
         self._state, self._table = fleet.templates.state, fleet.templates.ledger.table()
         self._masks: dict[bytes, int] = {}
         self._numbers: dict[Hashable, int] = {}
+        self._spread = spread_anchors(fleet, strict=self._strict)
         self._for_sale = {
             offering.node.name: offering for offering in fleet.offerings if offering.for_sale
         }
 
     def build(self, uids: list[str], apart: str | None) -> Model:
         fleet, exact = self._fleet, defaultdict(list)
-        holders: dict[Hashable, set[str]] = defaultdict(set)
+        holders: dict[Hashable, frozenset[str]] = defaultdict(frozenset)
         for uid in fleet.fixed if self._strict else ():
             if (rival := self._state.rules.layout(uid).apart) is not None:
-                holders[rival].add(fleet.homes[uid].node)
+                holders[rival] |= {fleet.homes[uid].node}
         for uid in uids:
             layout, shape = self._state.rules.layout(uid), fleet.request(uid).shape
             limit = (layout.apart, 1) if layout.apart else layout.spread if self._strict else None
-            exact[self._mask(uid, holders.get(layout.apart, ())), limit, shape].append(uid)
+            taken = holders.get(layout.apart, frozenset())
+            if not layout.apart and uid in self._spread.apart:
+                service, taken = self._spread.apart[uid]
+                limit = service, 1
+            exact[self._mask(uid, taken), limit, shape].append(uid)
         classes = _merged(exact, fleet)
         masks = np.frombuffer(b"".join(self._masks), np.bool_)
         masks = masks.reshape(len(self._masks), self._table.capacity)
@@ -148,6 +162,7 @@ class _Builder:
             fits, needs, takes, spans = sizes.on(first.node, full)
             if not self._strict:  # a pod may stay where it could no longer be placed
                 here = (u for name in names for u in fleet.snapshot.ledger.books(name).bookings)
+                here = (uid for uid in here if uid not in fleet.demand.displaced)
                 staying = np.isin(np.arange(len(classes)), [class_of.get(u, -1) for u in here])
                 fits = fits & masks[mask_of, self._table.rows[first.node.name]] | staying
             elif first.node.name in fleet.offering_of or first.node.name in self._for_sale:
@@ -168,27 +183,33 @@ class _Builder:
                     room,
                     cards,
                     full,
-                    limits * fits,
+                    np.where(fits, limits, 0),
                     needs,
                     takes,
                     spans,
                 )
             )
         members = [members for *_, members in classes]
-        running = np.array([sum(u in fleet.homes for u in each) for each in members], np.int64)
+        running = np.array(
+            [sum(u in fleet.homes or u in fleet.placeholders for u in each) for each in members],
+            np.int64,
+        )
         numbers = np.array([rivals[limit] for _, limit, _, _ in classes], np.int64)
-        return Model(members, running, hosts, numbers, positions)
+        return Model(members, running, hosts, numbers, positions, is_varied(fleet, uids))
 
-    def _mask(self, uid: str, taken: Collection[str]) -> int:
+    def _mask(self, uid: str, taken: frozenset[str]) -> int:
         """The number of the set of nodes where the pod may run, whatever else is moved."""
         fleet, rules = self._fleet, self._state.rules
         constraints, layout = fleet.request(uid).constraints, rules.layout(uid)
         home = fleet.homes.get(uid)
         labels = fleet.nodes[home.node].labels if home else self._anchors.get(uid, {})
         pins = tuple((k, labels[k]) for k in layout.keys if self._strict and k in labels)
-        key = constraints, rules.signature(uid), pins, bool(taken) and layout.apart
+        pins += ((ZONE, labels[ZONE]),) if uid in self._spread.in_zone else ()
+        key = constraints, rules.signature(uid), pins, taken, uid in fleet.placeholders
         if key not in self._numbers:
             rows = ~named_rows(self._table, taken)
+            if uid in fleet.placeholders:
+                rows &= named_rows(self._table, fleet.nodes)
             if constraints and (barred := feasibility.barred(self._table, constraints)) is not None:
                 rows &= ~barred
             if key[1] is not None and (excluded := rules.judge(uid).excluded):

@@ -11,22 +11,34 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.planner.bound import BUYING, Counts, Relaxation, attainable, penalty
 from gpuctl.planner.filling import Filled, Filler, Pattern
 from gpuctl.planner.last_nodes import finish
+from gpuctl.planner.market import Cap
 from gpuctl.planner.model import Model
-from gpuctl.planner.prices import Price
 from gpuctl.planner.programme import Programme
 from gpuctl.planner.stand_ins import Flows, StandIns
 
 _FILLINGS, _HOSTS_A_ROUND, _MOST_ROUNDS, _ROUNDS_A_DIVE = 48, 24, 150, 10
 _TRUST = (0.5, 0.15, 0.8, 0.0)
 _CLOSE_ENOUGH, _STALLED, _INTACT = 1.002, 0.9993, 0.998
+_WORTH_A_TRY, _VARIED_SHARE = 1.02, 6
 _LAST_NODES, _VERY_LAST_NODES, _LAST_PATTERNS = 12, 4, 60
 
 
 def pack(
-    model: Model, caps: Mapping[Price, int], budget: WorkBudget, tell: Callable[[str], None]
+    model: Model,
+    caps: Mapping[Cap, float],
+    budget: WorkBudget,
+    tell: Callable[[str], None],
+    to_beat: float = math.inf,
 ) -> list[Filled]:
-    """Nodes that hold the model's pods, or as many of them as can be held."""
-    guide = Relaxation(model, caps, budget.part(budget.steps_left // 5))
+    """Nodes that hold the model's pods, or as many as can be held. None if not worth the work."""
+    guide = Relaxation(
+        model, caps, budget.part(budget.steps_left // (20 if model.is_varied else 5))
+    )
+    if model.is_varied:
+        # The coarse grid of its relaxation rounds shares down, and whole nodes round them up.
+        if guide.hourly * _WORTH_A_TRY >= to_beat:
+            return []
+        budget = budget.part(budget.steps_left // _VARIED_SHARE)
     first = budget.part(budget.steps_left * 3 // 5)
     master = _Master(model, caps, first)
     master.seed(guide.worth)
@@ -46,6 +58,8 @@ def pack(
         trust = _TRUST[len(costs) % len(_TRUST)]
         if not master.grow(trust * guide.worth + (1 - trust) * master.worth):
             master.grow(master.worth)
+    if model.is_varied and costs[-1] >= to_beat:
+        return []
     master.spend_from(budget)
     return master.dive(tell)
 
@@ -53,7 +67,7 @@ def pack(
 class _Master:
     """Rows: each class of pods is covered, and each class of nodes is paid for."""
 
-    def __init__(self, model: Model, caps: Mapping[Price, int], budget: WorkBudget) -> None:
+    def __init__(self, model: Model, caps: Mapping[Cap, float], budget: WorkBudget) -> None:
         self._model, self._caps, self._budget = model, caps, budget
         self._left = model.demand
         self._fixed: list[Filled] = []
@@ -90,9 +104,9 @@ class _Master:
             programme.column(0, {pod: -1, other: 1})
         self._hosts = [programme.row(most=-used[n]) for n in range(len(model.hosts))]
         counts = Counts(programme, model.hosts, self._caps)
-        for price, row in counts.caps.items():
-            owned = sum(len(host.nodes) for host in model.hosts if host.price == price)
-            programme.column(3 * penalty(model), {row: -1}, most=max(owned - self._caps[price], 0))
+        for cap, row in counts.caps.items():
+            owned = sum(len(h.nodes) * dict(h.price.caps).get(cap, 0) for h in model.hosts)
+            programme.column(3 * penalty(model), {row: -1}, most=max(owned - self._caps[cap], 0))
         for row in self._hosts:
             counts.add({row: -1})
         self._counts, self._first, self._pool = counts, programme.columns, {}
@@ -148,7 +162,7 @@ class _Master:
             patterns, settled = self._patterns(), len(self._fixed)
             likely = self._likeliest(patterns, 4 * len(self._left) + 200)
             for cut, most in ((True, _LAST_NODES), (False, _VERY_LAST_NODES)):
-                if amounts.sum() <= most and cut not in ends:
+                if amounts.sum() <= most and cut not in ends and not self._model.is_varied:
                     found = likely[: None if cut else _LAST_PATTERNS] + self._of_every_host()
                     ends[cut] = list(self._fixed), self._left.copy(), found
             passed_on = self.programme.values[self._first_flow :][: len(self._stand_ins.nearest)]

@@ -45,6 +45,8 @@ class Provisioner:
             return round(each, 9), penalty(offering), not sim.owns_spare(offering), hourly
 
         usable = (o for o in holding if sim.can_acquire(o) and penalty(o) < math.inf)
+        if uid in sim.fleet.demand.standby:  # nothing is bought for it
+            return sorted(filter(sim.owns_spare, usable), key=rank)
         return sorted(usable, key=rank)
 
     def provision(

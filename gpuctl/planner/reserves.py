@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 from gpuctl.core.ledger.card_fit import in_service
 from gpuctl.objects.nodes import HOSTNAME
-from gpuctl.planner.fleet import Offering
+from gpuctl.planner.fleet import Offering, Slot
 from gpuctl.planner.provisioner import Provisioner
-from gpuctl.planner.simulation import Simulation, Slot
+from gpuctl.planner.simulation import Simulation
 
 _LOSING_STEPS = 20  # to take one node away and bring it back
 
@@ -69,7 +69,8 @@ class Reserves:
             self._sim.steps += 1
             for card in (card for card in node.cards if in_service(node, card)):
                 total[card.model] += 1
-                empty[card.model] += not ledger.books(node.name).use(card.uuid).charges
+                if not ledger.books(node.name).use(card.uuid).charges:
+                    empty[card.model] += 1
         wanted = {
             m: math.ceil(n * self._spare_percent / 100) for m, n in total.items() if empty[m] < n
         }

@@ -4,20 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 import numpy as np
 
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.planner.bound import Loss, LowerBound, Relaxation
-from gpuctl.planner.carry_out import FleetPlan, carry_out
+from gpuctl.planner.carry_out import FleetPlan, applied, carry_out
 from gpuctl.planner.fleet import Fleet
-from gpuctl.planner.greedy import Trimmer, drain, drop_idle
+from gpuctl.planner.greedy import Trimmer, drain, drop_idle, move_displaced
+from gpuctl.planner.market import Cap, taken_of_caps
 from gpuctl.planner.matching import draft_of
-from gpuctl.planner.model import Model, relaxed_model, strict_model
+from gpuctl.planner.model import Model, is_varied, relaxed_model, strict_model
 from gpuctl.planner.patterns import pack
-from gpuctl.planner.prices import Price
 from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.reserves import Reserves
 from gpuctl.planner.simulation import Draft, Simulation
@@ -25,6 +24,9 @@ from gpuctl.planner.swaps import without_swaps
 from gpuctl.planner.waiting import place_waiting
 
 PLAN_STEPS = 6_000_000
+_NEAR_ENOUGH, _MOST_VARIED_HOSTS = 1.005, 16
+_STEPS_A_POD = 200
+"""With less, the solver would be cut short before it had anything."""
 _MOST_REPAIRS, _FEW_NODES, _SMALL_FLEET, _MOST_LOSSES, _MOST_HOSTS = 3, 40, 200, 6, 80
 
 
@@ -49,6 +51,8 @@ class Answer:
     too_small: bool = False
     """It is proved that no fleet within the caps holds all the pods that some node could take."""
     ran_out: bool = False
+    steps: int = 0
+    """The work that it took."""
     lost: dict[str, list[str]] = field(default_factory=dict)
     lacking_spare: Counter[str] = field(default_factory=Counter)
     """The last two are as in `Reserves`."""
@@ -57,25 +61,24 @@ class Answer:
 class Search:
     def __init__(self, fleet: Fleet, limits: Limits, tell: Callable[[str], None]) -> None:
         self._fleet, self._limits, self._tell = fleet, limits, tell
-        self._budgets: list[WorkBudget] = []
-        self._caps = {
-            price: price.max_nodes for price in fleet.prices.values() if price.max_nodes is not None
-        }
+        self._budgets: list[tuple[WorkBudget, int]] = []
+        prices = (*fleet.prices.values(), *(each.price for each in fleet.offerings))
+        self._caps = {cap: cap.most for price in prices for cap, _ in price.caps}
 
     def run(self, starts: Sequence[Draft] = ()) -> Answer:
         """`starts` are drafts that are worth a try."""
-        fleet, limits = self._fleet, self._limits
+        limits = self._limits
         self._tell("packing greedily")
         plans = list(self._greedy())
         greedy = self._best(plans)
-        provisioner = Provisioner(Simulation(fleet)) if greedy.unplaced else None
-        possible = [uid for uid in greedy.unplaced if provisioner and provisioner.holding(uid)]
+        possible = self._could_hold_more(greedy)
         plans += [plan for draft in starts for plan in self._settled(draft)]
         self._tell("proving a lower bound")
         wanted = self._placed(greedy) + possible
         bound = self._bound(wanted, greedy)
         if possible or greedy.over_caps or greedy.hourly > bound.hourly + 1e-9:
             plans += self._solved(greedy)
+            plans += self._exchanged(self._best(plans), bound.hourly)
         best = self._best(plans)
         greedy_hourly = greedy.hourly if greedy.missing == best.missing else None
         answer = Answer(best, greedy_hourly, too_small=bound.hourly == math.inf)
@@ -90,38 +93,70 @@ class Search:
             answer = self._with_reserves(answer, plans[0])
         # Pods may stay on a node that they overbook, which no model allows for.
         answer.lower_bound = min(answer.lower_bound, answer.plan.hourly)
-        answer.ran_out = any(budget.ran_out for budget in self._budgets)
+        return self._finished(answer)
+
+    def run_briefly(self, starts: Sequence[Draft] = ()) -> Answer:
+        """With no bound. It starts afresh only if it has no other start, or the fleet is small."""
+        fleet, limits = self._fleet, self._limits
+        plans = [plan for draft in starts for plan in self._settled(draft)]
+        pods = len(fleet.homes) + len(fleet.waiting)
+        if not plans or pods * _STEPS_A_POD <= limits.steps:
+            plans += self._greedy()
+        if pods * _STEPS_A_POD <= limits.steps:
+            plans += self._solved(self._best(plans))
+        plans += self._exchanged(self._best(plans), 0)
+        answer = Answer(self._best(plans), None)
+        if limits.spare_percent or limits.survive:
+            answer = self._with_reserves(
+                answer, carry_out(fleet, self._started(by_age=False).draft())[0]
+            )
+        return self._finished(answer)
+
+    def _finished(self, answer: Answer) -> Answer:
+        answer.ran_out = any(budget.ran_out for budget, _ in self._budgets)
+        answer.steps = sum(steps - budget.steps_left for budget, steps in self._budgets)
         return answer
 
     def _budget(self, part: float) -> WorkBudget:
-        self._budgets.append(WorkBudget(int(self._limits.steps * part)))
-        return self._budgets[-1]
+        steps = int(self._limits.steps * part)
+        self._budgets.append((WorkBudget(steps), steps))
+        return self._budgets[-1][0]
 
     def _placed(self, plan: FleetPlan) -> list[str]:
         return [booking.uid for booking in plan.bookings[plan.moves :]]
+
+    def _could_hold_more(self, plan: FleetPlan) -> list[str]:
+        """The pods that it leaves out, although some type of node would take them."""
+        provisioner = Provisioner(Simulation(self._fleet)) if plan.unplaced else None
+        return [uid for uid in plan.unplaced if provisioner and provisioner.holding(uid)]
 
     def _allows(self, plan: FleetPlan) -> bool:
         return self._limits.max_moves is None or plan.moves <= self._limits.max_moves
 
     def _best(self, plans: list[FleetPlan]) -> FleetPlan:
-        return min(filter(self._allows, plans), key=attrgetter("rank"))
+        return min(plans, key=lambda plan: (not self._allows(plan), plan.rank))
 
     def _greedy(self) -> Iterator[FleetPlan]:
-        """The first moves no pod, so some plan is always within the limits."""
-        sim = Simulation(self._fleet)
-        drop_idle(sim)
-        place_waiting(sim, Provisioner(sim))
+        """The first moves only the pods that must, so some plan is nearly always allowed."""
+        sim = self._started(by_age=False)
         unmoved = sim.draft()
         plan, sim = carry_out(self._fleet, unmoved)
         yield plan
         if plan.unplaced:  # then the order decides who runs
-            in_turn = Simulation(self._fleet)
-            drop_idle(in_turn)
-            place_waiting(in_turn, Provisioner(in_turn), by_age=True)
-            yield carry_out(self._fleet, in_turn.draft())[0]
+            yield carry_out(self._fleet, self._started(by_age=True).draft())[0]
         yield from self._improved(sim, by_moves=False)
         if self._limits.max_moves is not None or len(sim.present) <= _SMALL_FLEET:
             yield from self._improved(carry_out(self._fleet, unmoved)[1], by_moves=True)
+
+    def _started(self, *, by_age: bool) -> Simulation:
+        sim = Simulation(self._fleet)
+        for uid, slot in self._fleet.placeholders.items():
+            if sim.put_in(uid, slot):
+                sim.note(uid)
+        move_displaced(sim, None, Provisioner(sim))
+        drop_idle(sim)
+        place_waiting(sim, Provisioner(sim), by_age=by_age)
+        return sim
 
     def _solved(self, greedy: FleetPlan) -> list[FleetPlan]:
         """The solver's plans. What it cannot take on is left as the greedy plan has it."""
@@ -133,7 +168,8 @@ class Search:
             return strict_model(fleet, anchors, nodes, {u for u, n in where.items() if n in nodes})
 
         model, aside = without(set()), set[str]()
-        if len(model.hosts) > _MOST_HOSTS:  # pods that must stay have made each node different
+        # Pods that must stay may have made each node different.
+        if len(model.hosts) > (_MOST_VARIED_HOSTS if model.is_varied else _MOST_HOSTS):
             model = without(aside := set(fleet.forced))
         plans = self._packed(model, greedy, aside)
         if not plans and self._limits.max_moves is not None:
@@ -143,11 +179,16 @@ class Search:
 
     def _packed(self, model: Model, greedy: FleetPlan, aside: set[str]) -> list[FleetPlan]:
         fleet, old = self._fleet, greedy.draft
-        taken = Counter(fleet.prices.get(name) or old.bought[name].price for name in aside)
-        caps = {price: max(most - taken[price], 0) for price, most in self._caps.items()}
+        taken = taken_of_caps(Counter(fleet.prices.get(n) or old.bought[n].price for n in aside))
+        caps = {cap: max(most - taken.get(cap, 0), 0) for cap, most in self._caps.items()}
         if not (model.members and model.hosts):
             return []
-        if not (filled := pack(model, caps, self._budget(1), self._tell)):
+        to_beat = greedy.hourly - sum(
+            (fleet.prices.get(n) or old.bought[n].price).hourly for n in aside
+        )
+        if greedy.over_caps or self._could_hold_more(greedy):
+            to_beat = math.inf
+        if not (filled := pack(model, caps, self._budget(1), self._tell, to_beat)):
             return []
         self._tell("checking each pod on its card")
         new = draft_of(fleet, model, filled)
@@ -179,17 +220,29 @@ class Search:
             if (plan.hourly, len(plan.unplaced)) == drafted:
                 return
 
+    def _exchanged(self, plan: FleetPlan, lower_bound: float) -> list[FleetPlan]:
+        """For pods of many sizes, where the solver finds little."""
+        fleet = self._fleet
+        uids = [uid for uid in (*fleet.homes, *fleet.waiting) if uid not in fleet.fixed]
+        if plan.hourly <= lower_bound * _NEAR_ENOUGH or self._limits.max_moves is not None:
+            return []
+        if not is_varied(fleet, uids):
+            return []
+        sim = applied(fleet, plan)
+        Trimmer(sim, self._budget(0.05), exchanges=True).trim(floor=lower_bound * _NEAR_ENOUGH)
+        return [carry_out(fleet, sim.draft())[0]] if sim.hourly < plan.hourly else []
+
     def _anchors(self, plan: FleetPlan) -> dict[str, dict[str, str]]:
         nodes = self._fleet.nodes | {
             name: offering.node for name, offering in plan.draft.bought.items()
         }
         return {each.uid: nodes[each.node].labels for each in plan.bookings[plan.moves :]}
 
-    def _loosened_caps(self, plan: FleetPlan) -> dict[Price, int]:
+    def _loosened_caps(self, plan: FleetPlan) -> dict[Cap, float]:
         """A cap that pods which must stay already exceed is no cap."""
         gone, fleet = set(plan.draft.removed), self._fleet
-        kept = Counter(fleet.prices[name] for name in fleet.nodes if name not in gone)
-        return {price: max(most, kept[price]) for price, most in self._caps.items()}
+        kept = taken_of_caps(Counter(fleet.prices[n] for n in fleet.nodes if n not in gone))
+        return {cap: max(most, kept.get(cap, 0)) for cap, most in self._caps.items()}
 
     def _bound(self, waiting: list[str], plan: FleetPlan) -> LowerBound:
         model = relaxed_model(self._fleet, waiting)
@@ -221,9 +274,9 @@ class Search:
                 if is_best and (not answer.plan.moves or len(sim.present) > _FEW_NODES):
                     break
         best = min(
-            answers,
+            answers or [base],
             key=lambda each: (
-                each.plan.rank[:2],
+                each.plan.rank[:3],
                 sum(map(len, each.lost.values())),
                 each.lacking_spare.total(),
                 each.plan.rank,
@@ -274,7 +327,7 @@ def _losses(model: Model, lost: dict[str, list[str]]) -> list[Loss]:
             [sum(uid not in gone for uid in each) for each in model.members], np.int64
         )
         elsewhere = sum((host.most for host in model.hosts if host.domain != value), 0 * demand)
-        losses.append((value, demand * (elsewhere > 0)))
+        losses.append((value, np.where(elsewhere > 0, demand, 0)))
     return losses
 
 
@@ -284,6 +337,7 @@ def unsteered_hourly(fleet: Fleet, plan: FleetPlan) -> float:
     for offering in plan.draft.bought.values():
         sim.buy(offering)
     rows = sim.open_rows(but=plan.draft.removed)
+    move_displaced(sim, rows)
     for name in [name for name in plan.draft.removed if drain(sim, name, rows)]:
         sim.remove(name)
     place_waiting(sim, Provisioner(sim))

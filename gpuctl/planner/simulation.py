@@ -1,10 +1,9 @@
 """A working copy of the cluster, in which nodes come and go and pods are placed for real."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gpuctl.core.allocator.placement import named_rows
 from gpuctl.core.ledger.arrays import Bools
@@ -14,25 +13,18 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.refusal import Code
 from gpuctl.core.policies import make_policy
-from gpuctl.planner.fleet import Fleet, Offering
-from gpuctl.planner.node_types import type_of
-from gpuctl.planner.prices import Price
+from gpuctl.objects.ties import Tie
+from gpuctl.planner.fleet import Fleet, Offering, Slot
+from gpuctl.planner.market import Cap, Price, taken_of_caps
 from gpuctl.scheduling.choose import choose
 from gpuctl.scheduling.moves import Mover
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.queues import Bound
+from gpuctl.scheduling.state import ClusterState
 from gpuctl.simulator.changes import add_copy
 
 _ENDLESS = 2**60
 PLACING_STEPS = 30
-
-
-class Slot(NamedTuple):
-    """A place that a draft has for one pod."""
-
-    node: str
-    cards: tuple[int, ...] = ()
-    """Positions on the node. With none, the allocator chooses."""
 
 
 Assignment = tuple[list[str], list[Slot]]
@@ -48,13 +40,24 @@ class Draft:
     assignments: list[Assignment] = field(default_factory=list)
 
 
+class _Mover(Mover):
+    """The fleet has settled which pods must stay."""
+
+    def __init__(self, state: ClusterState, fleet: Fleet) -> None:
+        super().__init__(state, WorkBudget(_ENDLESS))
+        self._fixed = fleet.fixed
+
+    def tie(self, uid: str) -> Tie | None:
+        return self._fixed.get(uid)
+
+
 class Simulation:
     """Running pods move by the rules for advice. Waiting ones are booked in the ledger alone."""
 
     def __init__(self, fleet: Fleet, policy_name: str = "binpack") -> None:
         self.fleet, self.snapshot = fleet, fleet.snapshot.fork()
         self.state, self.ledger = self.snapshot.state, self.snapshot.ledger
-        self.mover = Mover(self.state, WorkBudget(_ENDLESS))
+        self.mover = _Mover(self.state, fleet)
         self.offering_of = dict(fleet.offering_of)
         self.present = {name: fleet.prices[name] for name in fleet.nodes}
         self.counts: Counter[Price] = Counter(self.present.values())
@@ -69,14 +72,19 @@ class Simulation:
         self._removed: dict[Offering | None, dict[str, None]] = defaultdict(dict)
         self._open: Bools | None = None
         self._numbers: Counter[str] = Counter()
+        # A node takes no share until the other system's pods have left it.
+        self._adopted_later: dict[str, set[str]] = defaultdict(set)
+        for uid in fleet.demand.displaced:
+            if (name := fleet.homes[uid].node) in fleet.demand.adopting:
+                self._adopted_later[name].add(uid)
 
     # Nodes.
 
-    def buy(self, offering: Offering) -> str:
-        stem = f"new-{type_of(offering.node).lower()}"
-        self._numbers[stem] += 1
-        while (name := f"{stem}-{self._numbers[stem]}") in self.fleet.nodes:
+    def buy(self, offering: Offering, name: str = "") -> str:
+        stem = f"new-{offering.price.type.lower()}"
+        while not name or name in self.fleet.nodes:
             self._numbers[stem] += 1
+            name = f"{stem}-{self._numbers[stem]}"
         add_copy(self.snapshot, self.fleet.dump, offering.source, name)
         self.offering_of[name] = offering
         self._enter(name, offering.price)
@@ -102,9 +110,14 @@ class Simulation:
         self._enter(name, self.fleet.prices.get(name) or self.offering_of[name].price)
 
     def can_acquire(self, offering: Offering) -> bool:
-        most = offering.price.max_nodes
-        has_room = most is None or self.counts[offering.price] < most
+        taken = taken_of_caps(self.counts) if offering.price.caps else {}
+        has_room = all(taken.get(cap, 0) + n <= cap.most for cap, n in offering.price.caps)
         return has_room and (offering.for_sale or bool(self._removed[offering]))
+
+    def over_caps(self) -> dict[Cap, float]:
+        """By how much the nodes exceed each cap that they exceed."""
+        taken = taken_of_caps(self.counts)
+        return {cap: amount - cap.most for cap, amount in taken.items() if amount > cap.most}
 
     def owns_spare(self, offering: Offering) -> bool:
         return any(name in self.fleet.nodes for name in self._removed[offering])
@@ -140,12 +153,16 @@ class Simulation:
         self.present[name], self._open = price, None
         self.counts[price] += 1
 
-    def open_rows(self, but: Iterable[str] = ()) -> Bools:
+    def open_rows(self, but: Collection[str] = ()) -> Bools:
         """The nodes that may take pods."""
         table = self.ledger.table()
         if self._open is None:
             self._open = named_rows(table, filter(self.offering_of.__contains__, self.present))
-        return self._open & ~named_rows(table, but)
+        return self._open & ~named_rows(table, but) if but else self._open
+
+    def committed_rows(self) -> Bools:
+        """The nodes that are paid for anyway, and so are filled first."""
+        return self.open_rows() & named_rows(self.ledger.table(), self.fleet.committed)
 
     def tenants(self, name: str) -> list[str]:
         homes = self.fleet.homes
@@ -163,7 +180,7 @@ class Simulation:
         """Move or place a pod, at the policy's choice among these rows."""
         self.steps += PLACING_STEPS
         if uid in self.fleet.homes:
-            return self.mover.move(uid, rows, self._policy) is not None
+            return self.mover.move(uid, self._safe(uid, rows), self._policy) is not None
         before = self.ledger.release(uid)
         if not (placed := self.place(uid, rows)) and before:
             self.ledger.book(before)
@@ -175,6 +192,7 @@ class Simulation:
         request, verdict = self.fleet.request(uid), self.state.rules.judge(uid)
         if verdict.refusal is not None:
             return False
+        rows = self._safe(uid, rows, moving=False)
         closed = Exclusions({**(verdict.excluded or Exclusions({})).by_code, Code.NO_NODES: ~rows})
         return self._book(uid, choose(self.state, request, None, closed, policy=self._policy))
 
@@ -182,12 +200,21 @@ class Simulation:
         """Move a running pod, or place one that has no booking, exactly there."""
         if uid not in self.fleet.homes:
             return self.place_in(uid, slot)
-        uuids = self._uuids(slot)
+        uuids = self._uuids(uid, slot, moving=True)
         return uuids is not None and self.mover.move_onto(uid, slot.node, uuids) is not None
+
+    def move_to(self, uid: str, slot: Slot) -> bool:
+        """As `put_in`, also for a waiting pod that has been placed. Call it inside a trial."""
+        if uid not in self.fleet.homes:
+            self.ledger.release(uid)
+        return self.put_in(uid, slot)
+
+    def may_move(self, uid: str) -> bool:
+        return uid in self.placed or (uid in self.fleet.homes and uid not in self.fleet.fixed)
 
     def place_in(self, uid: str, slot: Slot) -> bool:
         """As `place`, exactly there."""
-        if (uuids := self._uuids(slot)) is None:
+        if (uuids := self._uuids(uid, slot, moving=False)) is None:
             return False
         verdict, books = self.state.rules.judge(uid), self.ledger.books(slot.node)
         if verdict.refusal is not None or (
@@ -196,11 +223,32 @@ class Simulation:
             return False
         return self._book(uid, place_on(books, self.fleet.request(uid), uuids))
 
-    def _uuids(self, slot: Slot) -> list[str] | None:
-        """None if the node is not there to take pods."""
+    def _safe(self, uid: str, rows: Bools, *, moving: bool = True) -> Bools:
+        """Those of the rows that the plan's own rules leave to the pod."""
+        fleet, table = self.fleet, self.ledger.table()
+        if moving and (keeping := fleet.rules.open_rows(self.state, uid)) is not None:
+            rows = rows & keeping
+        if uid in fleet.demand.standby and (new := self.present.keys() - fleet.nodes.keys()):
+            rows = rows & ~named_rows(table, new)
+        if self._adopted_later:
+            books = self.ledger.books
+            busy = (
+                n
+                for n, uids in self._adopted_later.items()
+                if not uids.isdisjoint(books(n).bookings)
+            )
+            rows = rows & ~named_rows(table, busy)
+        return rows
+
+    def _uuids(self, uid: str, slot: Slot, *, moving: bool) -> list[str] | None:
+        """None if the node is not there to take the pod."""
         self.steps += PLACING_STEPS // 3
         node = self.ledger.node(slot.node)
         if node is None or slot.node not in self.offering_of:
+            return None
+        if not self._safe(uid, self.open_rows(), moving=moving)[
+            self.ledger.table().rows[slot.node]
+        ]:
             return None
         return [node.cards[position].uuid for position in slot.cards]
 
@@ -232,7 +280,8 @@ class Simulation:
         """Equal for pods that fare alike."""
         request = self.fleet.request(uid)
         queue = self.state.queues.limits(request.namespace) and request.namespace
-        return request.shape, request.constraints, self.state.rules.signature(uid), queue
+        rules = self.state.rules.signature(uid)
+        return request.shape, request.constraints, rules, queue, uid in self.fleet.demand.standby
 
     def slot_of(self, booking: Booking) -> Slot:
         node = self.fleet.nodes.get(booking.node) or self.ledger.node(booking.node)

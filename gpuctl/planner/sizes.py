@@ -1,4 +1,4 @@
-"""One size for each workload, from the peaks of its pods, present and replaced."""
+"""One size for each workload, from the use of its pods, present and replaced."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -6,39 +6,34 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuctl.core.model.inventory import GPUCTL, Node
-from gpuctl.core.model.request import Ask, CardFilter
-from gpuctl.inputs.dump import Dump
-from gpuctl.inputs.model import Snapshot
-from gpuctl.inputs.nodes import adopted
+from gpuctl.core.model.inventory import FULL_COMPUTE, Node
+from gpuctl.core.model.request import Ask, Request
+from gpuctl.inputs import usage as measures
+from gpuctl.inputs.usage import Usage
 from gpuctl.inputs.workloads.owners import Key, workload_of
-from gpuctl.objects.dialects import nvidia
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.ties import Tie
-from gpuctl.scheduling.moves import belongs_to_node, tie_of
+from gpuctl.planner.demand import Demand
+from gpuctl.planner.fleet import Fleet
+from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.pods import PodState
-from gpuctl.text import counted
 
 # How many words a controller adds to its own name for a pod's.
 _SUFFIXES = {"Deployment": (1, 2), "Rollout": (1, 2), "CronJob": (2,), "Pod": ()}
-TEMPLATES = {
-    **dict.fromkeys(("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"),
-    "ReplicationController": "v1",
-    "Pod": "v1",
-    "Job": "batch/v1",
-    "CronJob": "batch/v1",
-}
-"""The kinds whose containers a strategic merge patch can change, with their API versions."""
+UNMEASURED_COMPUTE = 2
+"""So much keeps a share that was not measured off a card that is busy enough already."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Size:
     """What the data says of one workload."""
 
     key: Key
     pods: list[PodState]
     peaks_mib: dict[str, int] = field(default_factory=dict)
-    """By pod's name."""
+    """By the names that the data has for its pods."""
+    days: float | None = None
+    busy_percent: float | None = None
     container: str = ""
     from_mib: int = 0
     memory_mib: int = 0
@@ -49,47 +44,24 @@ class Size:
     def name(self) -> str:
         return "/".join(self.key)
 
-
-def resize(
-    snapshot: Snapshot,
-    dump: Dump,
-    peaks_mib: Mapping[str, int],
-    headroom_percent: int,
-    described: Iterable[Node],
-) -> list[Size]:
-    """Shrink workloads in the snapshot, where they are, as if gpuctl served their nodes.
-
-    Returns those that are smaller now, and those that would be if they were not held back.
-    """
-    ledger, shrinking, systems = snapshot.ledger, [], {nvidia.WHOLE}
-    models = _model_sizes([*ledger.nodes(), *described])
-    for size in _measured(snapshot, dump, peaks_mib):
-        size.memory_mib = max(-(-max(size.peaks_mib.values()) * (100 + headroom_percent) // 100), 1)
-        if _shrinks(snapshot, size, models):
-            shrinking.append(size)
-            ties = (tie_of(snapshot.state, pod) for pod in size.pods if pod.bound)
-            size.held_back = next(filter(None, ties), None)
-        if not size.container or size.held_back:
-            _keep_off_small_cards(size, models)
-            continue
-        for pod in size.pods:
-            host = ledger.node(pod.bound.node) if pod.bound else None
-            systems |= {host.system} if host else set()
-            _shrink(snapshot, pod, size)
-    for node in list(ledger.nodes()):
-        if node.system in systems - {GPUCTL} and any(not each.held_back for each in shrinking):
-            snapshot.state.set_node(adopted(ledger, node))
-    return shrinking
+    @property
+    def peak_mib(self) -> int:
+        return max(self.peaks_mib.values())
 
 
-def _measured(snapshot: Snapshot, dump: Dump, peaks_mib: Mapping[str, int]) -> list[Size]:
+def measured(demand: Demand, usage: Usage) -> tuple[list[Size], list[str]]:
+    """The workloads that the data knows, and the pods that it names and that are of none."""
+    dump = demand.dump
+
     def key_of(manifest: Pod) -> Key:
         own = manifest.namespace, "Pod", manifest.metadata.name
         return workload_of(manifest, dump.workloads) or own
 
     sizes: dict[Key, Size] = {}
-    for pod in snapshot.state.pods.values():
-        if pod.uses_gpu and not (pod.terminating or belongs_to_node(pod)):
+    for pod in demand.snapshot.state.pods.values():
+        if pod.uses_gpu and not (
+            pod.terminating or belongs_to_node(pod) or pod.uid in demand.copies
+        ):
             manifest = dump.pods.get(pod.key)
             key = key_of(manifest) if manifest else (pod.namespace, "Pod", pod.name)
             sizes.setdefault(key, Size(key, [])).pods.append(pod)
@@ -104,20 +76,62 @@ def _measured(snapshot: Snapshot, dump: Dump, peaks_mib: Mapping[str, int]) -> l
             for words in _SUFFIXES.get(key[1], (1,)):
                 stems[name, words].append(key)
     strangers = []
-    for name, peak_mib in peaks_mib.items():
+    for name, peak_mib in usage.items():
         by_stem = (stems.get((name.rsplit("-", words)[0], words)) for words in (1, 2))
-        keys = owners.get(name) or next(filter(None, by_stem), [])
-        strangers += [] if keys else [name]
+        if not (keys := owners.get(name) or next(filter(None, by_stem), [])):
+            strangers.append(name)
         for size in filter(None, map(sizes.get, keys)):
-            size.peaks_mib[name.rpartition("/")[2]] = max(
-                peak_mib, size.peaks_mib.get(name.rpartition("/")[2], 0)
+            size.peaks_mib[name] = peak_mib
+    found = [size for _, size in sorted(sizes.items()) if size.peaks_mib]
+    for size in found:
+        size.days, size.busy_percent = usage.days(size.peaks_mib), usage.busiest(size.peaks_mib)
+    return found, strangers
+
+
+def respect_use(
+    demand: Demand, sizes: list[Size], nodes: Iterable[Node], max_busy_percent: int
+) -> None:
+    """Keep pods off cards that are too small for their peaks, and shares off busy cards."""
+    state, models = demand.snapshot.state, _model_sizes(nodes)
+    weights = {}
+    for size in sizes:
+        for pod in size.pods:
+            _keep_off_small_cards(pod, size.peak_mib, models)
+            if size.busy_percent is not None:
+                weights[pod.uid] = measures.compute_weight(size.busy_percent, max_busy_percent)
+    for pod in list(state.pods.values()) if weights else ():
+        request, ask = pod.request, _only_ask(pod.request)
+        if request is None or ask is None or ask.exclusive or request.shape.foreign:
+            continue
+        weight = weights.get(demand.copies.get(pod.uid, pod.uid), UNMEASURED_COMPUTE)
+        if (compute := min(weight, FULL_COMPUTE - 1)) > ask.compute:
+            demand.real_compute[pod.uid] = ask.compute
+            pod.request = replace(
+                request, shape=replace(request.shape, asks=(replace(ask, compute=compute),))
             )
-    if strangers:
-        snapshot.warnings.append(
-            f"--usage names {counted(len(strangers), 'pod')} of no workload in the input, "
-            f"such as {min(strangers)}"
-        )
-    return [size for _, size in sorted(sizes.items()) if size.peaks_mib]
+            if pod.bound:
+                grants = tuple(replace(grant, compute=compute) for grant in pod.bound.grants)
+                state.set_binding(pod.uid, replace(pod.bound, grants=grants))
+
+
+def shrinkable(
+    fleet: Fleet, sizes: list[Size], headroom_percent: int, max_busy_percent: int
+) -> list[Size]:
+    """Those that have more than they need, each with its size and what holds it back, if any."""
+    models, found = _model_sizes(fleet.templates.ledger.nodes()), []
+    for size in sizes:
+        size.memory_mib = measures.with_headroom(size.peak_mib, headroom_percent)
+        if _shrinks(size, models, fleet.demand.real_compute):
+            ties = (
+                fleet.fixed.get(pod.uid) or (pod.uid != pod.key and not pod.bound and pod.tie)
+                for pod in size.pods
+            )
+            size.held_back = next((tie for tie in ties if isinstance(tie, Tie)), None)
+            size.held_back = size.held_back or measures.why_no_size(
+                size.peak_mib, size.days, size.busy_percent, max_busy_percent
+            )
+            found.append(size)
+    return found
 
 
 def _model_sizes(nodes: Iterable[Node]) -> dict[str, int]:
@@ -127,49 +141,49 @@ def _model_sizes(nodes: Iterable[Node]) -> dict[str, int]:
     return sizes
 
 
-def _shrinks(snapshot: Snapshot, size: Size, models: dict[str, int]) -> bool:
-    """Whether each pod has one container on one card, and has more of it than it needs."""
-    asks: set[Ask] = set()
-    amounts_mib = []
+def _only_ask(request: Request | None) -> Ask | None:
+    """That of a pod with one container on one card, which is not a slice."""
+    asks = request.shape.asks if request else ()
+    if request and not asks:
+        asks = next((each for _, each in request.shape.foreign), ())
+    return asks[0] if len(asks) == 1 and asks[0].count == 1 and not asks[0].mig else None
+
+
+def _shrinks(size: Size, models: Mapping[str, int], real_compute: Mapping[str, int]) -> bool:
+    asks, amounts_mib, computes = set[Ask](), [], [0]
     for pod in size.pods:
-        if pod.request is None or len(pod.request.shape.asks) != 1:
-            return False
-        (ask,), accepted = pod.request.shape.asks, pod.request.shape.cards
         grants = pod.bound.grants if pod.bound else ()
-        if ask.count != 1 or ask.mig or any(each.mig for each in grants):
+        if pod.request is None or not (ask := _only_ask(pod.request)) or any(g.mig for g in grants):
             return False
+        accepted = pod.request.shape.cards
         largest_mib = max((n for m, n in models.items() if accepted.accepts_model(m)), default=0)
         amounts_mib.append(grants[0].memory_mib if grants else ask.memory_on(largest_mib))
         asks.add(ask)
+        computes.append(0 if ask.exclusive else real_compute.get(pod.uid, ask.compute))
     if len({ask.container for ask in asks}) > 1 or size.memory_mib >= min(amounts_mib):
         return False
     size.container, size.from_mib = next(iter(asks)).container, max(amounts_mib)
-    size.compute = max(0 if ask.exclusive else ask.compute for ask in asks)
+    size.compute = max(computes)
     return True
 
 
-def _shrink(snapshot: Snapshot, pod: PodState, size: Size) -> None:
-    assert pod.request is not None
-    shape, amounts = pod.request.shape, {"memory_mib": size.memory_mib, "compute": size.compute}
-    ask = replace(shape.asks[0], **amounts)
-    pod.request = replace(pod.request, shape=replace(shape, asks=(ask,), foreign=()))
-    if pod.bound:
-        grants = tuple(replace(grant, **amounts) for grant in pod.bound.grants)
-        snapshot.state.set_binding(pod.uid, replace(pod.bound, grants=grants))
+def shrunk(request: Request, size: Size, compute: int) -> Request:
+    """The request as the patch leaves it: for a share of one of gpuctl's cards."""
+    ask = _only_ask(request)
+    assert ask is not None
+    share = replace(ask, memory_mib=size.memory_mib, compute=compute, distinct=True)
+    return replace(request, shape=replace(request.shape, asks=(share,), foreign=()))
 
 
-def _keep_off_small_cards(size: Size, models: dict[str, int]) -> None:
+def _keep_off_small_cards(pod: PodState, peak_mib: int, models: Mapping[str, int]) -> None:
     """A request for a whole card does not say how large, but the data does."""
-    peak_mib = max(size.peaks_mib.values())
-    for pod in size.pods:
-        if pod.request and any(
-            ask.memory_mib is None and not ask.mig for ask in pod.request.shape.asks
-        ):
-            shape = pod.request.shape
-            accepted = [model for model in models if shape.cards.accepts_model(model)]
-            large = tuple(model for model in accepted if not 0 < models[model] < peak_mib)
-            if large and len(large) < len(accepted):
-                cards: CardFilter = replace(
-                    shape.cards, models=large, excluded_models=(), matching="exact"
-                )
-                pod.request = replace(pod.request, shape=replace(shape, cards=cards))
+    if pod.request is None or (pod.bound and not pod.bound.grants):
+        return
+    shape = pod.request.shape
+    asks = shape.asks or next((each for _, each in shape.foreign), ())
+    if any(ask.memory_mib is None and not ask.mig for ask in asks):
+        small = sorted(m for m, mib in models.items() if 0 < mib < peak_mib)
+        accepted = [model for model in models if shape.cards.accepts_model(model)]
+        if small and not set(accepted).issubset(small):
+            cards = replace(shape.cards, closed_models=tuple(small))
+            pod.request = replace(pod.request, shape=replace(shape, cards=cards))

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from gpuctl.planner.fleet import Fleet, Offering
-from gpuctl.planner.simulation import Draft, Slot
+from gpuctl.planner.fleet import Fleet, Offering, Slot
+from gpuctl.planner.simulation import Draft
 
 
 def without_swaps(fleet: Fleet, draft: Draft) -> Draft:

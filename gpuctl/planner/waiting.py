@@ -59,7 +59,8 @@ def place_waiting(
 
 
 def _place_pod(sim: Simulation, provisioner: Provisioner | None, uid: str, pods_left: int) -> bool:
-    placed = sim.put(uid, sim.open_rows())
+    placed = sim.put(uid, sim.committed_rows()) if sim.fleet.committed else False
+    placed = placed or sim.put(uid, sim.open_rows())
     if not placed and provisioner:
         placed = provisioner.provision(uid, pods_left, sim.put)
     if placed:

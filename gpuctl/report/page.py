@@ -1,6 +1,5 @@
 """A report as one self-contained HTML page: what a manager needs first, and the detail last."""
 
-import functools
 from collections.abc import Iterable
 
 import jinja2
@@ -8,7 +7,7 @@ from markupsafe import Markup
 
 from gpuctl.inputs.model import Origin
 from gpuctl.objects.meta import Json
-from gpuctl.report import grids, phrases, planning
+from gpuctl.report import grids, phrases, plan_advice, planning
 from gpuctl.report.grids import Grid
 from gpuctl.text import printable
 
@@ -40,33 +39,75 @@ def render(report: Json, origin: Origin) -> str:
 
 
 def render_plan(report: Json) -> str:
-    plan = report["plan"]
-    removed: list[tuple[grids.Cell, ...]] = [(name,) for name in plan["remove"]]
+    """For one cluster, or for several with their total first."""
+    clusters = report.get("clusters", [report])
+    is_one, plans = len(clusters) == 1, [each["plan"] for each in clusters]
+    assumed = (line for plan in plans for line in plan_advice.assumptions(plan))
     return _page(
         "plan.html",
         report,
-        cluster=plan["cluster"],
-        day=plan["inputDate"],
+        cluster=", ".join(filter(None, (plan["cluster"] for plan in plans))),
+        day=max(plan["inputDate"] or "" for plan in plans),
         headline=planning.headline(report),
-        findings=planning.findings(report),
-        amount=functools.partial(planning.amount, plan),
-        hours=planning.HOURS_A_MONTH,
-        actions=planning.actions(plan)[:3],
-        overview=[
-            planning.steps(plan),
-            planning.before_and_after(plan, "pool"),
-            planning.before_and_after(plan, "zone"),
+        figures=_figures(report["plan"]),
+        assumptions=list(dict.fromkeys(assumed)),
+        findings=_findings(report) if is_one else [],
+        by_cluster=Grid("", (), []) if is_one else plan_advice.clusters(report),
+        parts=list(map(_part, clusters)),
+    )
+
+
+def _figures(plan: Json) -> list[tuple[str, float, str, str]]:
+    """Each has a label, a value, that value in words, and a note."""
+    if period := plan["period"]:
+        costs = (("It cost", period["cost"]), ("It could have cost", period["possibleCost"]))
+        return [(k, cost, planning.total_of(plan, cost), "over the period") for k, cost in costs]
+    figures = []
+    for label, key in (("Now", "now"), ("Planned", "planned")):
+        hourly = plan["hourlyCost"][key]
+        shown = planning.amount(plan, planning.month_of(plan, hourly), whole=True)
+        note = f"a month; {planning.rate(plan, hourly)}" if plan["priced"] else "cards"
+        figures.append((label, hourly, shown, note))
+    return figures
+
+
+def _findings(report: Json) -> list[str]:
+    return [*plan_advice.period_findings(report["plan"]), *planning.findings(report)]
+
+
+def _part(report: Json) -> Json:
+    plan = report["plan"]
+    timeline = plan["period"]["timeline"] if plan["period"] else []
+    return {
+        "name": plan["cluster"],
+        "headline": planning.headline(report),
+        "findings": _findings(report),
+        "timeline": timeline,
+        "top": planning.rate(plan, max((each["hourly"] for each in timeline), default=0)),
+        "grids": [
+            *plan_advice.period_grids(plan),
+            plan_advice.actions(plan),
+            plan_advice.further(plan),
+            plan_advice.idle(plan),
+            plan_advice.barely_used(plan),
             planning.teams(plan),
+            planning.before_and_after(plan, "pool"),
         ],
-        details=[
+        "scripts": [
+            (plan_advice.action_heading(plan, number), action)
+            for number, action in enumerate(plan["actions"], 1)
+        ],
+        "details": [
+            planning.steps(plan),
+            planning.before_and_after(plan, "zone"),
+            plan_advice.standby(plan),
             _reasons("Not saved from a loss", planning.unsaved(plan)),
             planning.purchases(plan),
             *planning.sizes(plan),
             grids.moves(plan["moves"]),
-            Grid("Remove, after the moves", ("node",), removed),
             _reasons("Left where they are", grids.by_reason(plan["left"])),
         ],
-    )
+    }
 
 
 def _page(template: str, report: Json, **values: object) -> str:

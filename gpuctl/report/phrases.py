@@ -95,13 +95,12 @@ def savings(report: Json) -> list[str]:
     if repack := report.get("repack"):
         resized = sum("heldBack" not in each for each in repack["resized"])
         sizing = f" after resizing {counted(resized, 'pod')}" if resized else ""
+        more = "; the search was cut short, so more may be possible" if repack["cutShort"] else ""
         lines.append(
             f"Repacking{sizing} frees {repack['cardsFreed']:,} of "
             f"{counted(repack['cardsInUse'], 'card')} in use and "
             f"{counted(repack['nodesFreed'], 'node')}, "
-            f"with {counted(len(repack['moves']), 'move')}"
-            + "; the search was cut short, so more may be possible" * repack["cutShort"]
-            + "."
+            f"with {counted(len(repack['moves']), 'move')}{more}."
         )
         lines += map(settled_by, repack.get("unknown", ()))
     return lines

@@ -57,6 +57,15 @@ RIGHT = {
     "hidden-request-a": (8, {"placed": 3}, "Model ml/chat-8b"),
 }
 
+# For `plan`: the cost an hour now and planned, and the nodes that it removes.
+PLANNED = {
+    "reserved-a": (195, 195, 0),
+    "group-of-one-a": (12, 4, 2),
+    "idle-peak-a": (1, 1, 0),
+    "type-hides-cards-a": (14, 14, 0),
+    "other-arch-a": (1.472, 1.472, 0),
+}
+
 
 @pytest.fixture(autouse=True)
 def in_the_folder(monkeypatch):
@@ -67,7 +76,7 @@ def answer(case):
     return json.loads(run(*CASES[case]).stdout)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"describe-paste-a"}))
+@pytest.mark.parametrize("case", sorted(CASES.keys() - PLANNED.keys() - {"describe-paste-a"}))
 def test_cards_pods_and_warnings(case):
     report, (gpus, outcomes, warned) = answer(case), RIGHT[case]
     assert report["summary"]["gpus"] == gpus
@@ -97,6 +106,20 @@ def test_what_sharing_frees(case, freed):
     report = answer(case)
     assert len(report["repack"]["resized"]) == len(report["pods"])
     assert report["repack"]["cardsFreed"] == freed
+
+
+@pytest.mark.parametrize("case", PLANNED)
+def test_what_a_plan_saves(case):
+    plan = answer(case)["plan"]
+    cost = plan["hourlyCost"]
+    assert (cost["now"], cost["planned"], len(plan["remove"])) == PLANNED[case]
+    assert (plan["add"], plan["resize"]) == ([], [])
+
+
+def test_a_peak_that_shows_no_use_is_no_measurement():
+    told = {each["workload"]: each for each in answer("idle-peak-a")["plan"]["heldBack"]}
+    chat = told["ml/Deployment/chat"]
+    assert (chat["code"], chat["memoryMiB"]) == ("not-measured", None)
 
 
 def test_slices_add_up_to_real_cards():

@@ -220,3 +220,13 @@ def test_other_commands_do_not_load_the_solver():
         "run('--help'); run('plan', '--help'); assert 'highspy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("gpu", [1, None])
+def test_a_pod_on_a_node_that_is_missing_or_unreadable_is_left_alone(gpu):
+    pods = [bind(replica("a", n, "plain", gpu=gpu), name) for n, name in enumerate(("odd", "gone"))]
+    odd = specs.node("odd", [], cpu="many")
+    odd["metadata"]["uid"] = "stored"
+    objects = [*machine("n0", "small"), *machine("n1", "small"), odd, *pods, *waiting(1)]
+    found = plan(objects=objects)["plan"]
+    assert (found["moves"], len(found["remove"]), found["unplaced"]) == ([], 1, [])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gpuctl.errors import InputError
-from gpuctl.planner.prices import read_prices
+from gpuctl.inputs.prices.reading import read_prices
 from tests import fleets
 from tests.fleets import bind, machine, replica
 from tests.running import EXAMPLE, as_stdin, plan, run
@@ -35,14 +35,15 @@ def saved(tmp_path):
     ],
 )
 def test_a_list_reads_as_spreadsheets_save_it(text, encoding, saved):
-    rows = read_prices(saved(text, encoding)).rows
-    assert {name: row.hourly for (name, _), row in rows.items()} == {"a": 3.912, "b": 1200.5}
+    rows = read_prices([saved(text, encoding)]).rows
+    assert {row.type.lower(): row.hourly for row in rows} == {"a": 3.912, "b": 1200.5}
 
 
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("type,monthly\na,300\n", "the columns are 'type,monthly'"),
+        ("type,colour\na,300\n", "the columns are 'type,colour'"),
+        ("type,price\na,300\n", "nothing says if '300' is for an hour or a month"),
         ('type,hourly\na,"3,912"\n', "line 2: '3,912' may be a fraction or thousands"),
         ("type;hourly\na;1.200\nb;0,5\n", "fraction or thousands"),
         ("type,hourly\na,3,91\n", "3 cells under 2 columns"),
@@ -58,7 +59,7 @@ def test_a_list_reads_as_spreadsheets_save_it(text, encoding, saved):
 )
 def test_what_could_be_misread_is_refused(text, said, saved):
     with pytest.raises(InputError, match=re.escape(said)):
-        read_prices(saved(text))
+        read_prices([saved(text)])
 
 
 @pytest.mark.parametrize("rows", ["small,1,\n", "small,1,\nlarge,,\n", "small,1,\nlarge,1,spot\n"])
@@ -74,8 +75,8 @@ def test_a_spot_node_has_the_spot_price(saved):
     objects.append(bind(replica("a", 0, "plain"), "n1"))
     path = saved("type,hourly,capacity_type\nsmall,3,On-Demand\nsmall,1,Spot\n")
     report = plan("--prices", path, objects=objects)
-    assert (report["plan"]["hourlyCost"]["now"], report["plan"]["remove"]) == (4, ["n1"])
-    assert "moves to a spot node" in report["warnings"][0]
+    assert (report["plan"]["hourlyCost"]["now"], report["plan"]["remove"]) == (4, ["n0"])
+    assert plan("--prices", path, "--allow", "spot", objects=objects)["plan"]["remove"] == ["n1"]
 
 
 def test_without_prices_a_card_costs_one_and_a_type_is_its_cards():

@@ -68,9 +68,10 @@ def test_a_pod_that_fills_its_card_is_not_sent_to_a_smaller_one(peaks, tmp_path)
     large = node({GPU: 1}, {f"{GPU}.product": "NVIDIA-H100-80GB-HBM3"}, name="large")
     objects = [CLUSTER[0], large, replica("llm-7d9f8-aaaaa", "large")]
     (path := tmp_path / "prices.csv").write_text("type,hourly\n1xT4,1\n1xH100,9\n")
-    blind = plan("--prices", path, objects=objects)
-    assert (blind["plan"]["remove"], "less GPU memory" in blind["warnings"][0]) == (["large"], True)
-    measured = plan("--prices", path, *peaks(llm_7d9f8_aaaaa=75000), objects=objects)
+    assert plan("--prices", path, objects=objects)["plan"]["remove"] == ["n0"]
+    flags = "--prices", path, "--allow", "model"
+    assert plan(*flags, objects=objects)["plan"]["remove"] == ["large"]
+    measured = plan(*flags, *peaks(llm_7d9f8_aaaaa=75000), objects=objects)
     assert measured["plan"]["remove"] == ["n0"]
 
 
