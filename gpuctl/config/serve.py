@@ -57,8 +57,8 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     ] = "registry.k8s.io/pause:3.10"
     ready_for_autoscaler: Annotated[
         bool,
-        Meta(description="Make adopted nodes look ready to Cluster Autoscaler, as pools do."),
-    ] = False
+        Meta(description="Make a cloud's nodes look ready to Cluster Autoscaler, as pools do."),
+    ] = True
     consolidate: Annotated[
         bool, Meta(description="Move pods when that empties a node, or lets a waiting pod fit.")
     ] = False

@@ -59,7 +59,7 @@ class Surroundings(Struct):
 
     with_dra_driver: set[str] = set()
     operator_validates_plugin: bool = False
-    ready_for_autoscaler: bool = False
+    ready_for_autoscaler: bool = True
 
 
 async def read_surroundings(client: Client, namespace: str, warn: Say) -> Surroundings:
@@ -73,7 +73,7 @@ async def read_surroundings(client: Client, namespace: str, warn: Say) -> Surrou
         found.operator_validates_plugin = await _operator_validates_plugin(client)
     except ApiError as error:
         warn(f"cannot tell whether the GPU Operator expects its own device plugin: {error}")
-    with tolerate(403):  # a cloud's node then gets the warning
+    with tolerate(403):
         settings = await installed_settings(client, namespace)
         found.ready_for_autoscaler = settings.ready_for_autoscaler or bool(settings.pools)
     return found

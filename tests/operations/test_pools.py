@@ -122,10 +122,10 @@ async def test_the_operators_plugin_must_be_off_in_its_policy_and_not_by_a_label
     assert ["devicePlugin.enabled=false" in line for line in fleet.warned] == [True] * warned
 
 
-@pytest.mark.parametrize(("setting", "warnings"), [("true", 0), ("false", 1)])
+@pytest.mark.parametrize(("setting", "warnings"), [("", 0), ("readyForAutoscaler: false", 1)])
 @on_virtual_time
 async def test_a_clouds_node_gets_a_warning_only_if_it_would_seem_unready(setting, warnings):
-    fleet, data = Fleet(), {"gpuctl.yaml": f"readyForAutoscaler: {setting}\nofALaterRelease: 1"}
+    fleet, data = Fleet(), {"gpuctl.yaml": f"{setting}\nofALaterRelease: 1"}
     stored = {"metadata": {"name": "gpuctl"}, "data": data}
     fleet.store("/api/v1/namespaces/default/configmaps", stored)
     fleet.add_node("a", {"cloud.google.com/gke-accelerator": "nvidia-tesla-t4"})

@@ -145,7 +145,7 @@ async def test_only_its_own_marks_are_removed():
 
 @on_virtual_time
 async def test_without_pools_nothing_is_marked_and_the_readiness_remedy_works_alone():
-    async with crowded() as (rig, crowd):
+    async with crowded(ServeSettings(ready_for_autoscaler=False)) as (rig, crowd):
         autoscaler = Autoscaler(rig)
         rig.add_node("a", specs.devices("a", 2), labels={GPU_LABEL: "t4"})
         crowd.job("p", 3)

@@ -30,7 +30,7 @@ defaults:
   pools: []
   scaleUpTimeoutSeconds: 1200.0
   placeholderImage: registry.k8s.io/pause:3.10
-  readyForAutoscaler: false
+  readyForAutoscaler: true
   consolidate: false
   maxDisruptionsPerHour: 60
   heartbeatSeconds: 10.0
