@@ -16,6 +16,7 @@ import yaml
 
 from gpuctl.kube import paths
 from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
+from tests.running import run
 from tests.testbed import auditor, jobs, limit_library, specs
 from tests.testbed.cluster import ApiFailure
 from tests.testbed.installed import (
@@ -67,6 +68,12 @@ def test_the_executable_needs_no_python(installed):
         capture_output=True,
     )
     assert b"<h1>" in done.stdout, done.stderr
+
+
+def test_the_executable_evaluates_a_selector(installed):
+    command = ["simulate", str(ROOT / "tests/field/dra-a.yaml"), "-o", "json"]
+    done = subprocess.run([executable(), *command], env={}, capture_output=True, text=True)
+    assert done.stdout == run(*command).stdout != "", done.stderr
 
 
 def test_the_executable_reads_a_kubeconfig(cluster):
