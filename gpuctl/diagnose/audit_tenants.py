@@ -1,27 +1,26 @@
 """The checks of `gpuctl audit` that concern tenants: quotas, and cards seen with no booking."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from gpuctl.core.model.booking import Booking, charges
 from gpuctl.core.model.inventory import GPUCTL
 from gpuctl.diagnose.audit import Finding
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client
-from gpuctl.objects import installation, names, quantity, variables, visibility
+from gpuctl.objects import installation, quantity, variables, visibility
 from gpuctl.objects.admission import ResourceQuota
-from gpuctl.objects.gpuqueues import CARD
 from gpuctl.objects.meta import Json, Loose, Metadata, Object, typed
+from gpuctl.objects.pods import Pod
 from gpuctl.objects.visibility import GuardedPod
-from gpuctl.scheduling.queues import cost_by_model
+from gpuctl.scheduling.rules.amounts import ONE, thousandths
+from gpuctl.scheduling.rules.holdings import CARDS, MEMORY, Holdings, read_demand
 from gpuctl.scheduling.rules.quotas import pod_usage
 
 _POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
-_CARDS, _MEMORY = "requests.nvidia.com/gpu", f"requests.{names.MEMORY}"
 
 
 class Tenancy(Struct):
@@ -125,38 +124,27 @@ def over_quota(
     quotas: Iterable[ResourceQuota], dump: Dump, snapshot: Snapshot
 ) -> Iterator[Finding]:
     """The namespaces whose pods hold more than a quota allows, whatever they wrote to get it."""
-    bookings: defaultdict[str, list[Booking]] = defaultdict(list)
-    for pod in snapshot.state.pods.values():
-        manifest = dump.pods.get(pod.bound.key) if pod.bound else None
-        if pod.bound and pod.bound.grants and manifest and manifest.names_gpuctl:
-            bookings[manifest.namespace].append(pod.bound)
+    holdings = Holdings(snapshot.ledger)
+    bound: defaultdict[str, list[Pod]] = defaultdict(list)
+    for pod in dump.pods.values():
+        if pod.names_gpuctl and pod.spec.node_name and not pod.terminal:
+            bound[pod.namespace].append(pod)
     for quota in quotas:
-        namespace = quota.metadata.namespace or "default"
-        within = [
-            b for b in bookings[namespace] if pod_usage(dump.pods[b.key]).is_within(quota.scopes)
-        ]
-        for excess in (
-            _excesses(quota.spec.hard, quota.status.used, within, snapshot) if within else ()
-        ):
-            message = f"{namespace} holds {excess} of its ResourceQuota {quota.metadata.name}"
-            yield Finding("", "quota", tuple(sorted(each.key for each in within)), message)
-
-
-def _excesses(
-    hard: Mapping[str, quantity.Quantity],
-    used: Mapping[str, quantity.Quantity],
-    bookings: list[Booking],
-    snapshot: Snapshot,
-) -> Iterator[str]:
-    if _CARDS in hard:
-        costs = (cost_by_model(each, snapshot.ledger.node(each.node)) for each in bookings)
+        namespace, hard = quota.metadata.namespace or "default", thousandths(quota.spec.hard)
+        if hard.keys().isdisjoint((CARDS, MEMORY)):
+            continue
+        within = [pod for pod in bound[namespace] if pod_usage(pod).is_within(quota.scopes)]
         # The quota's own status has the pods of other device plugins.
-        held = sum(each.total() for each in costs) + quantity.rounded_up(used.get(_CARDS, 0)) * CARD
-        if held > quantity.rounded_up(hard[_CARDS]) * CARD:
-            yield f"{held / CARD:.4g} cards, over the {_CARDS}={hard[_CARDS]}"
-    if _MEMORY in hard:
-        held_mib = sum(charge.memory_mib for each in bookings for charge in charges(each.grants))
-        # A request is rounded up to whole MiB, which must not put an exact fit over its quota.
-        slack_mib = sum(len(each.grants) for each in bookings)
-        if (held_mib - slack_mib) * quantity.MIB >= quantity.rounded_up(hard[_MEMORY]):
-            yield f"{held_mib} MiB of GPU memory, over the {_MEMORY}={hard[_MEMORY]}"
+        held = Counter({CARDS: thousandths(quota.status.used).get(CARDS, 0)})
+        for pod in within:
+            held.update(holdings.of(read_demand(pod)))
+        said = {
+            CARDS: f"{held[CARDS] / ONE:g} cards",
+            MEMORY: f"{-(-held[MEMORY] // (quantity.MIB * ONE))} MiB of GPU memory",
+        }
+        for name in (name for name in said if within and name in hard and held[name] > hard[name]):
+            message = (
+                f"{namespace} holds {said[name]}, over the {name}={quota.spec.hard[name]} "
+                f"of its ResourceQuota {quota.metadata.name}"
+            )
+            yield Finding("", "quota", tuple(sorted(pod.key for pod in within)), message)

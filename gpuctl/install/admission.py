@@ -48,8 +48,8 @@ def _webhooks(options: Options) -> Json:
         return {
             "name": f"{path.strip('/')}.{names.GROUP}",
             "admissionReviewVersions": ["v1"],
-            # Translating a pod takes its place in the namespace's quota.
-            "sideEffects": "NoneOnDryRun" if path == installation.TRANSLATE_PATH else "None",
+            # Admitting a GPU pod takes its place in the namespace's quota.
+            "sideEffects": "None" if path == installation.HIDE_PATH else "NoneOnDryRun",
             "failurePolicy": failure_policy,
             "reinvocationPolicy": "IfNeeded",
             "timeoutSeconds": 10 if failure_policy == "Fail" else 3,
@@ -79,6 +79,9 @@ def _webhooks(options: Options) -> Json:
             "Fail",
             f"{cel.asks_for((names.PREFIX,))} || {member} || {with_claims}",
         ),
+        # gpuctl's pods have taken room in its quota that Kubernetes does not know of.
+        hook(installation.ADMIT_PATH, "Ignore", cel.asks_for(("nvidia.com/gpu",)))
+        | {"name": f"quota.{names.GROUP}"},
     ]
     if options.hide_gpus:
         # Each is called even if it has nothing to do, or it would not be called again for a

@@ -31,6 +31,7 @@ def _records(options: Options) -> Iterator[Json]:
     label = f"dyn({{}}).metadata.?labels[?'{installation.TRANSLATED_LABEL}'].orValue('')"
     annotations = "dyn({}).metadata.?annotations.orValue({{}})"
     same = "k in variables.old && k in variables.new && variables.old[k] == variables.new[k]"
+    charged = (installation.QUOTA_TICKET, names.MODEL, names.MIG, names.MEMORY, names.COMPUTE)
     yield from cel.policy(
         "gpuctl-records",
         [rule("UPDATE", "pods", "pods/status"), rule("CREATE", "pods/binding", "bindings")],
@@ -51,6 +52,12 @@ def _records(options: Options) -> Iterator[Json]:
                 f"{label.format('object')} == "
                 f"(oldObject == null ? '' : {label.format('oldObject')})",
                 f"only gpuctl may change the label {installation.TRANSLATED_LABEL}",
+            ),
+            forbid(
+                f"!('{installation.QUOTA_TICKET}' in variables.old) || {cel.strings(charged)}"
+                f".all(k, !(k in variables.old || k in variables.new) || ({same}))",
+                "a ResourceQuota has been charged for the cards that this pod asks for; "
+                "to ask for others, make a new pod",
             ),
         ],
     )

@@ -47,7 +47,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule("", "nodes", f"{_READ} patch"),
             _rule("", "nodes/status", "patch"),
             *_placement_rules(_READ, (kind for kind in KINDS if not kind.admission)),
-            _rule("", "resourcequotas", "list"),
+            _rule("", "resourcequotas", "list watch"),
             # It deletes a borrower whose budget or grace period has delayed reclaim for too long.
             _rule("", "pods", f"{_READ} patch delete"),
             _rule("", "pods/status", "patch"),

@@ -26,6 +26,8 @@ TRANSLATED_LABEL = f"{names.PREFIX}translated"
 """On a Pod that the webhook has rewritten."""
 TRANSLATED_FROM = f"{names.PREFIX}translated-from"
 """An annotation on such a Pod: what it asked for, which its namespace's quotas still count."""
+QUOTA_TICKET = f"{names.PREFIX}quota-ticket"
+"""An annotation on a Pod that the webhook has charged to a ResourceQuota."""
 SEE_GPUS_LABEL = f"{names.PREFIX}see-gpus"
 """`true` on a Namespace: do not hide the cards from containers that ask for none."""
 

@@ -147,6 +147,32 @@ def test_a_quota_counts_pods_from_before_it_and_from_before_translation(cluster)
     assert refusal(cluster, "b", "late", 1) is None
 
 
+def test_a_quota_on_cards_or_on_memory_binds_a_tenants_pods_whatever_they_write(cluster):
+    """The node's cards have 14,972 MiB."""
+    cluster.add_namespace("held")
+    cluster.kubectl("-n", "held", "create", "rolebinding", "t", "--clusterrole=edit", "--user=t")
+    add_quota(cluster, "held", 0, hard={GPUS: "3", "requests.gpuctl.io/memory": "20Gi"})
+
+    def said(limits, query=""):
+        pod = written("", "held", limits)
+        pod["metadata"]["generateName"] = "web-"
+        try:
+            cluster.call("POST", paths.pods("held") + query, pod, user="t")
+        except ApiFailure as failure:
+            return str(failure)
+        return ""
+
+    eventually(lambda: f"{GPUS}=4," in said({"gpuctl.io/gpu": "4"}, "?dryRun=All"))
+    assert "memory=29944Mi," in said({"gpuctl.io/gpu": "2"})
+    assert [said({"gpuctl.io/gpu": "1"}), said({"gpuctl.io/memory": "4Gi"})] == ["", ""]
+    assert "used: requests.gpuctl.io/memory=19068Mi," in said({"gpuctl.io/memory": "2Gi"})
+    assert f"used: {GPUS}=1273m," in said({"nvidia.com/gpu": "2"})
+    name = cluster.items(paths.pods("held"))[0]["metadata"]["name"]
+    widen = ("-n", "held", "annotate", "pod", name, "gpuctl.io/model=H100", "--as=t")
+    assert "make a new pod" in cluster.kubectl(*widen, check=False).stderr
+    assert said({"nvidia.com/gpu": "1"}) == ""
+
+
 def test_a_scoped_quota_binds_only_its_own_pods(cluster):
     cluster.kubectl("create", "priorityclass", "urgent", "--value=10")
     urgent = {"scopeName": "PriorityClass", "operator": "In", "values": ["urgent"]}

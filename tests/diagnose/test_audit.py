@@ -12,9 +12,10 @@ CARDS, MEMORY = "requests.nvidia.com/gpu", "requests.gpuctl.io/memory"
 
 
 def findings(held_mib, hard, used=None, **spec):
+    """A pod that holds 954 MiB wrote 1G, which is a little less."""
     cards = specs.devices("n", 4)
     pods = [
-        booked(specs.pod(f"p{index}", memory=f"{mib}Mi"), "n", index, mib)
+        booked(specs.pod(f"p{index}", memory="1G" if mib == 954 else f"{mib}Mi"), "n", index, mib)
         for index, mib in enumerate(held_mib)
     ]
     quota = {

@@ -1,4 +1,4 @@
-"""Quotas on translated pods, while the replicas' watches lag and calls fail."""
+"""Quotas on what GPU pods hold, while the replicas' watches lag and calls fail."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from gpuctl.config.serve import ServeSettings
+from gpuctl.hardware.machine import machine_from
 from gpuctl.kube import paths
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import quotas
@@ -18,7 +20,12 @@ from tests.testbed import specs
 from tests.virtual_time import now_s, on_virtual_time, running
 
 QUOTAS = paths.path("/api/v1", "resourcequotas", "default")
-GPU = "nvidia.com/gpu"
+GPU, MEMORY = "nvidia.com/gpu", "gpuctl.io/memory"
+WHOLE = {"gpuctl.io/gpu": "1"}
+T4, A100 = (
+    replace(machine_from({"model": model, "count": 2}), labels={"pool": model}).node(model)
+    for model in ("T4", "A100-SXM4-80GB")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +41,9 @@ class Api(FakeApi):
         super().__init__()
         self.store(paths.namespaces(), {"metadata": {"name": "default"}})
         hard = {f"requests.{name}": str(amount) for name, amount in hard.items()}
-        self.store(QUOTAS, {"metadata": {"name": "old"}, "spec": {"hard": hard}})
+        self.store(
+            QUOTAS, {"metadata": {"name": "old", "namespace": "default"}, "spec": {"hard": hard}}
+        )
 
     def _tell(self, collection, raw, *, gone):
         if collection == PODS:
@@ -42,8 +51,8 @@ class Api(FakeApi):
             self.history.append((now_s() + self.lag_s, json.dumps(event).encode()))
 
     def _answer(self, method, path, body):
-        if path == QUOTAS:
-            return {"metadata": {}, "items": [self.objects[f"{QUOTAS}/old"]]}
+        if path.endswith("/resourcequotas"):
+            return {"metadata": {"resourceVersion": "1"}, "items": [self.objects[f"{QUOTAS}/old"]]}
         reply = super()._answer(method, path, body)
         return reply | {"metadata": {"resourceVersion": "1"}} if path == paths.pods() else reply
 
@@ -52,16 +61,21 @@ class Api(FakeApi):
         while True:
             await self.request("GET", path)  # so that `fail` breaks the stream too
             yield b""
-            while sent < len(self.history) and self.history[sent][0] <= now_s():
+            history = self.history if path == paths.pods() else []
+            while sent < len(history) and history[sent][0] <= now_s():
                 yield self.history[sent][1]
                 sent += 1
             await asyncio.sleep(0.1)
 
 
 @contextlib.asynccontextmanager
-async def replicas(api, count=1):
-    webhooks = [Webhook(ServeSettings(), api, ClusterState()) for _ in range(count)]
+async def replicas(api, count=1, nodes=(), **settings):
+    state = ClusterState()
+    for each in nodes:
+        state.ledger.set_node(each)
+    webhooks = [Webhook(ServeSettings(**settings), api, state) for _ in range(count)]
     async with running(*(each.quotas.run() for each in webhooks)):
+        await asyncio.sleep(0.1)
         yield webhooks
 
 
@@ -72,9 +86,14 @@ def limited(name, limits, **fields):
 async def create(api, webhook, name, limits=None, *, lands=True, **more):
     """The refusal's code and message, or None."""
     pod = specs.pod(name, limited("main", limits or {GPU: "1"}), **more)
+    if name.endswith("-"):
+        pod["metadata"]["generateName"] = pod["metadata"].pop("name")
 
     async def step(asked):
-        warnings = await webhook.steps()["/translate"](asked)
+        """The API server calls `/admit` again when a later webhook has changed the pod."""
+        is_own = any(name.startswith("gpuctl.io/") for name in limits or ())
+        warnings = await webhook.steps()["/admit" if is_own else "/translate"](asked)
+        await webhook.steps()["/admit"](asked)
         if lands:
             api.store(PODS, asked.object)
         return warnings
@@ -152,9 +171,74 @@ async def test_a_pod_counts_as_kubernetes_would_have_counted_it(resource, limits
     assert refusal.startswith(f"403 exceeded quota: old, requested: requests.{resource}={asked},")
 
 
+@pytest.mark.parametrize(
+    ("hard", "limits", "admitted"),
+    [
+        ({GPU: 0}, {MEMORY: "1Mi"}, 0),
+        ({GPU: 0, MEMORY: "1Gi"}, {"gpuctl.io/gpu": "2"}, 0),
+        ({GPU: 3}, {"gpuctl.io/gpu": "2"}, 1),
+        ({GPU: 1}, {MEMORY: "4Gi"}, 3),
+        ({GPU: 1}, {MEMORY: "1Gi", "gpuctl.io/compute": "25"}, 4),
+        ({GPU: 1}, {"aliyun.com/gpu-mem": "7"}, 2),
+        ({MEMORY: "30Gi"}, WHOLE, 2),
+        ({MEMORY: "30Gi"}, {GPU: "1"}, 2),
+        ({MEMORY: "30Gi"}, {MEMORY: "1Gi", "gpuctl.io/compute": "100"}, 2),
+        ({MEMORY: "15Gi"}, {"gpuctl.io/compute": "30"}, 3),
+        ({MEMORY: "3G"}, {MEMORY: "1G"}, 3),
+    ],
+)
+@on_virtual_time
+async def test_a_quota_counts_what_a_pod_holds_whatever_it_wrote(hard, limits, admitted):
+    api = Api(hard)
+    async with replicas(api, nodes=[T4]) as (webhook,):
+        refusals = [await create(api, webhook, "web-", limits) for _ in range(admitted + 1)]
+    assert refusals[:-1] == [None] * admitted and "403 exceeded quota: old" in refusals[-1]
+    assert len(api.pods) == api.count("PUT") + api.count("POST") == admitted
+
+
+@on_virtual_time
+async def test_a_pod_counts_the_most_that_it_could_get_until_it_is_bound():
+    api = Api({MEMORY: "90Gi"})
+    async with replicas(api, nodes=[T4, A100]) as (webhook,):
+        assert await create(api, webhook, "a", WHOLE) is None
+        assert "a nodeSelector narrows that" in await create(api, webhook, "b", WHOLE)
+        pod = api.pods["a"]
+        device = {"uuid": T4.cards[0].uuid, "memoryMiB": 14972, "compute": 100}
+        record = {"version": 1, "podUID": pod["metadata"]["uid"], "node": "T4"}
+        text = json.dumps(record | {"containers": {"main": [device]}})
+        bound = {"annotations": {"gpuctl.io/allocation": text}}
+        api.change(f"{PODS}/a", {"metadata": bound, "spec": {"nodeName": "T4"}})
+        await asyncio.sleep(1)
+        assert f"used: requests.{MEMORY}=14972Mi" in await create(api, webhook, "b", WHOLE)
+        assert await create(api, webhook, "b", WHOLE, nodeSelector={"pool": "T4"}) is None
+        model = {"gpuctl.io/model": "T4"}
+        assert await create(api, webhook, "c", WHOLE, annotations=model) is None
+
+
+@on_virtual_time
+async def test_with_no_node_yet_a_pod_counts_its_pools_card_or_the_largest_that_would_do():
+    api = Api({MEMORY: "40Gi"})
+    async with replicas(api) as (webhook,):
+        assert "exceeded quota" in await create(api, webhook, "a", WHOLE)
+        model = {"gpuctl.io/model": "T4"}
+        assert await create(api, webhook, "a", WHOLE, annotations=model) is None
+    async with replicas(api, pools=[specs.pool("t4")]) as (webhook,):
+        assert await create(api, webhook, "b", WHOLE) is None
+
+
+@on_virtual_time
+async def test_another_pods_ticket_admits_nobody():
+    api = Api({GPU: 1}, lag_s=5)
+    async with replicas(api) as (webhook,):
+        assert await create(api, webhook, "web-", WHOLE) is None
+        (first,) = api.pods.values()
+        copied = first["metadata"]["annotations"]
+        assert "exceeded quota" in await create(api, webhook, "web-", WHOLE, annotations=copied)
+
+
 @on_virtual_time
 async def test_a_forged_note_gives_no_credit():
-    api = Api({GPU: 1})
+    api = Api({GPU: 3})
     for name, note in {"minus": f'{{"{GPU}": -5}}', "junk": "{"}.items():
         api.create_pod(specs.pod(name, annotations={"gpuctl.io/translated-from": note}))
     async with replicas(api) as (webhook,):
@@ -163,11 +247,12 @@ async def test_a_forged_note_gives_no_credit():
 
 
 @on_virtual_time
-async def test_pods_under_no_quota_cost_no_watch_and_no_write():
+async def test_pods_under_no_quota_cost_no_call():
     api = Api({"cpu": 1})
     async with replicas(api) as (webhook,):
-        assert await create(api, webhook, "a") is None
-    assert api.calls == [("GET", paths.namespaces("default")), ("GET", QUOTAS)]
+        api.calls.clear()
+        assert await create(api, webhook, "a", WHOLE) is None
+    assert {path for _, path in api.calls} <= {paths.path("/api/v1", "resourcequotas")}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from gpuctl.objects.quantity import Quantity
 from gpuctl.scheduling.rules import limit_ranges
 from gpuctl.scheduling.rules.amounts import is_extended
 from gpuctl.scheduling.rules.catalog import Catalog
+from gpuctl.scheduling.rules.holdings import Holdings
 
 _CLOUD_LABELS = ("cloud.google.com/gke-", "eks.amazonaws.com/", "kubernetes.azure.com/")
 """These clouds turn on ExtendedResourceToleration, which is off elsewhere."""
@@ -48,11 +49,13 @@ class Admission:
 
     def __init__(self, ledger: Ledger, catalog: Catalog) -> None:
         self._ledger, self._catalog = ledger, catalog
+        self.holdings = Holdings(ledger)
         self._cluster: _Cluster | None = None
         self._last: tuple[PodSpec, str, int, PodSpec] | None = None
 
     def forget_nodes(self) -> None:
         self._cluster = self._last = None
+        self.holdings.forget_nodes()
 
     def _of_cluster(self) -> _Cluster:
         self._cluster = self._cluster or _Cluster(self._ledger)

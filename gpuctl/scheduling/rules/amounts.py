@@ -13,6 +13,7 @@ from gpuctl.objects.requests import pod_level_requests
 
 Amounts = dict[str, int]
 """In thousandths of each resource's unit, the precision at which admission compares them."""
+ONE = 1000
 
 
 def thousandths(written: Mapping[str, Quantity]) -> Amounts:

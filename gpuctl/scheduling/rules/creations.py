@@ -15,6 +15,7 @@ from gpuctl.scheduling.rules import limit_ranges
 from gpuctl.scheduling.rules.admission import Admission
 from gpuctl.scheduling.rules.amounts import thousandths
 from gpuctl.scheduling.rules.facts import Facts
+from gpuctl.scheduling.rules.holdings import read_demand
 from gpuctl.scheduling.rules.quotas import Account, Usage, claim_usage, pod_usage
 from gpuctl.scheduling.rules.storage import Storage
 from gpuctl.scheduling.rules.verdict import Unknown
@@ -140,7 +141,10 @@ class Creations:
             != (metadata.annotations, metadata.uid)
         ):
             counted = pod if metadata.uid else self._admission.as_counted(pod)
-            last = self._last = pod, (pod_usage(counted), counted)
+            usage = pod_usage(counted)
+            if counted.names_gpuctl:
+                usage.amounts |= self._admission.holdings.of(read_demand(counted))
+            last = self._last = pod, (usage, counted)
         return last[1]
 
     def _claim_usage(self, claim: Claim) -> Usage:

@@ -12,9 +12,8 @@ from gpuctl.core.model.constraints import Requirement
 from gpuctl.objects.admission import ResourceQuota, Scope
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.rules import amounts
-from gpuctl.scheduling.rules.amounts import Amounts, shown, thousandths
+from gpuctl.scheduling.rules.amounts import ONE, Amounts, shown, thousandths
 
-_ONE = 1000
 _NATIVE = ("cpu", "memory", "ephemeral-storage")
 _MUST_BE_STATED = ("cpu", "memory")
 
@@ -65,7 +64,7 @@ def pod_usage(pod: Pod) -> Usage:
         stated = _by_quota_name(*amounts.of_container(each.resources))
         for name in _MUST_BE_STATED:
             unstated |= {name, f"requests.{name}", f"limits.{name}"} - stated.keys()
-    counted = _by_quota_name(requests, limits) | {"pods": _ONE, "count/pods": _ONE}
+    counted = _by_quota_name(requests, limits) | {"pods": ONE, "count/pods": ONE}
     return Usage(counted, frozenset(scopes), spec.priority_class_name or None, frozenset(unstated))
 
 
@@ -79,9 +78,9 @@ def _by_quota_name(requests: Amounts, limits: Amounts) -> Amounts:
 
 
 def claim_usage(class_name: str, size: int) -> Usage:
-    counted = {"persistentvolumeclaims": _ONE, "requests.storage": size}
+    counted = {"persistentvolumeclaims": ONE, "requests.storage": size}
     by_class = {f"{class_name}.storageclass.storage.k8s.io/{k}": v for k, v in counted.items()}
-    return Usage(counted | by_class | {"count/persistentvolumeclaims": _ONE})
+    return Usage(counted | by_class | {"count/persistentvolumeclaims": ONE})
 
 
 class Account:

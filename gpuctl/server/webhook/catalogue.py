@@ -1,12 +1,17 @@
 """The card models and MIG profiles that the cluster has now."""
 
 from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import GPUCTL, MigProfile
 from gpuctl.hardware.models import MODELS
 from gpuctl.objects import names
+from gpuctl.objects.pools import Pool
+from gpuctl.scheduling.rules.holdings import Holdings
 
 _Kind = tuple[str, tuple[MigProfile, ...]]
 
@@ -14,7 +19,9 @@ _Kind = tuple[str, tuple[MigProfile, ...]]
 class Catalogue:
     """Follows a ledger as its observer, so that a review need not look at every node."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, pools: Sequence[Pool] = ()) -> None:
+        templates = [replace(p.machine, labels=p.machine.labels | p.selector) for p in pools]
+        self.holdings = Holdings(ledger, [each.node("template") for each in templates])
         self._ledger = ledger
         self._of_node: dict[str, set[_Kind]] = {}
         self._nodes_with: Counter[_Kind] = Counter()
@@ -28,6 +35,7 @@ class Catalogue:
     released = booked
 
     def node_changed(self, name: str, /) -> None:
+        self.holdings.forget_nodes()
         self._nodes_with -= Counter(self._of_node.pop(name, ()))
         if node := self._ledger.node(name):
             kinds = {(card.model, card.mig.profiles if card.mig else ()) for card in node.cards}

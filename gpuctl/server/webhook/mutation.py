@@ -5,14 +5,18 @@ The pod has no nulls, and its fields are of the right types: `review` has seen t
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import msgspec
+
+from gpuctl.core.model.booking import peak
 from gpuctl.core.model.inventory import Taint
 from gpuctl.core.model.request import Ask
 from gpuctl.errors import InputError
-from gpuctl.objects import names, variables
+from gpuctl.objects import names, quantity, variables
 from gpuctl.objects.asks import annotated_limits, keeps_apart
 from gpuctl.objects.autoscalers import NO_SCALE_UP
 from gpuctl.objects.dialects import instaslice
 from gpuctl.objects.groups import read_membership
+from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import read_request
@@ -63,6 +67,18 @@ def rewrite(pod: Json, models: set[str], default_mib: int | None = None) -> list
     if gates := pod["spec"].get("schedulingGates"):
         pod["spec"]["schedulingGates"] = [g for g in gates if g.get("name") != instaslice.GATE]
     return translation.warnings
+
+
+def note_translation(pod: Json, written: Pod) -> None:
+    """Keep on a translated pod what it asked for as `written`, which quotas go on counting."""
+    asked = [(role, c.resources.limits | c.resources.requests) for role, c in written.containers()]
+    amounts = {
+        name: peak([(role, quantity.rounded_up(each.get(name, 0))) for role, each in asked])
+        for name in sorted({n for _, each in asked for n in each if names.is_foreign_gpu(n)})
+    }
+    if amounts := {name: amount for name, amount in amounts.items() if amount}:
+        _annotations(pod)[TRANSLATED_FROM] = msgspec.json.encode(amounts).decode()
+        pod["metadata"].setdefault("labels", {})[TRANSLATED_LABEL] = "true"
 
 
 def admit(

@@ -1,6 +1,8 @@
 """What each of the webhook's paths does, with what it must know of the cluster."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import RunError
@@ -9,6 +11,7 @@ from gpuctl.kube.client import ApiError, Client
 from gpuctl.objects import installation, visibility
 from gpuctl.objects.meta import Object, typed
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.pools import read_pools
 from gpuctl.scheduling.backlog import Backlog
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import mutation, translation
@@ -16,7 +19,7 @@ from gpuctl.server.webhook.catalogue import Catalogue
 from gpuctl.server.webhook.claims import admit_claims
 from gpuctl.server.webhook.gating import gate
 from gpuctl.server.webhook.members import check_member
-from gpuctl.server.webhook.quotas import Quotas, mark
+from gpuctl.server.webhook.quotas import Quotas
 from gpuctl.server.webhook.review import Admission, Step
 
 _PATIENCE_S = 8.0  # the API server waits 10 s, and then says nothing of the cause
@@ -26,8 +29,9 @@ class Webhook:
     """Its `quotas` must be run beside it."""
 
     def __init__(self, settings: ServeSettings, client: Client, state: ClusterState) -> None:
-        self.quotas = Quotas(client, settings.namespace)
-        self._settings, self._client, self._catalogue = settings, client, Catalogue(state.ledger)
+        self._settings, self._client = settings, client
+        self._catalogue = Catalogue(state.ledger, read_pools(settings.pools))
+        self.quotas = Quotas(client, settings.namespace, self._catalogue.holdings)
         self._groups, self._backlog = state.groups, Backlog(state, settings.gate_after_pods)
 
     def steps(self) -> dict[str, Step]:
@@ -50,7 +54,16 @@ class Webhook:
             mutation.hide_from_autoscaler(asked.object)
         namespace = asked.namespace or pod.namespace
         warnings += check_member(self._groups, namespace, pod)
-        return warnings + gate(asked.object, namespace, self._backlog)
+        warnings += gate(asked.object, namespace, self._backlog)
+        if pod.names_gpuctl:  # last, so that a pod which is refused above reserves nothing
+            async with _in_time(namespace):
+                await self.quotas.charge(namespace, asked.object, dry_run=asked.dry_run)
+        else:
+            with contextlib.suppress(
+                ApiError, TimeoutError
+            ):  # such a pod does not depend on gpuctl
+                await self.quotas.check(namespace, asked.object)
+        return warnings
 
     async def _hide(self, asked: Admission) -> list[str]:
         node_name = typed(asked.object, Pod, "the pod").spec.node_name
@@ -60,17 +73,19 @@ class Webhook:
     async def _translate(self, asked: Admission) -> list[str]:
         written = typed(asked.object, Pod, "the pod")
         name = asked.namespace or written.namespace
-        try:
-            async with asyncio.timeout(_PATIENCE_S):
-                namespace = await self._client.find(paths.namespaces(name), Object) or Object()
-                default_mib = translation.default_memory_mib(namespace.metadata)
-                warnings = mutation.rewrite(asked.object, self._catalogue.models(), default_mib)
-                warnings += await self._admit(asked)
-                # Last, so that a pod which is refused for another reason reserves nothing.
-                if mark(asked.object, written) and namespace.metadata.name:
-                    pod = typed(asked.object, Pod, "the pod")
-                    await self.quotas.charge(namespace.metadata, pod, dry_run=asked.dry_run)
-        except (ApiError, TimeoutError) as error:
-            cause = str(error) or "the API server is slow"
-            raise RunError(f"cannot check the quotas of {name}: {cause}; try again") from error
-        return warnings
+        async with _in_time(name):
+            namespace = await self._client.find(paths.namespaces(name), Object) or Object()
+            default_mib = translation.default_memory_mib(namespace.metadata)
+            warnings = mutation.rewrite(asked.object, self._catalogue.models(), default_mib)
+            mutation.note_translation(asked.object, written)
+            return warnings + await self._admit(asked)
+
+
+@contextlib.asynccontextmanager
+async def _in_time(namespace: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_PATIENCE_S):
+            yield
+    except (ApiError, TimeoutError) as error:
+        cause = str(error) or "the API server is slow"
+        raise RunError(f"cannot check the quotas of {namespace}: {cause}; try again") from error

@@ -49,6 +49,12 @@ spec:
       null ? '''' : dyn(oldObject).metadata.?labels[?''gpuctl.io/translated''].orValue(''''))'
     message: only gpuctl may change the label gpuctl.io/translated
     reason: Forbidden
+  - expression: '!(''gpuctl.io/quota-ticket'' in variables.old) || ["gpuctl.io/quota-ticket", "gpuctl.io/model",
+      "gpuctl.io/mig", "gpuctl.io/memory", "gpuctl.io/compute"].all(k, !(k in variables.old || k in variables.new)
+      || (k in variables.old && k in variables.new && variables.old[k] == variables.new[k]))'
+    message: a ResourceQuota has been charged for the cards that this pod asks for; to ask for others,
+      make a new pod
+    reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -663,7 +669,7 @@ webhooks:
 - name: admit.gpuctl.io
   admissionReviewVersions:
   - v1
-  sideEffects: None
+  sideEffects: NoneOnDryRun
   failurePolicy: Fail
   reinvocationPolicy: IfNeeded
   timeoutSeconds: 10
@@ -695,6 +701,39 @@ webhooks:
       ["gpuctl.io/"].exists(p, r.startsWith(p)))) || 'gpuctl.io/group' in object.metadata.?labels.orValue({})
       || object.spec.?resourceClaims.orValue([]).exists(c, c.?resourceClaimName.orValue('').matches('^gpuctl-[0-9a-f]{20}$')
       || object.spec.?schedulerName.orValue('') == 'gpuctl')
+- name: quota.gpuctl.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: NoneOnDryRun
+  failurePolicy: Ignore
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 3
+  clientConfig:
+    service:
+      namespace: {{ toYaml .Release.Namespace }}
+      name: gpuctl
+      port: 9443
+      path: /admit
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    resources:
+    - pods
+  namespaceSelector:
+    matchExpressions:
+    - key: kubernetes.io/metadata.name
+      operator: NotIn
+      values:
+      - {{ toYaml .Release.Namespace }}
+  matchConditions:
+  - name: concerned
+    expression: (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+      c.?resources.?limits.orValue({}).exists(r, ["nvidia.com/gpu"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
+      ["nvidia.com/gpu"].exists(p, r.startsWith(p))))
 {{- if .Values.hideGpus }}
 - name: hide.gpuctl.io
   admissionReviewVersions:

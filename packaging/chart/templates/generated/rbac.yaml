@@ -106,6 +106,7 @@ rules:
   - resourcequotas
   verbs:
   - list
+  - watch
 - apiGroups:
   - ''
   resources:
