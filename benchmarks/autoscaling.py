@@ -80,7 +80,7 @@ def bound_hours(arrivals):
 class ByTotals(Autoscaler):
     """Buys only for pods that fit no node's total, as an autoscaler does by itself."""
 
-    def wanted(self, supplies):
+    def wanted(self):
         ledger = self._state.ledger
         books = (ledger.books(node.name).uses.values() for node in ledger.nodes())
         free = [100 * CARDS - sum(use.compute for use in uses) for uses in books]

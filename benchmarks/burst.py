@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from benchmarks import synthetic, workloads
 from gpuctl.kube import paths
-from gpuctl.server.reconcilers.early_nomination import FEWEST_NODES
+from gpuctl.server.extender.nominate import FEWEST_NODES
 from tests.testbed import specs
 from tests.testbed.cluster import Cluster
 from tests.testbed.processes import free_port

@@ -42,10 +42,13 @@ def explain(
     try:
         entry = diagnosis.find_pod(snapshot, pod, namespace)
     except diagnosis.NoSuchPodError:
-        if (job := jobs.find_job(dump, snapshot, pod, namespace)) is None:
+        if job := jobs.find_job(dump, snapshot, pod, namespace):
+            answer, pods = jobs.explain_job(snapshot, job, policy), job.pods
+        elif not files and (refused := _uncreated(flags, pod, namespace)):
+            answer, pods = refused, []
+        else:
             raise
-        answer, render = jobs.explain_job(snapshot, job, policy), explanation.render_job
-        pods = job.pods
+        render = explanation.render_job
     else:
         answer, render = diagnosis.explain(snapshot, entry, policy), explanation.render
         pods = [entry]
@@ -58,3 +61,9 @@ def explain(
     else:
         output.show(render(answer))
     output.warn(explanation.own_warnings(answer))
+
+
+def _uncreated(flags: dict[str, Any], name: str, namespace: str | None) -> dict[str, Any] | None:
+    from gpuctl.diagnose.uncreated import explain_uncreated
+
+    return sources.on_cluster(flags, lambda client: explain_uncreated(client, name, namespace))

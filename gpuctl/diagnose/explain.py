@@ -9,13 +9,13 @@ from gpuctl.diagnose import doubts
 from gpuctl.diagnose.mistakes import mistakes, untranslated
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
-from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import VERSION, encode_move, encode_place, encode_tie, encode_unknown
 from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.make_room import Rearrangement, make_room
 from gpuctl.scheduling.pods import PodState
+from gpuctl.simulator.run import DryRun
 from gpuctl.text import quoted
 
 
@@ -73,40 +73,31 @@ def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
 def _diagnose(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     """What stops it today is told of today's cluster. Remedies hold after the pods ahead."""
     translated = snapshot.keep_untranslated().get(entry.uid)
-    queue, outcome = DryRun(snapshot, policy_name), snapshot.outcomes[entry.uid]
-    alone = queue.judge(entry)
-    today = (
-        (outcome.refusal, _nearest(snapshot, alone.nearest)) if isinstance(alone, Refused) else None
-    )
-    queue.offer_guaranteed()
-    for ahead in snapshot.waiting() if entry.waiting else ():
-        if ahead is entry:
-            break
-        if ahead.waiting:
-            queue.offer(ahead)
-    if entry.booking or queue.offer(entry) or isinstance(last := queue.judge(entry), Placement):
+    run, outcome = DryRun(snapshot, policy_name, preempts=True), snapshot.outcomes[entry.uid]
+    alone, today = run.reasons.judge(entry), outcome.refusal
+    nearest = _nearest(snapshot, alone.nearest) if isinstance(alone, Refused) else None
+    run.run(until=[entry])
+    if entry.booking or (after := outcome.refusal) is None:
         return {}
-    assert outcome.refusal is not None
-    outcome.refusal, nearest = today or (
-        doubts.behind(outcome.refusal),
-        _nearest(snapshot, last.nearest),
-    )
-    return {"nearest": nearest, **_remedies(queue, entry, translated)} if nearest else {}
+    if today is None and isinstance(last := run.reasons.judge(entry), Refused):
+        nearest = _nearest(snapshot, last.nearest)
+    outcome.refusal = run.reasons.with_remark(entry, today) if today else doubts.behind(after)
+    return {"nearest": nearest, **_remedies(run, entry, translated)} if nearest else {}
 
 
-def _remedies(queue: DryRun, entry: PodState, translated: Request | None) -> Json:
-    snapshot, state, request = queue.snapshot, queue.state, entry.request
+def _remedies(run: DryRun, entry: PodState, translated: Request | None) -> Json:
+    snapshot, state, request = run.snapshot, run.state, entry.request
     assert request is not None
 
     def attempt(changed: Request) -> str | None:
-        found = judge(state, changed, queue.candidates)
+        found = judge(state, changed, run.candidates)
         return found.node if isinstance(found, Placement) else None
 
     answer: Json = {
         "mistakes": list(mistakes(snapshot, request, translated, attempt)),
         "smaller": list(smaller_requests(state.ledger, request, attempt)),
     }
-    plan = make_room(state, request, assumed_run=True)
+    plan = make_room(state, request)
     if not isinstance(plan, Rearrangement):
         return answer | {"inTheWay": [encode_tie(*each) for each in plan.in_the_way]}
     moved = (move.before.uid for move in plan.moves)

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from gpuctl.diagnose import doubts
 from gpuctl.errors import InputError
-from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.kinds import BY_NAME, KINDS
 from gpuctl.inputs.model import BOUND, INVALID, PENDING, PLACED, Snapshot
@@ -15,12 +14,14 @@ from gpuctl.inputs.workloads.owners import Key, owner_key, workload_of
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pods import Pod
 from gpuctl.report.document import VERSION, encode_unknown
-from gpuctl.scheduling.plan import Workload
 from gpuctl.scheduling.pods import PodState, Problem
 from gpuctl.scheduling.shortfall import shortfall, standings
+from gpuctl.scheduling.workloads import Workload
+from gpuctl.simulator.run import DryRun
 from gpuctl.text import quoted
 
 GROUP = "group"
+_STATES = INVALID, PENDING, PLACED, BOUND
 
 
 class Job(Struct, frozen=True):
@@ -59,7 +60,10 @@ def find_job(dump: Dump, snapshot: Snapshot, name: str, namespace: str | None) -
     if others and (keys[0][1] != GROUP or any(key[0] != keys[0][0] for key in others)):
         known = ", ".join(f"{ns}/{kind.lower()}/{each}" for ns, kind, each in keys[:8])
         raise InputError(f"{quoted(name)} is ambiguous; write one of {known}")
-    return Job(keys[0], found[keys[0]]) if keys else None
+    if not keys:
+        return None
+    pods = found[keys[0]]
+    return Job(keys[0], [pod for pod in pods if not pod.terminating] or pods)
 
 
 def explain_job(snapshot: Snapshot, job: Job, policy_name: str) -> Json:
@@ -71,6 +75,7 @@ def explain_job(snapshot: Snapshot, job: Job, policy_name: str) -> Json:
     elif waiting:
         problem = _place(snapshot, job, waiting, policy_name)
     states = Counter(map(snapshot.state_of, job.pods))
+    kinds = (INVALID, PLACED, BOUND) if _has_minimum(snapshot, job) else _STATES
     problems = (snapshot.problem_of(pod) for pod in job.pods if pod.booking is None)
     invalid = (p.problem for p in job.pods if snapshot.state_of(p) == INVALID)
     problem = next(invalid, None) or problem or next(filter(None, problems), None)
@@ -80,7 +85,7 @@ def explain_job(snapshot: Snapshot, job: Job, policy_name: str) -> Json:
         "namespace": job.key[0],
         "name": job.key[2],
         "kind": job.key[1],
-        "state": next(each for each in (INVALID, PENDING, PLACED, BOUND) if states[each]),
+        "state": next(each for each in kinds if states[each]),
         "code": problem.code if problem else None,
         "reason": problem.reason if problem else None,
         "members": {each: states[each] for each in (BOUND, PLACED, PENDING, INVALID)},
@@ -90,27 +95,30 @@ def explain_job(snapshot: Snapshot, job: Job, policy_name: str) -> Json:
     }
 
 
+def _has_minimum(snapshot: Snapshot, job: Job) -> bool:
+    """Whether it runs, because all of it that waits is beyond the minimum of a group."""
+    groups = (snapshot.state.groups.of(pod.uid) for pod in job.pods if pod.booking is None)
+    return any(pod.booking for pod in job.pods) and all(
+        group and group.placed and not group.lacking and not group.terms.problem for group in groups
+    )
+
+
 def _place(
     snapshot: Snapshot, job: Job, waiting: list[PodState], policy_name: str
 ) -> Problem | None:
     """Offer its pods in their turn. Returns why some are left."""
     snapshot.keep_untranslated()
-    run, state, left = DryRun(snapshot, policy_name), snapshot.state, set(waiting)
-    run.offer_guaranteed()
-    for pod in snapshot.waiting():
-        if not left.intersection(waiting):
-            break
-        run.offer(pod)
-        left.discard(pod)
+    run, state = DryRun(snapshot, policy_name, preempts=True), snapshot.state
+    run.run(until=waiting)
     stuck = [pod for pod in waiting if pod.waiting]
-    for pod in stuck:
-        run.judge(pod)
     for pod in stuck:
         if (group := state.groups.gathering(pod.uid)) and (group.lacking or group.terms.problem):
             return snapshot.problem_of(pod)
     if not stuck or (own := snapshot.problem_of(stuck[0])) is None:
         return None
     said = f"{len(job.pods) - len(stuck):,} of {len(job.pods):,} fit"
+    if _has_minimum(snapshot, job):
+        said = f"it has its minimum, and {said}"
     if requests := tuple(pod.request for pod in stuck if pod.request and pod.uses_gpu):
         workload = Workload(requests)
         said = "; ".join(

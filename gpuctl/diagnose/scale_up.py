@@ -6,9 +6,9 @@ from gpuctl.inputs.model import Snapshot
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pools import read_pools
-from gpuctl.scheduling.grow import grow
+from gpuctl.scheduling.new_nodes import grow
+from gpuctl.scheduling.node_template import Supplier
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.supply import Supplier
 
 
 def scale_up(

@@ -2,12 +2,12 @@
 
 from gpuctl.core.model.booking import Placement
 from gpuctl.diagnose import doubts
-from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document
 from gpuctl.report.phrases import condition
 from gpuctl.scheduling.pods import PodState, Problem
+from gpuctl.simulator.run import DryRun
 
 
 def status(snapshot: Snapshot, policy_name: str) -> Json:
@@ -17,25 +17,24 @@ def status(snapshot: Snapshot, policy_name: str) -> Json:
             doubts.leave_unjudged(snapshot, pod)
         return document(snapshot)
     translated = snapshot.keep_untranslated()
-    run = DryRun(snapshot, policy_name)
-    if alone := [pod for pod in snapshot.waiting() if isinstance(run.judge(pod), Placement)]:
-        _queue(snapshot, alone, policy_name)
+    fork = snapshot.fork()
+    run, reasons = DryRun(fork, policy_name, preempts=True), DryRun(snapshot, policy_name).reasons
+    run.run()
+    reasons.remarks = run.reasons.remarks
+    for pod in snapshot.waiting():
+        if isinstance(reasons.judge(pod), Placement):
+            snapshot.outcomes[pod.uid].refusal = _in_turn(snapshot, pod, fork)
     snapshot.warn_of_mistakes(translated)
     return document(snapshot)
 
 
-def _queue(snapshot: Snapshot, pods: list[PodState], policy_name: str) -> None:
-    fork = snapshot.fork()
-    run = DryRun(fork, policy_name)
-    run.offer_guaranteed()
-    for pod in pods:
-        outcome, twin = snapshot.outcomes[pod.uid], fork.state.pods[pod.uid]
-        if twin.booking or run.offer(twin):
-            rules = condition(each.rule for each in outcome.unknown)
-            obstacle = doubts.obstacle(snapshot, pod)
-            rest = f"but {obstacle}" if obstacle else "and waits for its scheduler"
-            outcome.refusal = Problem("fits", f"it fits now{rules}, {rest}")
-        else:
-            run.judge(twin)
-            if problem := fork.problem_of(twin):
-                outcome.refusal = doubts.behind(problem)
+def _in_turn(snapshot: Snapshot, pod: PodState, after: Snapshot) -> Problem | None:
+    """For a pod that would fit if it were first."""
+    twin = after.state.pods[pod.uid]
+    if twin.booking is None:
+        problem = after.problem_of(twin)
+        return problem and doubts.behind(problem)
+    rules = condition(each.rule for each in snapshot.outcome(pod).unknown)
+    obstacle = doubts.obstacle(snapshot, pod)
+    rest = f"but {obstacle}" if obstacle else "and waits for its scheduler"
+    return Problem("fits", f"it fits now{rules}, {rest}")

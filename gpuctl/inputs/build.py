@@ -1,6 +1,7 @@
 """From a dump to a snapshot: its objects are replayed into the scheduler's state, in order."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -31,7 +32,6 @@ from gpuctl.scheduling.pods import (
     PodState,
     Problem,
     Reading,
-    Stage,
     read_pod,
 )
 from gpuctl.scheduling.rules import KINDS, Unknown
@@ -62,6 +62,7 @@ class _Builder:
         self._dump = dump
         self._snapshot = Snapshot()
         self._state, self._ledger = self._snapshot.state, self._snapshot.ledger
+        self._state.epoch_s = time.time()
         self._context = Context(dump.custom, self._snapshot.warnings)
         self._requests = Requests(dump, self._context)
         self._notes: dict[str, list[str]] = defaultdict(list)  # a warning, and the pods it is about
@@ -239,7 +240,7 @@ class _Builder:
         node = promise and self._ledger.node(promise.node)
         if node and (held := foreign_booking(pod, node, self._context)):
             booking = Booking.of(request, Placement(node.name, held.grants))
-            self._state.assume(Assumed(Stage.RESERVED, booking))
+            self._state.assume(Assumed(booking))
 
     def _add_trace(self) -> None:
         for number, row in enumerate(self._dump.trace.rows):

@@ -96,11 +96,20 @@ async def read_cluster(
             (f"{group}/{version}", "PodGroup", "podgroups") for group, version in versions
         )
         others += await asyncio.gather(*map(optional, pod_groups))
+        await _add_succeeded_members(client, dump)
     for item in (item for items in others for item in items):
         dump.add(item)
     if not dump.only_namespace:
         dump.scheduler_problem = await _scheduler_problem(client, dump)
     return dump
+
+
+async def _add_succeeded_members(client: Client, dump: Listing) -> None:
+    """They count towards a group's minimum, which matters only while other members wait."""
+    waiting = (pod for pod in dump.pods.values() if not pod.spec.node_name and may_be_member(pod))
+    for namespace in sorted({pod.namespace for pod in waiting}):
+        for raw in await client.items(paths.pods(namespace), Raw, paths.SUCCEEDED_PODS):
+            dump.add(Item(paths.pods(), "v1", "Pod", raw))
 
 
 async def _scheduler_problem(client: Client, dump: Listing) -> SchedulerProblem | None:

@@ -111,7 +111,7 @@ class Snapshot:
     def unbind(self, pod: PodState, reason: str) -> None:
         """Make a pod wait again, as its replacement would."""
         outcome = self.outcomes[pod.uid]
-        outcome.moved_from = pod.booking.node if pod.booking else None
+        outcome.moved_from = pod.bound.node if pod.bound else outcome.moved_from
         outcome.refusal, outcome.inferred = Problem("evicted", reason), False
         self.state.set_binding(pod.uid, None)
 

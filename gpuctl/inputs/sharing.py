@@ -1,7 +1,5 @@
 """A dump's GpuQueues and PodGroups, and the members of its groups that have finished."""
 
-import time
-
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
@@ -14,7 +12,6 @@ from gpuctl.scheduling.queue_status import overcommitted
 def add_sharing(dump: Dump, snapshot: Snapshot) -> None:
     """Call it once the nodes and pods are in the state."""
     state = snapshot.state
-    state.epoch_s = time.time()
     for (namespace, kind, name), raw in dump.referred.items():
         if kind == "PodGroup":
             state.groups.complete = True

@@ -1,7 +1,5 @@
 """Asking a pod to leave, within its disruption budget."""
 
-import contextlib
-
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client, tolerate
 from gpuctl.objects import names
@@ -58,24 +56,19 @@ async def disrupt(
     """`evict` a pod that is not at fault, so that its Job's `backoffLimit` is not used up.
 
     With `force` it is deleted, whatever its budget says. `grace_s` replaces its own grace period.
+    After an error or a crash, `serve` finds a pod that has stayed by its mark, and tracks it again.
     """
     path = paths.pods(namespace, name)
     untracked = await _set_tracking(client, path, uid, tracked=False)
-    is_leaving = False
-    try:
-        if force:
-            with tolerate(404, 409):
-                await client.request("DELETE", path, _options(uid, grace_s))
-            is_leaving = True
-        else:
-            is_leaving = await evict(
-                client, namespace=namespace, name=name, uid=uid, grace_s=grace_s
-            )
-    finally:
-        if untracked and not is_leaving:
-            with contextlib.suppress(ApiError):  # `serve` sees the mark, and tries again
-                await track_again(client, namespace=namespace, name=name, uid=uid)
-    return is_leaving
+    if force:
+        with tolerate(404, 409):
+            await client.request("DELETE", path, _options(uid, grace_s))
+        return True
+    if await evict(client, namespace=namespace, name=name, uid=uid, grace_s=grace_s):
+        return True
+    if untracked:
+        await track_again(client, namespace=namespace, name=name, uid=uid)
+    return False
 
 
 async def track_again(client: Client, *, namespace: str, name: str, uid: str) -> None:

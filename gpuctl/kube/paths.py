@@ -5,6 +5,7 @@ from urllib.parse import quote
 from gpuctl.objects import names
 
 LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+SUCCEEDED_PODS = {"fieldSelector": "status.phase=Succeeded"}
 
 
 def path(prefix: str, plural: str, namespace: str | None = None, name: str | None = None) -> str:

@@ -22,7 +22,10 @@ Reconcile = Callable[[K], Awaitable[float | None]]
 
 
 class WorkQueue(Generic[K]):
-    """Runs `reconcile` for each added key. A key never runs twice at once, nor harms another."""
+    """Runs `reconcile` for each added key. A key never runs twice at once, nor harms another.
+
+    `gate` is awaited before each run, and so can hold all work back.
+    """
 
     def __init__(
         self,
@@ -30,6 +33,7 @@ class WorkQueue(Generic[K]):
         reconcile: Reconcile[K],
         *,
         workers: int = 1,
+        gate: Callable[[], Awaitable[object]] | None = None,
         first_retry_s: float = 0.25,
         last_retry_s: float = 60.0,
     ) -> None:
@@ -37,6 +41,7 @@ class WorkQueue(Generic[K]):
         self.failures = 0
         """How many runs have raised, in all."""
         self._reconcile, self._workers = reconcile, workers
+        self._gate = gate
         self._first_retry_s, self._last_retry_s = first_retry_s, last_retry_s
         self._due: dict[K, None] = {}  # in order of arrival
         self._running: dict[K, float] = {}  # to when its run began
@@ -84,6 +89,8 @@ class WorkQueue(Generic[K]):
 
     async def _work(self) -> None:
         while True:
+            if self._gate is not None and self._due:
+                await self._gate()
             # Of the keys that are due, at most `workers` are running, so this looks at few.
             for key in self._due:
                 if key not in self._running:

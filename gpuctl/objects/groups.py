@@ -91,6 +91,7 @@ class PodGroup(Struct, frozen=True):
     minimum: int = 1
     within: str = ""
     problem: str = ""
+    created: str | None = None
 
 
 _shared = functools.lru_cache(maxsize=4096)(Membership)  # members share one
@@ -139,7 +140,8 @@ def read_pod_group(raw: Loose) -> PodGroup:
         minimum = _minimum(field, str(value)) if value not in (None, 0) else 1
     except InputError as error:
         return PodGroup(problem=str(error))
-    return PodGroup(minimum, within if isinstance(within, str) else "")
+    within = within if isinstance(within, str) else ""
+    return PodGroup(minimum, within, created=raw.metadata.creation_timestamp)
 
 
 def marked_as(pod: Pod) -> str:

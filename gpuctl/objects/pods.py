@@ -145,6 +145,7 @@ class PodSpec(Wire):
     host_network: bool = False
     runtime_class_name: str = ""
     active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int | None = None
 
 
 class StateDetail(Wire):
@@ -152,6 +153,7 @@ class StateDetail(Wire):
 
     reason: str = ""
     message: str = ""
+    finished_at: str | None = None
 
 
 class ContainerState(Wire):

@@ -16,10 +16,12 @@ T = TypeVar("T")
 
 NAME = "gpuctl-repack"
 LAPSE_S = 15.0
-ORDER, PROGRESS, EVICTIONS = (
-    f"{names.PREFIX}{each}" for each in ("order", "progress", "evictions")
-)
-"""Its annotations. The last has the times of those that `consolidate` made in the past hour."""
+ORDER, PROGRESS = f"{names.PREFIX}order", f"{names.PREFIX}progress"
+"""Its annotations, as are the next two."""
+EVICTIONS = f"{names.PREFIX}evictions"
+"""The times of those that `consolidate` made in the past hour."""
+FAILED = f"{names.PREFIX}failed-owners"
+"""The namespace and name of each owner whose moved pod was not replaced by a ready one."""
 
 
 class OrderedMove(Struct, frozen=True):

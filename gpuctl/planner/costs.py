@@ -8,7 +8,6 @@ from gpuctl.errors import InputError
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.report.holdings import pod_key, shares
-from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.text import quoted
 
 Priced = tuple[Snapshot, Mapping[str, float]]
@@ -56,7 +55,7 @@ def held_parts(snapshot: Snapshot, node: Node, ignoring: Container[str] = ()) ->
     others = [
         each
         for each in books.bookings.values()
-        if not (each.grants or each.uid in ignoring or belongs_to_node(pods[each.uid]))
+        if not (each.grants or each.uid in ignoring or pods[each.uid].belongs_to_node)
     ]
     if cpu_milli := sum(each.host.cpu_milli for each in others):
         theirs = min(cpu_milli / max(node.cpu_milli, 1), max(1 - sum(parts.values()), 0))

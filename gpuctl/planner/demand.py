@@ -12,7 +12,6 @@ from gpuctl.core.model.constraints import Constraints, Toleration
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import DEFAULT_POLICY
 from gpuctl.inputs.clusters import AUTOSCALERS, ClusterDump
-from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.snapshots import snapshot_of
@@ -23,10 +22,10 @@ from gpuctl.objects.ties import asks_to_spread, workload_name
 from gpuctl.planner import traces
 from gpuctl.planner.options import PlanOptions
 from gpuctl.report.holdings import owner_of
-from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.pods import PodState, Reading
 from gpuctl.simulator import changes
+from gpuctl.simulator.run import DryRun
 
 _MOST_REPLICAS = 2000
 _KEDA_MAXIMUM = 100
@@ -104,10 +103,8 @@ def read_demand(dump: Dump, options: PlanOptions) -> Demand:
         snapshot.keep_untranslated()
     served = {node.name: node.system for node in snapshot.ledger.nodes()}
     changes.adopt(snapshot, options.adopt)
-    if daemons := [pod for pod in snapshot.waiting() if belongs_to_node(pod)]:
-        run = DryRun(snapshot, DEFAULT_POLICY)
-        for pod in daemons:
-            run.offer(pod)
+    if any(pod.belongs_to_node for pod in snapshot.waiting()):
+        DryRun(snapshot, DEFAULT_POLICY).run(only=lambda pod: pod.belongs_to_node)
     demand = Demand(dump, snapshot, {p.uid for p in dump.pods.values() if asks_to_spread(p)})
     demand.translates = translates
     demand.adopting = {n.name for n in snapshot.ledger.nodes() if n.system != served[n.name]}
@@ -185,7 +182,7 @@ def _note_held_back(demand: Demand) -> None:
     barred: dict[object, bool] = {}
     for pod in demand.snapshot.waiting():
         request, group = pod.request, state.groups.gathering(pod.uid)
-        if request is None or pod.uid in demand.standby or belongs_to_node(pod):
+        if request is None or pod.uid in demand.standby or pod.belongs_to_node:
             continue
         name, rules = owner_of(pod) or pod.key, request.constraints or Constraints()
         opened = replace(request, constraints=replace(rules, gates=()))

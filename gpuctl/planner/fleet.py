@@ -22,10 +22,10 @@ from gpuctl.planner.machines import Machine
 from gpuctl.planner.market import Market, Price
 from gpuctl.report.holdings import pool_of
 from gpuctl.scheduling.move_rules import MoveRules
-from gpuctl.scheduling.moves import belongs_to_node
-from gpuctl.scheduling.plan import Workload
+from gpuctl.scheduling.node_template import lasting_taints
 from gpuctl.scheduling.pods import PodState
-from gpuctl.simulator.changes import add_copy, lasting_taints
+from gpuctl.scheduling.workloads import Workload
+from gpuctl.simulator.changes import add_copy
 
 NODE_KEPT = "node-kept"
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
@@ -104,7 +104,7 @@ class Fleet:
         """The nodes that stay with whatever is on them."""
         for booking in ledger.bookings():
             pod = state.pods[booking.uid]
-            if booking.node in self.nodes and not (belongs_to_node(pod) or pod.terminating):
+            if booking.node in self.nodes and not (pod.belongs_to_node or pod.terminating):
                 self.homes[pod.uid] = booking
                 if tie := self._tie(pod) or self.kept.get(booking.node):
                     self.fixed[pod.uid] = tie
@@ -151,7 +151,7 @@ class Fleet:
         if demand.standby and self.terms.allow:  # or a wider choice could keep more room
             strict = MoveRules(state, (), demand.spreading, on_offer)
         for pod in state.pods.values():
-            if pod.request and not belongs_to_node(pod):
+            if pod.request and not pod.belongs_to_node:
                 pod.request = (strict if pod.uid in demand.standby else self.rules).request(pod)
         if not self.terms.waiting:
             return []
@@ -162,7 +162,7 @@ class Fleet:
         return [
             pod.uid
             for pod in self.snapshot.waiting()
-            if not (pod.uid in left_out or belongs_to_node(pod) or self._is_held_back(pod.uid))
+            if not (pod.uid in left_out or pod.belongs_to_node or self._is_held_back(pod.uid))
             and (pod.uid in self.gangs or not state.groups.gathering(pod.uid))
         ]
 
@@ -266,7 +266,7 @@ class Fleet:
         source, state = NodeState(machine.node), self.snapshot.state
         if machine.daemons_of in self.nodes:
             bookings = state.ledger.books(machine.daemons_of).bookings.values()
-            daemons = [each for each in bookings if belongs_to_node(state.pods[each.uid])]
+            daemons = [each for each in bookings if state.pods[each.uid].belongs_to_node]
         else:
             daemons = self._common_daemons()
         for booking in daemons:
@@ -294,7 +294,7 @@ class Fleet:
         state, common = self.snapshot.state, None
         for node in (node for node in self.nodes.values() if node.cards and _is_sound(node)):
             pods = map(state.pods.__getitem__, state.ledger.books(node.name).bookings)
-            here = {(p.namespace, p.owner_name): p.booking for p in pods if belongs_to_node(p)}
+            here = {(p.namespace, p.owner_name): p.booking for p in pods if p.belongs_to_node}
             common = here if common is None else {k: v for k, v in common.items() if k in here}
         return [each for each in (common or {}).values() if each]
 

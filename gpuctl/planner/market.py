@@ -20,7 +20,6 @@ from gpuctl.objects import quantity
 from gpuctl.objects.capacity import COMMITTED, ON_DEMAND
 from gpuctl.planner.machines import KARPENTER_POOL, Machine, variant
 from gpuctl.planner.node_pools import NodePools
-from gpuctl.scheduling.moves import belongs_to_node
 
 
 class Cap(Struct, frozen=True):
@@ -158,7 +157,7 @@ class Pricing:
 
 def _tenants(snapshot: Snapshot, node: Node) -> int:
     pods = map(snapshot.state.pods.__getitem__, snapshot.ledger.books(node.name).bookings)
-    return sum(not belongs_to_node(pod) for pod in pods)
+    return sum(not pod.belongs_to_node for pod in pods)
 
 
 def _size(dump: Dump, node: Node) -> dict[str, float]:

@@ -18,7 +18,7 @@ from gpuctl.report.document import encode_move
 from gpuctl.report.holdings import pool_of
 from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.moves import Move
-from gpuctl.scheduling.pods import Assumed, Problem, Stage
+from gpuctl.scheduling.pods import Assumed, Problem
 from gpuctl.scheduling.shortfall import why_group_waits
 
 
@@ -84,13 +84,13 @@ def without_weights(snapshot: Snapshot, real_compute: dict[str, int]) -> None:
             if pod.bound:
                 state.set_binding(uid, real)
             else:
-                state.assume(Assumed(Stage.RESERVED, real))
+                state.assume(Assumed(real))
 
 
 def _assume(snapshot: Snapshot, booking: Booking) -> None:
     outcome = snapshot.outcomes[booking.uid]
     outcome.refusal, outcome.unknown = None, snapshot.state.rules.judge(booking.uid).unknown
-    snapshot.state.assume(Assumed(Stage.RESERVED, booking))
+    snapshot.state.assume(Assumed(booking))
 
 
 def _explain_waiting(sim: Simulation) -> None:

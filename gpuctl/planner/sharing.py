@@ -29,7 +29,6 @@ from gpuctl.planner.solving import Solved, Tell, fleet_like, solve
 from gpuctl.planner.waiting import place_waiting
 from gpuctl.scheduling.choose import choose
 from gpuctl.scheduling.gang import BINPACK
-from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.pinned import place_on
 
 _ADOPTION_ROUNDS, _SWAP_ROUNDS, _SINGLE_TRIES = 8, 3, 4
@@ -103,9 +102,7 @@ class _Planner:
         for name, node in today.nodes.items():
             bookings = today.snapshot.ledger.books(name).bookings.values()
             uids = {each.uid for each in bookings if each.grants or each.unsettled}
-            stays = (
-                u in today.fixed or belongs_to_node(today.snapshot.state.pods[u]) for u in uids
-            )
+            stays = (u in today.fixed or today.snapshot.state.pods[u].belongs_to_node for u in uids)
             if (
                 node.cards
                 and node.system != GPUCTL

@@ -19,7 +19,7 @@ from gpuctl.planner.market import Cap, Price, taken_of_caps
 from gpuctl.scheduling.choose import choose
 from gpuctl.scheduling.moves import Mover
 from gpuctl.scheduling.pinned import place_on
-from gpuctl.scheduling.queues import Bound
+from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.simulator.changes import add_copy
 

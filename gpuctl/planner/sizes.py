@@ -15,7 +15,6 @@ from gpuctl.objects.pods import Pod
 from gpuctl.objects.ties import Tie
 from gpuctl.planner.demand import Demand
 from gpuctl.planner.fleet import Fleet
-from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.pods import PodState
 
 # How many words a controller adds to its own name for a pod's.
@@ -60,7 +59,7 @@ def measured(demand: Demand, usage: Usage) -> tuple[list[Size], list[str]]:
     sizes: dict[Key, Size] = {}
     for pod in demand.snapshot.state.pods.values():
         if pod.uses_gpu and not (
-            pod.terminating or belongs_to_node(pod) or pod.uid in demand.copies
+            pod.terminating or pod.belongs_to_node or pod.uid in demand.copies
         ):
             manifest = dump.pods.get(pod.key)
             key = key_of(manifest) if manifest else (pod.namespace, "Pod", pod.name)

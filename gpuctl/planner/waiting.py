@@ -12,7 +12,7 @@ from gpuctl.core.model.inventory import Node
 from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.simulation import PLACING_STEPS, Simulation
 from gpuctl.scheduling.gang import BINPACK, Packer
-from gpuctl.scheduling.plan import Workload
+from gpuctl.scheduling.workloads import Workload
 
 _DOMAINS_TRIED = 16
 

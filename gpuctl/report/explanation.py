@@ -39,12 +39,13 @@ def render(answer: Json) -> str:
 def render_job(answer: Json) -> str:
     """For a group or a workload."""
     members, name = answer["members"], f"{answer['kind']} {grids.key(answer)}"
-    pods, nodes = counted(sum(members.values()), "pod"), listed(answer["nodes"], 6)
+    pods, nodes = counted(members["bound"] + members["placed"], "pod"), listed(answer["nodes"], 6)
     reason = (answer["reason"] or "").removeprefix(f"waits for its group {grids.key(answer)}: ")
     rules = phrases.condition(each["rule"] for each in answer.get("unknown", ()))
+    rest = f" The rest wait: {reason}" if members["pending"] else ""
     verdict = {
-        "bound": f"is bound: {pods} on {nodes}.",
-        "placed": f"fits now{rules}: {pods} on {nodes}.",
+        "bound": f"is bound: {pods} on {nodes}.{rest}",
+        "placed": f"fits now{rules}: {pods} on {nodes}.{rest}",
         "pending": f"waits: {reason}",
         "invalid": f"has invalid pods: {reason}",
     }[answer["state"]]

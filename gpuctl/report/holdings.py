@@ -11,7 +11,6 @@ from gpuctl.core.model.request import Ask, Shape
 from gpuctl.errors import InputError
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
-from gpuctl.scheduling.moves import belongs_to_node
 from gpuctl.scheduling.pods import PodState
 from gpuctl.text import quoted
 
@@ -37,7 +36,7 @@ def is_idle(snapshot: Snapshot, node: Node) -> bool:
     if not node.cards or node.cordoned or not node.ready:
         return False
     pods = map(snapshot.state.pods.__getitem__, snapshot.ledger.books(node.name).bookings)
-    return all(not pod.bound or belongs_to_node(pod) for pod in pods)
+    return all(not pod.bound or pod.belongs_to_node for pod in pods)
 
 
 def shares(ledger: Ledger, node: Node) -> Iterator[tuple[str, Card, float]]:

@@ -12,9 +12,9 @@ from gpuctl.core.model.request import HostNeeds, Request
 from gpuctl.objects.gpuqueues import cards
 from gpuctl.scheduling.choose import choose
 from gpuctl.scheduling.gang import Packer
-from gpuctl.scheduling.plan import Plan, Workload
-from gpuctl.scheduling.queues import Bound, Line
+from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Plan, Workload
 
 _NO_HOST = HostNeeds(pods=0)
 

@@ -9,7 +9,7 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy
-from gpuctl.scheduling.queues import Bound, cost_by_model, without_models
+from gpuctl.scheduling.quotas import Bound, cost_by_model, without_models
 from gpuctl.scheduling.state import ClusterState
 
 MAX_REPLICAS_APART = 64
@@ -46,9 +46,10 @@ def choose(
         return found
 
     if state.queues.of(request.namespace) is None:
-        return best(request) if bound is Bound.LIMIT else None
-    found = bounded(state, request, Bound.GUARANTEE, best)
-    return found if found or bound is Bound.GUARANTEE else bounded(state, request, bound, best)
+        return best(request) if bound in (Bound.LIMIT, Bound.NONE) else None
+    if bound in (Bound.CLAIM, Bound.GUARANTEE):
+        return bounded(state, request, bound, best)
+    return bounded(state, request, Bound.GUARANTEE, best) or bounded(state, request, bound, best)
 
 
 def bounded(
@@ -74,7 +75,7 @@ def _replicas_cards(state: ClusterState, request: Request, found: Placement) -> 
     others = state.replicas.get(pod.service, ()) if pod and pod.apart and pod.service else ()
     if not 0 < len(others) <= MAX_REPLICAS_APART:
         return {}
-    books, staying = state.ledger.books(found.node), set(others) - state.terminating
+    books, staying = state.ledger.books(found.node), set(others).difference(state.leaving)
     if all(staying.isdisjoint(books.use(grant.uuid).charges) for grant in found.grants):
         return {}
     taken = defaultdict[str, set[str]](set)

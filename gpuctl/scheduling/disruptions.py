@@ -37,8 +37,18 @@ class Disruptions:
         self._loosened()
 
     def spend(self, pod: PodState) -> None:
-        """Count an eviction against the pod's budgets, where no API server does."""
+        """Count an eviction against the pod's budgets, until their own statuses do."""
         self._spent.update(each.key for each in self.budgets.covering(pod.namespace, pod.labels))
+
+    def refund(self, pod: PodState) -> None:
+        """Undo `spend`, for an eviction that was not made."""
+        self._spent -= Counter(b.key for b in self.budgets.covering(pod.namespace, pod.labels))
+        self._loosened()
+
+    def is_spared(self, pod: PodState) -> bool:
+        if pod.uid in self._spared and pod.bound:
+            self._refused_on.add(pod.bound.node)
+        return pod.uid in self._spared
 
     def allow(self, pods: Sequence[PodState]) -> bool:
         """Whether all of these can be evicted. The API refuses a pod that has several budgets."""

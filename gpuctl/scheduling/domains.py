@@ -10,8 +10,8 @@ from gpuctl.core.allocator.capacity import most_copies
 from gpuctl.core.allocator.placement import Candidates, named_rows
 from gpuctl.core.ledger.arrays import Bools, Ints
 from gpuctl.core.model.request import Request, leading, size_of
-from gpuctl.scheduling.plan import Workload
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Workload
 
 
 def largest_first(request: Request) -> tuple[int, ...]:

@@ -18,10 +18,10 @@ from gpuctl.core.policies.binpack import Binpack
 from gpuctl.core.policies.spread import Spread
 from gpuctl.scheduling.choose import Shunned, choose
 from gpuctl.scheduling.domains import Domains, largest_first
-from gpuctl.scheduling.plan import Plan, Workload
-from gpuctl.scheduling.queues import Bound
+from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Plan, Workload
 
 BINPACK, _SPREAD = Binpack(), Spread()
 _SEARCHED_MEMBERS = 24
@@ -161,7 +161,7 @@ class Packer:
                 for c in books.node.cards
             }
             likeness = (
-                found.node * ruled,
+                found.node if ruled else "",
                 books.node.cpu_milli - books.cpu_milli,
                 books.node.memory_bytes - books.memory_bytes,
                 *sorted(uses.values()),

@@ -1,7 +1,8 @@
 """Who is in each group, and how many more members must be placed together."""
 
+import contextlib
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
@@ -9,15 +10,19 @@ from msgspec import Struct
 from gpuctl.errors import InputError
 from gpuctl.objects import names
 from gpuctl.objects.groups import KAI, MAX_MEMBERS, VOLCANO, Membership, PodGroup, read_membership
+from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
-from gpuctl.scheduling.plan import Workload
-from gpuctl.scheduling.pods import PodState, Stage
+from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.rules import Unknown
+from gpuctl.scheduling.workloads import Workload
 from gpuctl.text import listed
 
 STARTED, EVICTING = "started", "evicting"
 """What `serve` notes on the bound members, so that its successor knows."""
 POD_GROUPS = Unknown("pod group", "kubectl get podgroups -A -o json")
+
+_JOB_SET = "jobset.sigs.k8s.io/jobset-uid"
+_STAGE_GAP_S = 600.0
 
 Key = tuple[str, str]
 """A namespace and a name."""
@@ -43,13 +48,18 @@ class Group:
         self.placed: dict[str, PodState] = {}
         """Those with a GPU that are bound, or whose record has been sent."""
         self.hosts: dict[str, PodState] = {}
-        """Those with no GPU, which count from the moment they exist."""
+        """Those with no GPU, which count from the moment they exist, if some node can take them."""
         self.held: dict[str, PodState] = {}
         """Those with free cards that are held for them."""
         self.waiting: dict[str, PodState] = {}
         """Those with no cards, or only a claim on cards that others still have."""
         self.absent: dict[str, PodState] = {}
-        """Those that are gated, invalid or being deleted, and do not count."""
+        """Those that do not count: gated, invalid, leaving, lost, or barred from every node."""
+        self.barred: set[str] = set()
+        self.barred_by: object = None
+        """The UIDs of the members with no GPU that no node can take, and the basis for that."""
+        self.short_since_s: float | None = None
+        """Since when it has been broken, if it is."""
         self.finished = 0
         """How many have succeeded, as far as anybody has looked."""
         self.marks: Counter[str] = Counter()
@@ -66,9 +76,13 @@ class Group:
         return (bool(self.marks[STARTED]) or self.finished > 0) and not self.marks[EVICTING]
 
     @property
+    def stated(self) -> PodGroup | None:
+        return self._groups.pod_groups.get(self.key)
+
+    @property
     def terms(self) -> Terms:
         said = tuple(each for each, count in self.said.items() if count)
-        stated, members = self._groups.pod_groups.get(self.key), len(self.members)
+        stated, members = self.stated, len(self.members)
         return _terms(said, stated, self._groups.complete, members == 1, members > 2 * MAX_MEMBERS)
 
     @property
@@ -85,6 +99,18 @@ class Group:
         lacking, there = self.lacking, len(self.held) + len(self.waiting)
         enough = (self.started and self.placed) or there + self.finished >= lacking
         return min(lacking, there) if enough else lacking
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it holds cards although it is below its minimum, with members waiting."""
+        return bool(self.placed and (self.waiting or self.held)) and self.lacking > self.finished
+
+    @property
+    def surplus(self) -> int:
+        """How many of its running GPU members it can do without."""
+        terms = self.terms
+        counted = len(self.placed) + len(self.hosts) + self.finished
+        return 0 if terms.problem else max(min(counted - terms.minimum, len(self.placed)), 0)
 
     @property
     def is_gang(self) -> bool:
@@ -113,14 +139,15 @@ class Group:
     def file(self, pod: PodState, membership: Membership) -> None:
         self._unfile(pod.uid)
         request, mark = pod.request, pod.group_mark if pod.bound else ""
-        if pod.terminating or (pod.bound is None and (request is None or _is_gated(pod))):
+        cannot_start = request is None or _is_gated(pod) or pod.obstacle or pod.uid in self.barred
+        if pod.terminating or pod.stop is not Stop.NO or (pod.held is None and cannot_start):
             place = self.absent
         elif not pod.uses_gpu:
             place = self.hosts
-        elif pod.bound is not None or pod.stage is Stage.RESERVED:
+        elif pod.held is not None:
             place = self.placed
         else:
-            place = self.waiting if pod.stage in (None, Stage.NOMINATED, Stage.KEPT) else self.held
+            place = self.held if pod.reservation and pod.reservation.is_ready else self.waiting
         place[pod.uid] = self.members[pod.uid] = pod
         self._filed[pod.uid] = place, membership, mark
         self.marks[mark] += not pod.terminating
@@ -131,6 +158,7 @@ class Group:
     def remove(self, uid: str) -> None:
         self._unfile(uid)
         del self.members[uid]
+        self.barred.discard(uid)
 
     def _unfile(self, uid: str) -> None:
         if filed := self._filed.pop(uid, None):
@@ -187,27 +215,61 @@ class Groups:
         self.pod_groups, self.complete = dict(other.pod_groups), other.complete
         for key, group in self.by_key.items():
             group.finished = other.by_key[key].finished
+            group.short_since_s = other.by_key[key].short_since_s
 
 
 def count_finished(groups: Mapping[Key, Group], succeeded: Iterable[Pod]) -> None:
     """Tell groups how many of these pods were their members, and not those of an earlier run."""
-    counts = Counter[Key]()
+    ended = defaultdict[Key, list[Pod]](list)
     for pod in succeeded:
-        try:
-            membership = read_membership(pod)
-        except InputError:
-            continue
-        group = membership and groups.get((pod.namespace, membership.name))
-        if not (group and group.members):
-            continue
-        owners = {owner.name for owner in pod.metadata.owner_references}
-        oldest = min(member.created or "" for member in group.members.values())
-        is_recent = (pod.metadata.creation_timestamp or "") >= oldest
-        counts[group.key] += is_recent or any(
-            p.owner_name in owners for p in group.members.values()
-        )
+        with contextlib.suppress(InputError):
+            if membership := read_membership(pod):
+                ended[pod.namespace, membership.name].append(pod)
     for key, group in groups.items():
-        group.finished = counts[key]
+        group.finished = _count_own(group, ended[key]) if group.members else 0
+
+
+def _count_own(group: Group, ended: list[Pod]) -> int:
+    members = group.members.values()
+    owners, job_sets = {p.owner_name for p in members}, {p.labels.get(_JOB_SET) for p in members}
+    oldest_s = min(epoch_s(pod.created) or 0 for pod in members)
+
+    def is_own(pod: Pod) -> bool:
+        return (
+            _created_s(pod) >= oldest_s
+            or any(owner.name in owners for owner in pod.metadata.owner_references)
+            or pod.metadata.labels.get(_JOB_SET, "") in job_sets
+        )
+
+    # A stage with no GPU, such as one that fetches data, may end before the workers are made.
+    others = [pod for pod in ended if not is_own(pod)]
+    last_run_s = max((_finished_s(pod) for pod in others if _names_gpu(pod)), default=-1)
+    stated_s = epoch_s(group.stated.created) if group.stated else None
+
+    def is_earlier_stage(pod: Pod) -> bool:
+        if _names_gpu(pod) or _created_s(pod) <= last_run_s:
+            return False
+        if _JOB_SET in pod.metadata.labels:
+            return False
+        if stated_s is not None:
+            return _created_s(pod) >= stated_s
+        return oldest_s - _finished_s(pod) <= _STAGE_GAP_S
+
+    return len(ended) - len(others) + sum(map(is_earlier_stage, others))
+
+
+def _names_gpu(pod: Pod) -> bool:
+    limits = (name for _, each in pod.containers() for name in each.resources.limits)
+    return any(name.startswith(names.GPU_RESOURCE_PREFIXES) for name in limits)
+
+
+def _created_s(pod: Pod) -> float:
+    return epoch_s(pod.metadata.creation_timestamp) or 0
+
+
+def _finished_s(pod: Pod) -> float:
+    ends = (each.state.terminated for each in pod.status.container_statuses)
+    return max([_created_s(pod), *(epoch_s(end.finished_at) or 0 for end in ends if end)])
 
 
 def _is_gated(pod: PodState) -> bool:

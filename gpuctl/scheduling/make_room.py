@@ -1,5 +1,7 @@
 """Moving pods to make room for one that waits."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from gpuctl.core.allocator import preemption
@@ -10,9 +12,10 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.request import Request
 from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.admit import admit
-from gpuctl.scheduling.moves import Move, Mover, belongs_to_node, largest_first, usable_rows
-from gpuctl.scheduling.plan import NoPlan, Workload
+from gpuctl.scheduling.moves import Move, Mover, largest_first, usable_rows
+from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import NoPlan, Workload
 
 ROOM_STEPS = 200_000
 
@@ -35,13 +38,11 @@ def make_room(
     state: ClusterState,
     request: Request,
     *,
-    assumed_run: bool = False,
+    pinned: Mapping[Owner, Tie] | None = None,
     budget: WorkBudget | None = None,
 ) -> Rearrangement | NoRoom:
     """The fewest pods of one node to move so that the request fits. The state is left as it was."""
-    search = _Search(
-        Mover(state, budget or WorkBudget(ROOM_STEPS), assumed_run=assumed_run), request
-    )
+    search = _Search(Mover(state, budget or WorkBudget(ROOM_STEPS), pinned=pinned), request)
     mover = search.mover
     if (found := search.victims(movable=True)) and (plan := search.attempt(found)[1]):
         return plan
@@ -64,7 +65,7 @@ class _Search:
         def may_evict(booking: Booking) -> bool:
             if movable:
                 return self.mover.tie(booking.uid) is None
-            return not belongs_to_node(state.pods[booking.uid])
+            return not state.pods[booking.uid].belongs_to_node
 
         def permitted(victims: Victims) -> bool:
             enough, plan = self.attempt(victims) if movable and victims else (False, None)

@@ -20,10 +20,11 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy, make_policy
 from gpuctl.objects.selectors import SelectorIndex
-from gpuctl.objects.ties import PER_NODE, Tie
+from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.queues import Bound
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.rules.facts import Term
 from gpuctl.scheduling.state import ClusterState
@@ -47,14 +48,9 @@ class Stay(Tie, frozen=True):
     unknown: tuple[Unknown, ...] = ()
 
 
-def belongs_to_node(pod: PodState) -> bool:
-    """Whether it is a DaemonSet's or a static pod, which goes when its node does."""
-    return pod.tie is not None and pod.tie.code == PER_NODE
-
-
 def tie_of(state: ClusterState, pod: PodState) -> Tie | None:
     """Why advice must leave the pod where it is. None if it may be moved."""
-    if pod.terminating:
+    if pod.terminating or pod.leaving:
         return Tie("terminating", "it is already being deleted")
     if pod.tie is not None:
         return pod.tie
@@ -80,7 +76,7 @@ class Mover:
     """Makes moves in the ledger. Call it inside a trial, and make a new one when the state changes.
 
     `resized` has, by UID, what a pod's replacement will ask for if that is not what it has now.
-    With `assumed_run`, a pod that is only assumed counts as running, as a simulation's pods do.
+    `pinned` has, by owner, why none of its pods may be moved.
     """
 
     def __init__(
@@ -89,10 +85,10 @@ class Mover:
         budget: WorkBudget,
         *,
         resized: Mapping[str, Request] | None = None,
-        assumed_run: bool = False,
+        pinned: Mapping[Owner, Tie] | None = None,
     ) -> None:
         self.state, self.budget, self.policy = state, budget, make_policy("binpack")
-        self._resized, self._assumed_run = resized or {}, assumed_run
+        self._resized, self._pinned = resized or {}, pinned or {}
         self._ties: dict[str, Tie | None] = {}
         self._needing: dict[Term, list[str]] = {}  # the pods that have each term of affinity
         self._needed: SelectorIndex[Term] = SelectorIndex()
@@ -107,9 +103,11 @@ class Mover:
         """`tie_of`, worked out once."""
         if uid not in self._ties:
             pod = self.state.pods[uid]
-            running = pod.bound is not None or (self._assumed_run and not pod.nominated)
-            early = Tie("starting", "it is being scheduled")
-            self._ties[uid] = tie_of(self.state, pod) if running else early
+            if pod.held is None or (pod.assumed and pod.assumed.sent_version):
+                self._ties[uid] = Tie("starting", "it is being scheduled")
+            else:
+                pinned = self._pinned.get(pod.owner) if pod.owner else None
+                self._ties[uid] = tie_of(self.state, pod) or pinned
         return self._ties[uid]
 
     def move(self, uid: str, rows: Bools, policy: Policy | None = None) -> Move | None:
@@ -192,7 +190,7 @@ class Mover:
             by_code[Code.POD_AFFINITY] = ~near | by_code.get(Code.POD_AFFINITY, False)
 
         def subject(code: Code, row: int) -> str:
-            return own.subject(code, row) or needed * (code is Code.POD_AFFINITY)
+            return own.subject(code, row) or (needed if code is Code.POD_AFFINITY else "")
 
         return Exclusions(by_code, subject)
 

@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -17,43 +18,52 @@ from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
-from gpuctl.objects.ties import Tie, read_tie, replica_of
+from gpuctl.objects.resource_claims import other_claims
+from gpuctl.objects.ties import PER_NODE, Tie, read_tie, replica_of
+from gpuctl.scheduling.reservations import Owner, Reservation, Turn
 
 INVALID_REQUEST = "invalid-request"
+SOON_S = 570.0
+"""A pod whose grace period ends within this time is about to leave."""
+STUCK_S = 120.0
+"""So long after its grace period, a pod is no longer expected to."""
+_DEFAULT_GRACE_S = 30
 
 
-class Stage(enum.Enum):
-    """Why cards are assumed for a pod that has no record yet. The values label a metric."""
+class Stop(enum.IntEnum):
+    """How far a bound pod has come in leaving."""
 
-    PLANNED = "planned"
-    """It is next in kube-scheduler's queue, and has been told its node early."""
-    HELD = "held"
-    """Filter has answered with the node, and bind is expected."""
-    NOMINATED = "nominated"
-    """Its victims are leaving. Unlike kube-scheduler's nomination, this is not on the pod."""
-    GATHERED = "gathered"
-    """Enough of its group have cards too. It keeps them until all are bound, or none will be."""
-    KEPT = "kept"
-    """Its group has waited long, and gets these cards as the pods on them end."""
-    RESERVED = "reserved"
-    """Its record has been sent, and may land whatever the answer was."""
+    NO = 0
+    SLOWLY = 1
+    """It is being deleted, with a long grace period ahead."""
+    SOON = 2
+    """It is being evicted or deleted."""
+    OVERDUE = 3
+    """Its grace period has run out."""
+    STUCK = 4
+    """It is long overdue, or on a lost node. Only its cards stay booked."""
 
 
 class Assumed(Struct, frozen=True):
-    """A booking that the API server has not confirmed, as in kube-scheduler's cache."""
+    """A booking that counts as made, although the API server has not confirmed it.
 
-    stage: Stage
+    Its Binding has been sent, and may land whatever the answer was. Offline, the pod was placed.
+    """
+
     booking: Booking
-    deadline_s: float = float("inf")
-    """When it expires; for a reservation, when to ask the API server what became of it."""
-    victims: frozenset[str] = frozenset()
-    """For a nomination, the UIDs of the pods whose leaving it waits for."""
     sent_version: str = ""
-    """For a reservation, the resourceVersion that the write names as its precondition."""
-    basis: object = None
-    """For a hold, the node and the pod's shape by which its cards were chosen."""
-    firm: bool = False
-    """It is within its queue's guarantee. As a nomination it then gives way to nobody."""
+    """The resourceVersion that the write names as its precondition."""
+    confirm_at_s: float = math.inf
+    """When to ask the API server what became of it."""
+
+
+class Offered(Struct, frozen=True):
+    """Some nodes that kube-scheduler has named for a pod, and when."""
+
+    at_s: float
+    nodes: Collection[str]
+    is_proposal: bool = False
+    """It has also proposed to preempt on some of them."""
 
 
 class Problem(Struct, frozen=True):
@@ -117,29 +127,68 @@ class PodState:
     owner_name: str = ""
     tie: Tie | None = None
     """What its manifest says against moving it. `moves.tie_of` has the whole answer."""
-    terminating: bool = False
     preempts: bool = True
     """False under ``preemptionPolicy: Never``."""
     gated: bool = False
     """Whether it has gpuctl's own scheduling gate, which only kube-scheduler heeds."""
     group: Membership | None = None
     group_mark: str = ""
-    service: tuple[str, str] | None = None
+    service: Owner | None = None
     """The owner whose other replicas it would rather not share a card with."""
     apart: bool = False
+    ready: bool = False
+    endless: bool = False
+    """In a replay: the trace gives it no end."""
     created: str | None = None
     started: str | None = None
     """Both as the manifest has them."""
-    bound_at_s: float | None = None
-    """When it was seen to get its node, in seconds since 1970."""
+
+    terminating: bool = False
+    grace_s: int = _DEFAULT_GRACE_S
+    ends_s: float = math.inf
+    """When its grace period runs out, once it is being deleted."""
+    condemned_until_s: float = 0.0
+    """Until then it is taken to be leaving: its eviction is decided, and has yet to be seen."""
+    reclaim_by_s: float | None = None
+    """The time by which it has been told that a reclaim will have removed it."""
+    untracked: bool = False
+    """Its Job's finalizer was taken off for an eviction."""
+    stop: Stop = Stop.NO
 
     bound: Booking | None = None
     """What it holds by the API server's account. None until it has a node."""
     assumed: Assumed | None = None
+    reservation: Reservation | None = None
+    last_held: Booking | None = None
+    """What it held when it went."""
+    bound_at_s: float | None = None
+    """When it was seen to get its node."""
     manifest: Pod | None = None
     """Kept only while a record may have to be written for it."""
+
+    first_seen: int = 0
+    seen: int = 0
+    """How many pods had been seen when it came, and when it last rose in rank."""
+    seen_s: float = 0.0
+    turn: Turn | None = None
     watched: bool = True
     """False while only a call from kube-scheduler has shown it, which proves no existence."""
+    tried: bool = False
+    """Whether a scheduler has turned it down, and so will come back for it."""
+    refusal: Offered | None = None
+    """Nodes where kube-scheduler lately found that evictions could help. One plan uses it up."""
+    asked_s: float = -math.inf
+    """When kube-scheduler was last made to try it for the sake of such a refusal."""
+    passed: Offered | None = None
+    """For a pod whose planned node kube-scheduler refused, the nodes that it passed."""
+    obstacle: str | None = None
+    """Why it could start on no node, such as a refused claim. Blank while that is not yet known."""
+    missed: int = 0
+    """How often it was given room, and did not come for it."""
+    wasted: int = 0
+    """How often pods had been evicted for that room."""
+    entitled_s: float | None = None
+    """Since when it has waited within its queue's guarantee."""
     observed: bool = False
     """Whether the policies have learnt from it."""
     lost_bind: bool = False
@@ -150,46 +199,105 @@ class PodState:
         return f"{self.namespace}/{self.name}"
 
     @property
-    def booking(self) -> Booking | None:
-        """Its entry in the ledger."""
+    def owner(self) -> Owner | None:
+        """What makes its replacement. The ReplicaSets of one Deployment count as one."""
+        return self.service or ((self.namespace, self.owner_name) if self.owner_name else None)
+
+    @property
+    def belongs_to_node(self) -> bool:
+        """Whether it is a DaemonSet's or a static pod, which goes when its node does."""
+        return self.tie is not None and self.tie.code == PER_NODE
+
+    @property
+    def has_other_claims(self) -> bool:
+        """Whether it needs another driver's devices, of which only kube-scheduler knows."""
+        return self.manifest is not None and bool(other_claims(self.manifest))
+
+    @property
+    def held(self) -> Booking | None:
+        """What it runs on, or is being bound to."""
         return self.assumed.booking if self.assumed else self.bound
 
     @property
-    def stage(self) -> Stage | None:
-        return self.assumed.stage if self.assumed else None
+    def booking(self) -> Booking | None:
+        """Its entry in the ledger."""
+        return self.reservation.bookings[self.uid] if self.reservation else self.held
+
+    @property
+    def runs(self) -> bool:
+        """Whether it has a node, and is staying there."""
+        return self.stop is Stop.NO and self.held is not None
+
+    @property
+    def leaving(self) -> bool:
+        return Stop.NO < self.stop < Stop.STUCK
+
+    @property
+    def pending(self) -> bool:
+        """Whether it wants a node, with or without a reservation."""
+        return self.held is None and self.request is not None and not self.terminating
 
     @property
     def waiting(self) -> bool:
-        """Whether it wants a node, and nothing is assumed for it."""
-        return self.booking is None and self.request is not None and not self.terminating
+        """Whether it wants a node, and has no reservation."""
+        return self.pending and self.reservation is None
 
     @property
-    def nominated(self) -> bool:
-        return self.stage is Stage.NOMINATED
-
-    def age_s(self, now_s: float) -> float:
-        """For how long it has run. One of which nothing says so is taken to be old."""
+    def began_s(self) -> float:
+        """When it began to run. One of which nothing says so is taken to be old."""
         began_s = epoch_s(self.started) or self.bound_at_s
-        return max(now_s - ((epoch_s(self.created) or 0) if began_s is None else began_s), 0)
+        return (epoch_s(self.created) or 0) if began_s is None else began_s
 
-    def describe(self, pod: Pod, reading: Reading) -> None:
+    @property
+    def created_s(self) -> float:
+        return epoch_s(self.created) or self.seen_s
+
+    def describe(self, pod: Pod, reading: Reading, now_s: float = 0.0) -> None:
         """Take over what a new version of its manifest says."""
-        owners = pod.metadata.owner_references
+        metadata, spec, owners = pod.metadata, pod.spec, pod.metadata.owner_references
         owner = next((each for each in owners if each.controller), owners[0]) if owners else None
         self.request, self.problem = reading.request, reading.problem
         self.uses_gpu = reading.uses_gpu
-        self.labels = _shared_labels(tuple(pod.metadata.labels.items()))
+        self.labels = _shared_labels(tuple(metadata.labels.items()))
         self.owner_kind, self.owner_name = (owner.kind, owner.name) if owner else ("", "")
         self.tie = read_tie(pod, owner)
-        self.terminating |= bool(pod.metadata.deletion_timestamp)
-        self.preempts = pod.spec.preemption_policy != "Never"
-        gates = pod.spec.scheduling_gates
+        self.preempts = spec.preemption_policy != "Never"
+        gates = spec.scheduling_gates
         self.gated = bool(gates) and any(gate.name == names.BACKLOG_GATE for gate in gates)
         self.group, self.group_mark = reading.group, marked_as(pod) if reading.group else ""
         shares = self.uses_gpu and reading.group is None
         self.service, self.apart = replica_of(pod, owner) if shares else None, reading.apart
-        self.created, self.started = pod.metadata.creation_timestamp, pod.status.start_time
+        self.created, self.started = metadata.creation_timestamp, pod.status.start_time
         self.manifest = pod if reading.booking is None or reading.record_problem else None
+        self.ready = False
+        for each in pod.status.conditions:
+            self.ready |= (each.type, each.status) == ("Ready", "True")
+            self.tried |= (each.type, each.status) == ("PodScheduled", "False")
+        if spec.termination_grace_period_seconds is not None:
+            self.grace_s = spec.termination_grace_period_seconds
+        if names.RECLAIM_BY in metadata.annotations and self.reclaim_by_s is None:
+            self.reclaim_by_s = epoch_s(metadata.annotations[names.RECLAIM_BY])
+        self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
+        if metadata.deletion_timestamp:
+            # A timestamp from a clock that is ahead of ours must not lengthen the grace period.
+            given_s = metadata.deletion_grace_period_seconds
+            latest_s = now_s + (self.grace_s if given_s is None else given_s)
+            self.ends_s = min(self.ends_s, epoch_s(metadata.deletion_timestamp) or now_s, latest_s)
+            self.terminating = True
+
+    def stop_at(self, now_s: float) -> tuple[Stop, float]:
+        """How far it has come in leaving, if its node is not lost, and when that next changes."""
+        if not self.terminating:
+            is_condemned = now_s < self.condemned_until_s
+            return (Stop.SOON, self.condemned_until_s) if is_condemned else (Stop.NO, math.inf)
+        for stop, until_s in (
+            (Stop.SLOWLY, self.ends_s - SOON_S),
+            (Stop.SOON, self.ends_s),
+            (Stop.OVERDUE, self.ends_s + STUCK_S),
+        ):
+            if now_s < until_s:
+                return stop, until_s
+        return Stop.STUCK, math.inf
 
 
 @functools.lru_cache(maxsize=4096)

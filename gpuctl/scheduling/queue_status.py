@@ -4,20 +4,22 @@ from collections import Counter
 
 from gpuctl.objects.gpuqueues import CARD, cards
 from gpuctl.objects.meta import Json
-from gpuctl.scheduling.pods import Stage
-from gpuctl.scheduling.queues import Line
+from gpuctl.scheduling.pending import Pending
+from gpuctl.scheduling.quotas import Line
+from gpuctl.scheduling.ranks import Unit, pods_of
+from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
 
 
 def statuses(state: ClusterState) -> dict[str, Json]:
     """By queue. A waiting pod counts once, on the line where it has the most guarantee left."""
     queues, used = state.queues, state.queues.used.copy()
+    for booking in (b for each in state.reservations for b in each.bookings.values()):
+        used.subtract(queues.costs(booking))
     waiting, pods = Counter[Line](), Counter[str]()
     for pod in state.pods.values() if queues else ():
-        if pod.bound or pod.stage is Stage.RESERVED or pod.terminating or not pod.uses_gpu:
+        if pod.held or pod.terminating or not pod.uses_gpu:
             continue
-        if pod.assumed is not None:
-            used.subtract(queues.costs(pod.assumed.booking))
         if pod.request is not None and (queue := queues.of(pod.namespace)):
             pods[queue.name] += 1
             offers = ((line, cost) for _, line, cost in queues.offers(pod.request))
@@ -42,6 +44,20 @@ def statuses(state: ClusterState) -> dict[str, Json]:
                 lines.append(model | {key: cards(each) for key, each in amounts.items()})
         sums = {key: cards(each) for key, each in totals.items()}
         found[name] = sums | {"waitingPods": pods[name], "quotas": lines}
+    return found
+
+
+def unserved(state: ClusterState, pending: Pending) -> dict[str, Unit]:
+    """By queue, its first workload that a guarantee covers and for which no room is being made."""
+    found: dict[str, Unit] = {}
+    for unit in pending.heads():
+        pods = pods_of(unit)
+        reserved = (pod.reservation for pod in pods if pod.reservation)
+        is_served = any(each.reason is not Reason.KEPT for each in reserved)
+        if is_served or not any(pod.entitled_s is not None and pod.tried for pod in pods):
+            continue
+        if queue := state.queues.of(pods[0].namespace):
+            found.setdefault(queue.name, unit)
     return found
 
 

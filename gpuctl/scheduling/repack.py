@@ -16,7 +16,8 @@ from gpuctl.core.policies import Offer
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.drain import empty_node
-from gpuctl.scheduling.moves import Move, Mover, belongs_to_node, largest_first, usable_rows
+from gpuctl.scheduling.moves import Move, Mover, largest_first, usable_rows
+from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
 
 REPACK_STEPS = 10_000_000
@@ -57,7 +58,7 @@ class Repack(Struct, frozen=True):
 def tenants(state: ClusterState, node: str) -> list[Booking]:
     """A node's pods, with or without a GPU, but for those that go when it does."""
     bookings = state.ledger.books(node).bookings.values()
-    return [each for each in bookings if not belongs_to_node(state.pods[each.uid])]
+    return [each for each in bookings if not state.pods[each.uid].belongs_to_node]
 
 
 def repack(
@@ -66,7 +67,7 @@ def repack(
     kept: Mapping[str, str] | None = None,
     resized: Mapping[str, Request] | None = None,
     inferred: Collection[str] = (),
-    assumed_run: bool = False,
+    pinned: Mapping[Owner, Tie] | None = None,
     cards: bool = True,
     budget: WorkBudget | None = None,
     most: int | None = None,
@@ -75,10 +76,10 @@ def repack(
 
     `kept` has the nodes that must not be emptied, each with its mark. `inferred` has the UIDs of
     the pods whose card is a guess, and no such card is emptied alone. `Mover` explains `resized`
-    and `assumed_run`. An idle GPU node takes no pod. It stops after emptying `most` nodes.
+    and `pinned`. An idle GPU node takes no pod. It stops after emptying `most` nodes.
     """
     budget = budget or WorkBudget(REPACK_STEPS)
-    packer = _Packer(Mover(state, budget, resized=resized, assumed_run=assumed_run), kept or {})
+    packer = _Packer(Mover(state, budget, resized=resized, pinned=pinned), kept or {})
     in_use = packer.cards_in_use()
     with state.ledger.trial():
         packer.free_nodes(most)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuctl.core import feasibility
 from gpuctl.core.allocator.placement import Candidates
@@ -12,19 +13,25 @@ from gpuctl.core.ledger.arrays import KIND
 from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.constraints import Constraints
-from gpuctl.core.model.refusal import Code, Refused
-from gpuctl.core.model.request import Shape
+from gpuctl.core.model.refusal import Code, Refusal, Refused
+from gpuctl.core.model.request import HostNeeds, Shape
 from gpuctl.objects.gpuqueues import CARD, cards
-from gpuctl.scheduling.admit import judge
+from gpuctl.scheduling.admit import judge, over_limit
 from gpuctl.scheduling.domains import Domains
 from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.groups import Group
-from gpuctl.scheduling.moves import belongs_to_node
-from gpuctl.scheduling.plan import Workload
 from gpuctl.scheduling.pods import Problem
-from gpuctl.scheduling.queues import Line, least_cost
+from gpuctl.scheduling.quotas import Line, least_cost
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Workload
 from gpuctl.text import counted, listed
+
+_UNCOUNTED = "gated, invalid or being deleted"
+_NOT_FOR_CARDS = frozenset(
+    {Code.QUEUE, Code.POD_AFFINITY, Code.POD_ANTI_AFFINITY, Code.TOPOLOGY_SPREAD, Code.HOST_PORT}
+    | {Code.VOLUME_NODE, Code.VOLUME_LIMIT, Code.VOLUME_IN_USE, Code.VOLUME_CLAIM, Code.GATED}
+    | {Code.QUOTA, Code.LIMIT_RANGE, Code.RUNTIME_CLASS}
+)
 
 
 class Shortfall(Struct, frozen=True):
@@ -45,11 +52,19 @@ class Shortfall(Struct, frozen=True):
         return self.refused is not None and self.refused.nearest.code is Code.QUEUE
 
     @property
+    def lacks_cards(self) -> bool:
+        """Whether more cards would help, which they do not against a limit or a rule."""
+        return self.refused is None or self.refused.nearest.code not in _NOT_FOR_CARDS
+
+    @property
     def lack(self) -> list[str]:
         """What it would take, in phrases."""
-        kind = " or ".join(self.models) + " " * bool(self.models)
-        more = f"it needs {cards(self.cards):,} more {kind}card{'s' * (self.cards != CARD)}"
-        return [more] * bool(self.cards and not self.at_limit) + [self.never] * bool(self.never)
+        said = []
+        if self.cards and self.lacks_cards:
+            kind = f"{' or '.join(self.models)} " if self.models else ""
+            unit = "card" if self.cards == CARD else "cards"
+            said.append(f"it needs {cards(self.cards):,} more {kind}{unit}")
+        return [*said, self.never] if self.never else said
 
 
 def shortfall(
@@ -59,7 +74,9 @@ def shortfall(
     fitting = packer.most(nodes)
     placed = {booking.uid for booking in fitting}
     others = [request for request in workload.requests if request.uid not in placed]
-    usable = {kind: _usable(state, *kind) for kind in {(r.shape, r.constraints) for r in others}}
+    usable = {
+        kind: usable_models(state, *kind) for kind in {(r.shape, r.constraints) for r in others}
+    }
     costs = [min(usable[r.shape, r.constraints].values(), default=0) for r in others]
     models = {model for each in usable.values() for model in each}
     named = {name for shape, _ in usable for name in shape.cards.models}
@@ -67,10 +84,25 @@ def shortfall(
         for booking in fitting:
             state.ledger.book(booking)
         outcome = judge(state, others[0], nodes) if others else None
+    costs_of_rest = sum(sorted(costs)[: max(workload.least - len(fitting), 0)])
+    if fitting and isinstance(outcome, Refused) and outcome.nearest.code is Code.QUEUE:
+        # The figures of the trial would count the members that fit as running.
+        taken = sum((Counter(state.queues.costs(each)) for each in fitting), Counter[Line]())
+        line = max(taken, key=taken.__getitem__)
+        said = over_limit(state, line, taken[line] + costs_of_rest)
+        outcome = Refused(Refusal(code=Code.QUEUE, subject=said), {})
+    if isinstance(outcome, Refused) and outcome.nearest.code.about_host:
+        # More cards are needed only if it would be short of them with CPU and memory to spare.
+        bare = (replace(r, shape=replace(r.shape, host=HostNeeds())) for r in workload.requests)
+        if (
+            len(Packer(state, replace(workload, requests=tuple(bare))).most(nodes))
+            >= workload.least
+        ):
+            costs_of_rest = 0
     return Shortfall(
         len(fitting),
         workload.least,
-        sum(sorted(costs)[: max(workload.least - len(fitting), 0)]),
+        costs_of_rest,
         tuple(sorted(named or (models - {""} if len(models) <= 2 else ()))),
         None if isinstance(outcome, Placement) else outcome,
         never_fits(state, workload, nodes),
@@ -79,11 +111,11 @@ def shortfall(
 
 def never_fits(state: ClusterState, workload: Workload, nodes: Candidates | None = None) -> str:
     """Why the workload would not fit if it had all the nodes to itself; blank if it may."""
-    empty, queue = state.vacated(belongs_to_node), state.queues.of(workload.requests[0].namespace)
+    empty, queue = state.vacated(), state.queues.of(workload.requests[0].namespace)
     most = Domains(empty, workload, nodes).most()
     if most < workload.least:
         place = f"no {workload.within} holds" if workload.within else "the nodes hold"
-        limit = "more than " * bool(workload.within) or "at most "
+        limit = "more than " if workload.within else "at most "
         return f"it can never fit: even when empty, {place} {limit}{most:,} of its GPU pods"
     if queue is not None:
         offers = [list(state.queues.offers(request)) for request in workload.requests]
@@ -96,8 +128,10 @@ def never_fits(state: ClusterState, workload: Workload, nodes: Candidates | None
     return ""
 
 
-def why_group_waits(state: ClusterState, group: Group, nodes: Candidates | None = None) -> Problem:
-    """For a group that `admit` has turned down, or that has too few members to be offered."""
+def why_group_waits(
+    state: ClusterState, group: Group, nodes: Candidates | None = None, *, names_queues: bool = True
+) -> Problem:
+    """For a group that does not fit, or has too few members. A tenant is told of no other queue."""
     terms, workload, code = group.terms, group.workload(), Code.GROUP
     if terms.problem:
         reason = terms.problem
@@ -109,28 +143,30 @@ def why_group_waits(state: ClusterState, group: Group, nodes: Candidates | None 
         said = [f"{short.fit + already:,} of {short.needed + already:,} fit", *short.lack]
         if short.refused is not None:
             said.append(f"the next pod: {messages.describe_node(short.refused.nearest)}")
-        reason = "; ".join((*said, *standings(state, workload)))
+        reason = "; ".join((*said, *standings(state, workload, names_queues)))
         code = Code.QUEUE if short.at_limit else code
     return Problem(code.label, f"waits for its group {group.name}: {reason}")
 
 
-def standings(state: ClusterState, workload: Workload) -> Iterator[str]:
+def standings(state: ClusterState, workload: Workload, names_queues: bool = True) -> Iterator[str]:
     """Who has borrowed the cards that a queue's workload could use, and what its own queue has."""
     queues, first = state.queues, workload.requests[0]
-    models = _usable(state, first.shape, first.constraints) if queues else {}
+    models = usable_models(state, first.shape, first.constraints) if queues else {}
     over: Counter[Line] = Counter()
     for queue in queues.by_name.values():
         for line in {queues.line(queue, model) for model in models}:
             over[line] = queues.used[line] - queues.quota(line).guaranteed
     own = queues.of(first.namespace)
     for line, amount in sorted(over.items(), key=lambda each: (-each[1], each[0])):
-        if amount > 0:
+        if amount > 0 and (names_queues or (own and line[0] == own.name)):
             yield f"{line[0]} is {queues.words(line, amount)} over its guarantee"
         elif own and line[0] == own.name and amount:
             yield f"{line[0]} has {queues.words(line, -amount)} of its guarantee unused"
 
 
-def _usable(state: ClusterState, shape: Shape, constraints: Constraints | None) -> dict[str, int]:
+def usable_models(
+    state: ClusterState, shape: Shape, constraints: Constraints | None
+) -> dict[str, int]:
     """What a pod costs on each model that the nodes which it selects have."""
     table = state.ledger.table()
     barred = feasibility.barred(table, constraints) if constraints else None
@@ -143,5 +179,6 @@ def _too_few(group: Group) -> str:
     there, minimum = len(group.members) - len(group.absent), group.terms.minimum
     said = f"{there:,} of {counted(minimum, 'member')} exist"
     if uncounted := sorted(pod.name for pod in group.absent.values()):
-        return f"{said}, without {listed(uncounted, 3)} (gated, invalid or being deleted)"
+        why = "no node can take it" if group.barred >= group.absent.keys() else _UNCOUNTED
+        return f"{said}, without {listed(uncounted, 3)} ({why})"
     return f"{said}; create the others, or lower its minimum"

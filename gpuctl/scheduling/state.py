@@ -2,20 +2,18 @@
 
 Each pod moves through these states, and only `_transition` moves it::
 
-    waiting --> PLANNED | NOMINATED | KEPT --> HELD | GATHERED <--refused outright--> RESERVED
-       ^ |                                        ^                                       |
-       | +----------------------------------------+                          its record is seen
-       +-- forget, from any in capitals                                                   v
-                                                      gone <-- remove, from any state -- bound
+    waiting <--> reserved <--refused outright--> assumed --its record is seen--> bound
+                                gone <-- remove, from any state
 
-Those in capitals are *assumed*: their cards are in the ledger, but no record says so. Every
-update can be repeated, and nodes and pods may arrive in any order.
+The ledger has the cards of all but a waiting pod. Every update can be repeated, and nodes and pods
+may arrive in any order.
 """
 
 import copy
+import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
@@ -26,16 +24,26 @@ from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.objects.groups import PodGroup
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.disruptions import Disruptions
-from gpuctl.scheduling.groups import Groups
-from gpuctl.scheduling.hopeless import Hopeless
-from gpuctl.scheduling.plan import Workload
-from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stage, read_pod
-from gpuctl.scheduling.queues import Bound, Queues
+from gpuctl.scheduling.groups import Group, Groups
+from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod
+from gpuctl.scheduling.quotas import Queues, Standing
+from gpuctl.scheduling.reservations import Owner, Reservation
 from gpuctl.scheduling.rules import Rules
+from gpuctl.scheduling.tenants import Tenants
+from gpuctl.scheduling.timers import Timers
 
 Clock = Callable[[], float]
 
 _GONE_REMEMBERED = 50_000  # far more than kube-scheduler can lag behind by
+_CONDEMNED_S = 60.0
+_UNREACHABLE = "node.kubernetes.io/unreachable"
+_STANDINGS = {
+    Stop.NO: Standing.RUNNING,
+    Stop.SLOWLY: Standing.PROMISED,
+    Stop.SOON: Standing.PASSING,
+    Stop.OVERDUE: Standing.UNCOUNTED,
+    Stop.STUCK: Standing.UNCOUNTED,
+}
 
 
 class ClusterState:
@@ -45,30 +53,30 @@ class ClusterState:
         self.now_s = clock
         self.epoch_s = 0.0
         """The time since 1970 at which the clock read 0."""
+        self.timers = Timers()
         self.ledger = Ledger()
-        self.rules = Rules(self.ledger)
         self.policies = Policies(policy_name)
         self.disruptions = Disruptions(self.reconsider)
-        self.hopeless = Hopeless()
         self.groups = Groups()
-        self.queues = Queues(self.ledger)
-        self.synced = False
-        """Whether all that existed at the start has been seen."""
         self.pods: dict[str, PodState] = {}
         """By UID, in the order in which they were first seen."""
+        self._follow_ledger(Rules(self.ledger))
+        self.synced = False
+        """Whether all that existed at the start has been seen."""
+        self.seen = 0
+        """How many pods there have been."""
+        self.generation = 0
+        """Rises when a queue or a group has other terms."""
 
-        # Indexes of `pods`, which `_transition` keeps.
+        # Indexes of `pods`, which `_transition` keeps. The dicts of None are sets with an order.
         self.unrecorded: dict[str, PodState] = {}
         """Those with a `manifest`: unbound, or bound with no readable record."""
-        self.assumed: dict[str, Assumed] = {}
-        self.nominations: dict[str, Assumed] = {}
-        """Those that are NOMINATED or KEPT, whose cards others may still have."""
-        self.replicas: dict[tuple[str, str], set[str]] = {}
+        self.reservations: dict[Reservation, None] = {}
+        self.replicas: dict[Owner, set[str]] = {}
         """By service, the UIDs of those in the ledger."""
-        self.terminating: set[str] = set()
-        """Bound, and being deleted."""
+        self.leaving: dict[str, None] = {}
         self.priorities: Counter[int] = Counter()
-        """How many bound pods have each."""
+        """How many pods with a node have each."""
 
         self.pod_listeners: list[Callable[[PodState], object]] = []
         """Called after each transition. A pod that is gone is no longer in `pods`."""
@@ -76,12 +84,21 @@ class ClusterState:
         """Called with the name of a node that has changed, or whose pods have."""
         self.gain_listeners: list[Callable[[str], object]] = []
         """Called with the name of a node where a waiting pod may now fare better."""
+        self.start_listeners: list[Callable[[PodState], object]] = []
+        """Called with a pod that has just got a node."""
         self.rule_listeners: list[Callable[[], object]] = []
         """Called when a queue or a PodGroup has changed."""
+        self.expiry_listeners: list[Callable[[Reservation], object]] = []
+        """Called with a reservation whose deadline has come, just before it is cancelled."""
         self._vacated: tuple[int, ClusterState] | None = None
-        self._service_of: dict[str, tuple[str, str]] = {}
+        self._service_of: dict[str, Owner] = {}
         self._discouraging: dict[str, Node] = {}  # those with a PreferNoSchedule taint
+        self._lost: set[str] = set()
         self._gone: OrderedDict[str, None] = OrderedDict()
+
+    def _follow_ledger(self, rules: Rules) -> None:
+        self.rules, self.queues = rules, Queues(self.ledger)
+        self.tenants = Tenants(self.ledger, self.pods, self.groups, self.queues, rules)
 
     # What the API server, or a dump, says.
 
@@ -90,13 +107,17 @@ class ClusterState:
         if any(taint.effect == "PreferNoSchedule" for taint in node.taints):
             self._discouraging[node.name] = node
         if self.ledger.set_node(node):
+            is_lost = not node.ready and any(taint.key == _UNREACHABLE for taint in node.taints)
+            self._set_lost(node.name, is_lost)
             self._tell(node.name, gain=True)
 
     def remove_node(self, name: str) -> None:
         """Stop offering a node. Its pods stay booked until they are gone."""
         self._discouraging.pop(name, None)
         self.ledger.remove_node(name)
-        self._tell(name, gain=False)
+        if not self.ledger.books(name).bookings:
+            self._lost.discard(name)
+        self._tell(name, gain=True)
 
     def set_pod(self, pod: Pod, reading: Reading | None = None) -> PodState | None:
         """Take a pod's latest version. Returns None for a terminal pod, which holds nothing."""
@@ -108,8 +129,8 @@ class ClusterState:
 
     def add(self, pod: PodState) -> None:
         """Take a pod that has no manifest, such as a row of a trace."""
-        self.pods[pod.uid] = pod
-        self._index(pod)
+        self._enter(pod)
+        self._transition(pod, None, None)
 
     def set_queues(self, queues: Iterable[GpuQueue]) -> None:
         """Take all GpuQueues that there are."""
@@ -122,9 +143,7 @@ class ClusterState:
             known.pop(key, None)
             known.update({key: stated} if stated else {})
             if group := self.groups.by_key.get(key):
-                for pod in list(group.members.values()):
-                    self._index(pod)
-                self.rules_changed()
+                self.group_changed(group)
 
     def remove_pod(self, uid: str) -> None:
         self._gone[uid] = None
@@ -135,7 +154,7 @@ class ClusterState:
     def discard(self, uid: str) -> None:
         """Drop a pod without knowing that it is gone, so that it may be met again."""
         if (pod := self.pods.pop(uid, None)) is not None:
-            pod.manifest = None
+            pod.manifest, pod.last_held = None, pod.held
             self._transition(pod, None, None)
             self.rules.remove_pod(uid)
 
@@ -159,6 +178,9 @@ class ClusterState:
 
     def mark_synced(self) -> None:
         """Let the policies learn from the bound pods, now that all nodes and pods are known."""
+        for group in self.groups:
+            group.short_since_s = None
+            self._time_group(group)
         self.synced = True
         for pod in self.pods.values():
             if self.teaches(pod):
@@ -166,34 +188,71 @@ class ClusterState:
 
     # What the scheduler decides.
 
+    def reserve(self, reservation: Reservation, bookings: Iterable[Booking]) -> None:
+        """Add cards to a reservation, in place of any that their pods had."""
+        if reservation not in self.reservations:
+            self.timers.at(reservation.deadline_s, partial(self._expire, reservation))
+        for booking in bookings:
+            pod = self.pods[booking.uid]
+            shape = pod.request.shape if pod.request else None
+            reservation.bases[pod.uid] = self.ledger.node(booking.node), shape
+            self._transition(pod, pod.bound, None, reservation, booking)
+
+    def cancel(self, reservation: Reservation | None) -> None:
+        for uid in list(reservation.bookings) if reservation else ():
+            if reservation and reservation.heir:
+                self.discard(uid)
+            else:
+                self.forget(uid)
+
     def assume(self, assumed: Assumed) -> None:
-        """Book cards for a pod ahead of its record, in place of any that were assumed before."""
+        """Book cards for a pod ahead of its record."""
         pod = self.pods[assumed.booking.uid]
         self._transition(pod, pod.bound, assumed)
 
     def forget(self, uid: str) -> None:
-        """Drop what is assumed for a pod, if anything is."""
-        if uid in self.assumed:
-            self._transition(self.pods[uid], self.pods[uid].bound, None)
-
-    def lose_bind(self, uid: str) -> None:
-        """A bind was refused. The pod's cards are free again, unless a write may still land."""
-        if (pod := self.pods.get(uid)) is not None:
-            pod.lost_bind = True
-            if pod.stage is not Stage.RESERVED:
-                self.forget(uid)
+        """Drop what is reserved or assumed for a pod, if anything is."""
+        if (pod := self.pods.get(uid)) and (pod.assumed or pod.reservation):
+            self._transition(pod, pod.bound, None)
 
     def set_binding(self, uid: str, booking: Booking | None) -> None:
         """Say what a pod holds without a new manifest: an inference, or a what-if's eviction."""
+        self.pods[uid].condemned_until_s = 0.0
         self._transition(self.pods[uid], booking, None)
+
+    def condemn(self, pod: PodState) -> None:
+        """Take a pod to be leaving, for as long as it may take the watch to show its eviction."""
+        if pod.stop is Stop.NO:
+            self.disruptions.spend(pod)
+        pod.condemned_until_s = self.wall_s() + _CONDEMNED_S
+        self.refresh(pod)
+
+    def reprieve(self, pod: PodState) -> None:
+        """Undo `condemn`, for a pod that was not evicted after all."""
+        if pod.condemned_until_s and not pod.terminating:
+            pod.condemned_until_s = 0.0
+            self.refresh(pod)
+            self.disruptions.refund(pod)
+
+    def refresh(self, pod: PodState) -> None:
+        """Draw the consequences of a change to a pod's own fields, or of the time."""
+        if self.pods.get(pod.uid) is pod:
+            self._transition(pod, pod.bound, pod.assumed, pod.reservation, pod.booking)
 
     def reconsider(self, node: str) -> None:
         """Note that waiting pods may fare better on a node, although its ledger is as it was."""
         self._tell(node, gain=True)
 
+    def group_changed(self, group: Group) -> None:
+        """Note that a group has other terms, or more members that have succeeded."""
+        for pod in list(group.members.values()):
+            self._index(pod)
+        self.rules_changed()
+
     def rules_changed(self) -> None:
         """Note that a queue or a group has other terms, so that any pod may fare differently."""
-        self.hopeless = Hopeless()
+        self.generation += 1
+        self.tenants.touch_all()
         for listener in self.rule_listeners:
             listener()
 
@@ -224,135 +283,150 @@ class ClusterState:
         """Now, in seconds since 1970."""
         return self.epoch_s + self.now_s()
 
-    def workload_of(self, pod: PodState) -> Workload | None:
-        """What a waiting pod is placed with. None if that is a group that has too few members."""
-        group = self.groups.gathering(pod.uid)
-        return group.workload() if group else Workload((pod.request,)) if pod.request else None
+    def on(self, node: str) -> list[PodState]:
+        """The pods that hold or have reserved part of a node."""
+        return list(filter(None, map(self.pods.get, self.ledger.books(node).bookings)))
 
-    def _lifted_for(self, requests: Sequence[Request]) -> list[str]:
-        """The nominations that keep nothing from these pods. Those of their own group stand."""
-        group, priority = self.groups.of(requests[0].uid), min(each.priority for each in requests)
-        entitled = len(requests) == 1 and self.queues.within(requests[0], Bound.GUARANTEE)
-        return [
-            uid
-            for uid, each in self.nominations.items()
-            if (each.booking.priority < priority or (entitled and not each.firm))
-            and not (each.firm and each.stage is Stage.NOMINATED)
-            and (group is None or uid not in group.members)
-        ]
-
-    @contextmanager
-    def as_seen_by(self, *requests: Request) -> Iterator[None]:
-        """A trial without the pods' own entries, or the nominations of lower priorities.
-
-        As in kube-scheduler, a nomination keeps its room only from equal and lower priorities, and
-        a borrower's gives way to a guarantee. The block must not await, nor change the state.
-        """
-        if not self.nominations and not any(self.ledger.booking(each.uid) for each in requests):
-            yield
-            return
-        with self.ledger.trial():
-            for request in requests:
-                self.ledger.release(request.uid)
-            for uid in self._lifted_for(requests) if requests else ():
-                self.ledger.release(uid)
-            yield
-
-    def vacated(self, stays: Callable[[PodState], bool]) -> "ClusterState":
-        """The same nodes with only the pods that stay. It is made again when a node changes."""
+    def vacated(self) -> "ClusterState":
+        """The same nodes with only their own pods. It is made again when a node changes."""
         version = self.ledger.table().last_node_change
         if self._vacated is None or self._vacated[0] != version:
             empty = ClusterState()
             for node in self.ledger.nodes():
                 empty.set_node(node)
             for pod in self.pods.values():
-                if pod.bound and stays(pod):
+                if pod.bound and pod.belongs_to_node:
                     empty.ledger.book(pod.bound)
             self._vacated = version, empty
         return self._vacated[1]
 
     def fork(self) -> "ClusterState":
-        """An independent copy that has no listeners, with policies that have learnt nothing."""
+        """An independent copy, with no reservation or listener, and policies that know nothing."""
         fork = ClusterState(clock=self.now_s)
-        fork.ledger = self.ledger.fork()
-        fork.rules = self.rules.fork(fork.ledger)
-        fork.epoch_s, fork.queues = self.epoch_s, Queues(fork.ledger)
+        fork.ledger, fork.epoch_s, fork.seen = self.ledger.fork(), self.epoch_s, self.seen
+        fork._follow_ledger(self.rules.fork(fork.ledger))
         fork.queues.replace_all(self.queues.by_name.values())
         fork.groups.pod_groups = self.groups.pod_groups
         fork.disruptions = self.disruptions.fork(fork.reconsider)
+        fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
+        fork._lost = set(self._lost)
         for uid, pod in self.pods.items():
             own = fork.pods[uid] = copy.copy(pod)
-            own.observed = False
+            if own.reservation:
+                fork.ledger.release(uid)
+            own.observed, own.reservation = False, None
+            fork._set_stop(own)
             fork._index(own)
         fork.groups.copy_facts(self.groups)
-        fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
         return fork
 
+    def _enter(self, pod: PodState) -> None:
+        self.pods[pod.uid] = pod
+        self.seen += 1
+        pod.first_seen, pod.seen, pod.seen_s = self.seen, self.seen, self.wall_s()
+
     def _update(self, manifest: Pod, reading: Reading, *, watched: bool) -> PodState:
-        uid = manifest.uid
-        pod = self.pods.get(uid)
-        if pod is None:
-            pod = self.pods[uid] = PodState(uid, manifest.namespace, manifest.metadata.name)
-        was_terminating, pod.watched = pod.terminating, watched
-        pod.describe(manifest, reading)
+        if (pod := self.pods.get(manifest.uid)) is None:
+            self._enter(pod := PodState(manifest.uid, manifest.namespace, manifest.metadata.name))
+        pod.watched = watched
+        pod.describe(manifest, reading, self.wall_s())
         self.rules.set_pod(manifest)
         # A pod that went around the scheduler is bound before its record is written, so a version
         # that still has none says nothing against a write that is under way.
         awaits_record = pod.bound is not None and reading.record_problem is not None
         keeps = awaits_record if reading.booking else pod.bound is None
-        self._transition(pod, reading.booking, pod.assumed if keeps else None)
-        if pod.bound and pod.terminating and not was_terminating:
-            self._tell(pod.bound.node, gain=True)
+        if keeps and pod.reservation and not pod.terminating:
+            self._transition(pod, reading.booking, None, pod.reservation, pod.booking)
+        else:
+            self._transition(pod, reading.booking, pod.assumed if keeps else None)
         if self.synced and not pod.observed and self.teaches(pod):
             self.observe(pod)
         return pod
 
-    def _transition(self, pod: PodState, bound: Booking | None, assumed: Assumed | None) -> None:
-        before, was_bound = pod.booking, pod.bound
-        pod.bound, pod.assumed = bound, assumed
-        if bound and not was_bound and before:
+    def _transition(
+        self,
+        pod: PodState,
+        bound: Booking | None,
+        assumed: Assumed | None,
+        reservation: Reservation | None = None,
+        reserved: Booking | None = None,
+    ) -> None:
+        before, was_held, was_bound, stop = pod.booking, pod.held, pod.bound, pod.stop
+        if pod.reservation is not reservation and (old := pod.reservation):
+            del old.bookings[pod.uid], old.bases[pod.uid]
+            if not old.bookings:
+                del self.reservations[old]
+        if reservation and reserved:
+            reservation.bookings[pod.uid], self.reservations[reservation] = reserved, None
+        pod.bound, pod.assumed, pod.reservation = bound, assumed, reservation
+        after, held = pod.booking, pod.held
+        if held and not was_held and (before or self.synced):
             pod.bound_at_s = self.wall_s()
-        after = pod.booking
+        self._set_stop(pod)
         if after is None:
             self.ledger.release(pod.uid)
         else:
             self.ledger.book(after)
-        if was_bound:
-            self.priorities[was_bound.priority] -= 1
-        if bound:
-            self.priorities[bound.priority] += 1
+        if was_held:
+            self.priorities[was_held.priority] -= 1
+        if held:
+            self.priorities[held.priority] += 1
         self._index(pod)
-        if before is not None and before != after:
+        if before is not None and (before != after or stop is not pod.stop):
             self._tell(before.node, gain=True)
         if after is not None and (before != after or bound != was_bound):
             self._tell(after.node, gain=False)
+        for listener in self.start_listeners if held and not was_held else ():
+            listener(pod)
         for listener in self.pod_listeners:
             listener(pod)
 
+    def _set_stop(self, pod: PodState) -> None:
+        held, stop, standing = pod.held, Stop.NO, Standing.PROMISED
+        if held and held.node in self._lost:
+            stop = Stop.STUCK
+        elif held and (pod.terminating or pod.condemned_until_s):
+            stop, until_s = pod.stop_at(self.wall_s())
+            if until_s < math.inf:
+                self.timers.at(until_s, partial(self.refresh, pod))
+        if held:
+            standing = _STANDINGS[stop]
+        elif pod.reservation and pod.reservation.is_tentative:
+            standing = Standing.PASSING
+        pod.stop = stop
+        self.queues.set_standing(pod.uid, standing)
+
     def _index(self, pod: PodState) -> None:
-        uid, assumed = pod.uid, pod.assumed
-        for index in (self.assumed, self.nominations):
-            index.pop(uid, None)
-        if assumed is not None:
-            self.assumed[uid] = assumed
-            if assumed.stage in (Stage.NOMINATED, Stage.KEPT):
-                self.nominations[uid] = assumed
+        uid = pod.uid
         if pod.manifest is None:
             self.unrecorded.pop(uid, None)
         else:
             self.unrecorded[uid] = pod
-        if pod.terminating and pod.bound:
-            self.terminating.add(uid)
-        else:
-            self.terminating.discard(uid)
-        if pod.group is not None or self.groups.of(uid):
+        if pod.stop and pod.leaving:
+            self.leaving[uid] = None
+        elif self.leaving:
+            self.leaving.pop(uid, None)
+        self.tenants.touch(uid)
+        if (old := self.groups.of(uid)) or pod.group is not None:
             self.groups.follow(pod, pod.group if uid in self.pods else None)
-            group = self.groups.of(uid) if pod.uses_gpu and not pod.terminating else None
-            self.rules.set_member(uid, (group.key, group.terms.within) if group else None)
+            group = self.groups.of(uid)
+            member = group if pod.uses_gpu and not pod.terminating and not pod.stop else None
+            self.rules.set_member(uid, (member.key, member.terms.within) if member else None)
+            for each in filter(None, {old: None, group: None}):
+                self._time_group(each)
+                self.tenants.touch_group(each)
         if (service := pod.service if pod.booking else None) != self._service_of.get(uid):
             self._move_replica(uid, service)
 
-    def _move_replica(self, uid: str, service: tuple[str, str] | None) -> None:
+    def _time_group(self, group: Group) -> None:
+        if not group.is_broken:
+            group.short_since_s = None
+        elif group.short_since_s is None:
+            # If it broke before we looked, that is when its owner made the newest replacement.
+            made_s = (pod.created_s for pod in (*group.waiting.values(), *group.held.values()))
+            group.short_since_s = self.wall_s() if self.synced else max(made_s)
+
+    def _move_replica(self, uid: str, service: Owner | None) -> None:
         if old := self._service_of.pop(uid, None):
             self.replicas[old].remove(uid)
             if not self.replicas[old]:
@@ -361,8 +435,23 @@ class ClusterState:
             self._service_of[uid] = service
             self.replicas.setdefault(service, set()).add(uid)
 
+    def _set_lost(self, name: str, is_lost: bool) -> None:
+        if is_lost != (name in self._lost):
+            self._lost ^= {name}
+            for pod in self.on(name):
+                self.refresh(pod)
+
+    def _expire(self, reservation: Reservation) -> None:
+        if reservation not in self.reservations:
+            return
+        if reservation.deadline_s > self.wall_s():
+            self.timers.at(reservation.deadline_s, partial(self._expire, reservation))
+            return
+        for listener in self.expiry_listeners:
+            listener(reservation)
+        self.cancel(reservation)
+
     def _tell(self, node: str, *, gain: bool) -> None:
-        self.hopeless.node_changed(node)
         for listener in self.node_listeners:
             listener(node)
         for listener in self.gain_listeners if gain else ():

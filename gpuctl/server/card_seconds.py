@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from gpuctl.objects.gpuqueues import CARD
 from gpuctl.runtime.http import Probe
-from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.queues import cost_by_model
+from gpuctl.scheduling.pods import PodState, Stop
+from gpuctl.scheduling.quotas import cost_by_model
 from gpuctl.scheduling.state import ClusterState
 
 
 class CardSeconds:
     """Counts only while this replica is active, so that a sum over all replicas is right."""
 
-    def __init__(self, state: ClusterState, why_not: Probe) -> None:
-        self._state, self._why_not = state, why_not
+    def __init__(self, state: ClusterState, not_leader: Probe) -> None:
+        self._state, self._not_leader = state, not_leader
         self._totals: dict[tuple[str, str, str], float] = {}
         self._rates = Counter[tuple[str, str]]()  # by namespace and model
         self._since: dict[tuple[str, str], tuple[float, str]] = {}  # and the queue that it had
@@ -32,7 +32,7 @@ class CardSeconds:
 
     def _follow(self, pod: PodState) -> None:
         booking, costs = pod.bound, Counter[str]()
-        if booking and booking.grants:
+        if booking and booking.grants and pod.stop < Stop.OVERDUE:
             costs = cost_by_model(booking, self._state.ledger.node(booking.node))
             if "" in costs:
                 self._unpriced.setdefault(booking.node, set()).add(pod.uid)
@@ -52,7 +52,7 @@ class CardSeconds:
     def _settle(self, key: tuple[str, str]) -> None:
         now_s, queue = self._state.now_s(), self._state.queues.of(key[0])
         since_s, name = self._since.get(key, (now_s, ""))
-        if self._rates[key] and not self._why_not():
+        if self._rates[key] and not self._not_leader():
             labels, more = (key[0], name, key[1]), self._rates[key] / CARD * (now_s - since_s)
             self._totals[labels] = self._totals.get(labels, 0) + more
         self._since[key] = now_s, queue.name if queue else ""

@@ -22,7 +22,7 @@ from gpuctl.objects.nodes import NodeObject, read_node
 from gpuctl.objects.pods import Pod, PodSpec
 from gpuctl.scheduling.rules import KINDS, Kind
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.server.reconcilers.dead_agents import DeadAgents
+from gpuctl.server.controllers.dead_agents import DeadAgents
 from gpuctl.server.sharing_watches import SharingWatches
 
 # Failed pods stay in, because only they tell why a kubelet turned them away. A pod that leaves a

@@ -18,11 +18,11 @@ from gpuctl.objects.resource_claims import DRA
 from gpuctl.runtime.health import Health
 from gpuctl.runtime.http import listening, probe_routes
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.controllers.claims import require_api
 from gpuctl.server.extender.protocol import Extender
 from gpuctl.server.informers import Informers
 from gpuctl.server.leadership import Leadership
 from gpuctl.server.metrics import Metrics
-from gpuctl.server.resource_claims import require_api
 from gpuctl.server.scheduler import Scheduler
 from gpuctl.server.tls_ports import serve_tls
 
@@ -39,11 +39,11 @@ async def main(settings: ServeSettings) -> None:
         replica = settings.replica_name.replace(OWN_HOST_NAME, socket.gethostname())
         leadership = Leadership(client, state, informers.pods, settings.namespace, replica)
 
-        def why_not() -> str | None:
+        def not_leader() -> str | None:
             return leadership.problem() or informers.problem()
 
-        metrics = Metrics(state, why_not)
-        scheduler = Scheduler(settings, client, state, informers, metrics, why_not)
+        metrics = Metrics(state, not_leader)
+        scheduler = Scheduler(settings, client, state, informers, metrics, not_leader)
         health.queues = metrics.queues = (*scheduler.queues, *informers.queues)
         health.watches, metrics.watches = informers.vital, informers.watches
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()
@@ -52,7 +52,7 @@ async def main(settings: ServeSettings) -> None:
             if uses_tls and not tls_open.is_set():
                 return "it has no certificate yet"
             # A standby is ready too: it answers the webhook, and a rollout waits for it.
-            return None if settings.replica_name and state.synced else why_not()
+            return None if settings.replica_name and state.synced else not_leader()
 
         async def ledger(_: web.Request) -> web.Response:
             bound = (pod.bound for pod in state.pods.values() if pod.bound)

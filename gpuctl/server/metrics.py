@@ -16,11 +16,13 @@ from gpuctl.kube.watch import Watch
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.quantity import MIB
 from gpuctl.runtime.http import Probe
-from gpuctl.scheduling.pods import PodState, Stage
+from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.card_seconds import CardSeconds
 
 _NODES_PER_TURN = 100
+_ASSUMED = "reserved"  # the stage of a pod whose Binding has been sent
 _CARD_LABELS = ("node", "gpu", "uuid", "model")
 _CARD_GAUGES = {
     "gpuctl_card_memory_bytes": "Usable memory of a card.",
@@ -34,7 +36,7 @@ _CARD_GAUGES = {
 class Metrics(Collector):
     """Counters that the parts add to, and gauges that are read off the state at each scrape."""
 
-    def __init__(self, state: ClusterState, why_not: Probe) -> None:
+    def __init__(self, state: ClusterState, not_leader: Probe) -> None:
         self.registry = registry = CollectorRegistry()
         self.call_seconds = Histogram(
             "gpuctl_extender_call_seconds",
@@ -58,15 +60,15 @@ class Metrics(Collector):
             self.binds.labels(result)
         self.watches: Sequence[Watch[Any]] = ()
         self.queues: Sequence[WorkQueue[Any]] = ()
-        self._state, self._why_not = state, why_not
+        self._state, self._not_leader = state, not_leader
         self.reasons: dict[str, str] = {}
         """By UID, the outcome of a waiting pod's latest refusal."""
         state.pod_listeners.append(lambda pod: pod.manifest or self.reasons.pop(pod.uid, None))
-        self._card_seconds = CardSeconds(state, why_not)
+        self._card_seconds = CardSeconds(state, not_leader)
         self._loops: list[Metric] = []
         self._cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
         self._totals: dict[tuple[str, str], int] = {}
-        self._assumed: Tally[Stage] = Tally()
+        self._assumed: Tally[str] = Tally()
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -79,7 +81,7 @@ class Metrics(Collector):
                 await asyncio.sleep(0)
             books = state.ledger.books(node.name)
             # A nomination overlaps its victims by design.
-            if state.nominations.keys().isdisjoint(books.bookings):
+            if not any(pod.reservation for pod in state.on(node.name)):
                 overbooked += len({each.uuid for each in overbookings(books)})
             for card in node.cards:
                 use = books.use(card.uuid)
@@ -93,9 +95,11 @@ class Metrics(Collector):
         unsettled = sum(pod.bound.unsettled for pod in unrecorded if pod.bound)
         self._loops = [*self._loop_families(), *self._tenant_families(waiting)]
         self._cards = cards
-        self._assumed = Tally(each.stage for each in state.assumed.values())
+        self._assumed = Tally({_ASSUMED: sum(pod.assumed is not None for pod in unrecorded)})
+        for each in state.reservations:
+            self._assumed[each.reason.value] += len(each.bookings)
         self._totals = {
-            ("gpuctl_active", "1 on the replica that binds."): int(self._why_not() is None),
+            ("gpuctl_active", "1 on the replica that binds."): int(self._not_leader() is None),
             ("gpuctl_waiting_pods", "GPU pods with no node."): len(waiting),
             ("gpuctl_unsettled_pods", "Running GPU pods with no record."): unsettled,
             ("gpuctl_overbooked_cards", "Cards promised more than they have."): overbooked,
@@ -130,7 +134,7 @@ class Metrics(Collector):
         pending = GaugeMetricFamily(
             "gpuctl_pending_pods", "GPU pods with no node, and why.", labels=["namespace", "reason"]
         )
-        active = waiting if self._why_not() is None else ()
+        active = waiting if self._not_leader() is None else ()
         for key, count in Tally((pod.namespace, self._reason(pod)) for pod in active).items():
             pending.add_metric(key, count)
         yield from (used, pending)
@@ -138,8 +142,9 @@ class Metrics(Collector):
     def _reason(self, pod: PodState) -> str:
         if pod.problem is not None:
             return pod.problem.code
-        if pod.stage is not None and pod.stage is not Stage.KEPT:
-            return "nominated" if pod.nominated else "binding"
+        why = pod.reservation.reason if pod.reservation else None
+        if pod.assumed or why not in (None, Reason.KEPT):
+            return "nominated" if why is Reason.NOMINATED else "binding"
         if reason := self.reasons.get(pod.uid):
             return reason
         if self._state.groups.gathering(pod.uid):
@@ -153,8 +158,8 @@ class Metrics(Collector):
         for (name, text), value in self._totals.items():
             yield GaugeMetricFamily(name, text, value)
         claims = GaugeMetricFamily("gpuctl_claims", "Cards kept for unbound pods.", None, ["stage"])
-        for stage in Stage:
-            claims.add_metric([stage.value], self._assumed[stage])
+        for stage in (*(each.value for each in Reason), _ASSUMED):
+            claims.add_metric([stage], self._assumed[stage])
         yield claims
         for position, (name, text) in enumerate(_CARD_GAUGES.items()):
             family = GaugeMetricFamily(name, text, labels=_CARD_LABELS)

@@ -7,16 +7,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuctl.core.ledger.node_state import NodeState
-from gpuctl.core.model.inventory import GPUCTL, Card, Node, Taint
+from gpuctl.core.model.inventory import GPUCTL, Node, Taint
 from gpuctl.errors import InputError
 from gpuctl.hardware.machine import load_machine
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import adopted
 from gpuctl.objects.dialects.base import numbered
-from gpuctl.objects.nodes import HOSTNAME
 from gpuctl.objects.ties import NO_OWNER
-from gpuctl.scheduling.moves import belongs_to_node, tie_of
+from gpuctl.scheduling.moves import tie_of
+from gpuctl.scheduling.node_template import as_new
 from gpuctl.scheduling.pods import Reading
 from gpuctl.simulator.selecting import select
 from gpuctl.text import listed, quoted
@@ -24,14 +24,6 @@ from gpuctl.text import listed, quoted
 MAX_NEW_NODES = 20_000
 _LIKE = "like:"
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
-_PASSING_TAINTS = (
-    "node.kubernetes.io/",
-    "node.cloudprovider.kubernetes.io/",
-    "karpenter.sh/disrupt",
-    "ToBeDeletedByClusterAutoscaler",
-    "DeletionCandidateOfClusterAutoscaler",
-)
-"""Beginnings of the keys that tell a node's present state, and not what its pool is for."""
 
 
 def counts_of(specs: Iterable[str]) -> list[tuple[str, int]]:
@@ -83,35 +75,17 @@ def add_copies(snapshot: Snapshot, dump: Dump, counts: Iterable[tuple[str, int]]
                 add_copy(snapshot, dump, snapshot.ledger.books(source.name), name)
 
 
-def lasting_taints(node: Node) -> tuple[Taint, ...]:
-    return tuple(each for each in node.taints if not each.key.startswith(_PASSING_TAINTS))
-
-
 def add_copy(snapshot: Snapshot, dump: Dump, books: NodeState, name: str) -> None:
     """A new, healthy node with another's cards, labels, taints, volume limits and DaemonSets."""
     state, source = snapshot.state, books.node
     assert source is not None
     uuids = {card.uuid: numbered(name, card.index) for card in source.cards}
-    state.set_node(
-        replace(
-            source,
-            name=name,
-            cards=tuple(_new_card(card, uuids[card.uuid], source) for card in source.cards),
-            labels={
-                k: name if k == HOSTNAME or v == source.name else v
-                for k, v in source.labels.items()
-            },
-            taints=lasting_taints(source),
-            cordoned=False,
-            ready=True,
-            cards_ready=True,
-        )
-    )
+    state.set_node(as_new(source, name, uuids))
     if csi_node := dump.others.get(("storage.k8s.io", "CSINode"), {}).get(source.name):
         state.rules.set_object("CSINode", csi_node | {"metadata": {"name": name}})
     for booking in list(books.bookings.values()):
         pod, manifest = state.pods[booking.uid], dump.pods.get(booking.key)
-        if manifest is not None and belongs_to_node(pod) and not pod.terminating:
+        if manifest is not None and pod.belongs_to_node and not pod.terminating:
             metadata = replace(manifest.metadata, name=f"{pod.owner_name}-{name}", uid="")
             twin = replace(manifest, metadata=metadata, spec=replace(manifest.spec, node_name=name))
             identity = {"uid": twin.uid, "name": metadata.name}
@@ -124,13 +98,6 @@ def add_copy(snapshot: Snapshot, dump: Dump, books: NodeState, name: str) -> Non
                 booking=replace(booking, node=name, grants=grants, **identity),
             )
             state.set_pod(twin, reading)
-
-
-def _new_card(card: Card, uuid: str, node: Node) -> Card:
-    mig = replace(card.mig, occupied=()) if card.mig and node.system == GPUCTL else card.mig
-    return replace(
-        card, uuid=uuid, healthy=True, fault="", disabled=False, foreign_memory_mib=0, mig=mig
-    )
 
 
 def adopt(snapshot: Snapshot, selectors: Iterable[str]) -> None:
@@ -161,7 +128,7 @@ def drain(snapshot: Snapshot, selectors: Iterable[str]) -> None:
             pod = state.pods[uid]
             if pod.terminating:
                 state.remove_pod(uid)
-            elif not belongs_to_node(pod):
+            elif not pod.belongs_to_node:
                 if (tie := tie_of(state, pod)) and tie.code not in ("unknown", "unreadable"):
                     snapshot.outcomes[uid].despite = tie
                     bare = "no controller would make it again after the drain"
@@ -174,7 +141,8 @@ def drain(snapshot: Snapshot, selectors: Iterable[str]) -> None:
     if displaced:
         merged = (displaced | state.pods).values()
         ordered = sorted(merged, key=lambda pod: -(pod.request.priority if pod.request else 0))
-        state.pods = {pod.uid: pod for pod in ordered}
+        for pod in ordered:
+            state.pods[pod.uid] = state.pods.pop(pod.uid)
 
 
 def _described(snapshot: Snapshot) -> list[Node]:

@@ -12,9 +12,9 @@ from gpuctl.report.document import document, summarise
 from gpuctl.simulator import changes
 from gpuctl.simulator.autoscaling import Scaling
 from gpuctl.simulator.peaks import read_peaks
-from gpuctl.simulator.placing import Progress, place_waiting
 from gpuctl.simulator.repack import repack
 from gpuctl.simulator.replay import replay
+from gpuctl.simulator.run import DryRun, Progress
 
 
 @dataclass
@@ -53,7 +53,7 @@ def simulate(
     def run(on: Snapshot, policy: str) -> Json:
         if question.replay:
             return {"replay": replay(on, policy, progress(policy), question.scaling)}
-        place_waiting(on, policy, preempt=question.preempt, progress=progress(policy))
+        DryRun(on, policy, evicts=question.preempt).run(progress=progress(policy))
         return {}
 
     rows = {}

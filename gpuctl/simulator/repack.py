@@ -27,7 +27,6 @@ def repack(snapshot: Snapshot, peaks_mib: Mapping[str, int] | None, headroom_per
             kept=snapshot.kept_nodes,
             resized=resized,
             inferred=inferred - resized.keys(),
-            assumed_run=True,
         )
     return {
         "cardsInUse": plan.cards_in_use,

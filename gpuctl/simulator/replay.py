@@ -4,16 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuctl.errors import InputError
-from gpuctl.inputs.dry_run import DryRun
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.pods import PodState
 from gpuctl.simulator.autoscaling import Autoscaler, Scaling
-from gpuctl.simulator.placing import Progress
-from gpuctl.simulator.shared_timeline import GRACE_S, SharedTimeline
-from gpuctl.simulator.timeline import Timeline
+from gpuctl.simulator.run import DryRun, Progress
+from gpuctl.simulator.timeline import GRACE_S, Timeline
 
 _POINTS = 100
 
@@ -32,13 +31,13 @@ def replay(
         )
     dry_run = DryRun(snapshot, policy_name)
     impatient = any(outcome(pod).max_wait_s is not None for pod in arrivals)
-    shared = snapshot.state.queues or snapshot.state.groups or impatient
-    run = SharedTimeline(dry_run, arrivals) if shared else Timeline(dry_run)
+    is_shared = bool(snapshot.state.queues or snapshot.state.groups or impatient)
+    options = replace(dry_run.options, preempts=True, keeps=True)
+    run = Timeline(dry_run, arrivals, scaling.options(options) if scaling else options)
     autoscaler = (scaling.autoscaler or Autoscaler)(run, scaling) if scaling else None
     for pod in progress(sorted(arrivals, key=lambda each: outcome(each).created_s or 0)):
         run.arrive(pod)
     run.close()
-    dry_run.close()
     gpus = sum(len(node.cards) for node in snapshot.ledger.nodes())
     waits_s = [waited_s for pod in arrivals if (waited_s := outcome(pod).waited_s) is not None]
     figures = _figures(waits_s, run.steps, gpus) | {
@@ -47,14 +46,14 @@ def replay(
         "usefulGpuHours": round(run.useful_s / 3600, 2),
         "lostGpuHours": round(run.lost_s / 3600, 2),
     }
-    if isinstance(run, SharedTimeline):
+    if is_shared:
         figures |= {"gaveUp": run.gave_up, "queues": _by_queue(run, arrivals)}
     if autoscaler is not None:
         figures |= autoscaler.figures() | {"gpus": max(gpus, autoscaler.peak_cards)}
     return figures
 
 
-def _by_queue(run: SharedTimeline, arrivals: Sequence[PodState]) -> list[Json]:
+def _by_queue(run: Timeline, arrivals: Sequence[PodState]) -> list[Json]:
     """A pod within the guarantee is on time if it starts as soon as any borrower must have left."""
     queues, members = run.state.queues, defaultdict[str, list[PodState]](list)
     promise_s = max((each.min_runtime_s for each in queues.by_name.values()), default=0) + GRACE_S

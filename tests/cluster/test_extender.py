@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuctl.kube import paths
-from gpuctl.server.reconcilers.early_nomination import FEWEST_NODES
+from gpuctl.server.extender.nominate import FEWEST_NODES
 from tests.testbed import auditor, specs
 from tests.testbed.proxy import FaultyApi
 from tests.testbed.replicas import NAMESPACE, Replica

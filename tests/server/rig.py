@@ -9,11 +9,14 @@
 
 import asyncio
 import contextlib
+from typing import NamedTuple
+
+import msgspec
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import InputError, RunError
 from gpuctl.objects.budgets import Budget
-from gpuctl.objects.meta import Loose, typed
+from gpuctl.objects.meta import Loose, Object, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.state import ClusterState
@@ -34,6 +37,47 @@ SOFT = {
 }
 
 
+class Wired(NamedTuple):
+    scheduler: Scheduler
+    informers: Informers
+    metrics: Metrics
+
+    def loops(self):
+        queues = (*self.scheduler.queues, *self.informers.queues)
+        return [*(queue.run() for queue in queues), self.scheduler.repacker.run()]
+
+
+def wire(settings, api, watches, state, why_not):
+    """The parts of `serve`, which have seen all that exists. `watches.follow` feeds them."""
+    informers, metrics = Informers(api, state, "gpuctl-system"), Metrics(state, why_not)
+    serve = Scheduler(settings, api, state, informers, metrics, why_not)
+    follow, budgets, sharing = watches.follow, state.disruptions, informers.sharing
+    follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
+    follow("gpunodes", Loose, informers.set_gpunode, _by_name(informers.remove_gpunode))
+    follow(
+        "poddisruptionbudgets",
+        Budget,
+        budgets.set_budget,
+        lambda budget: budgets.remove_budget(budget.key),
+    )
+    follow("gpuqueues", Loose, sharing.set_gpuqueue, _by_name(sharing.remove_gpuqueue))
+    follow(
+        "namespaces",
+        Object,
+        lambda each: state.rules.set_object("Namespace", msgspec.to_builtins(each)),
+        lambda _: None,
+    )
+    follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
+    follow(
+        "leases",
+        Loose,
+        lambda each: each.metadata.name != "gpuctl-repack" or serve.repacker.set_lease(each),
+        lambda _: None,
+    )
+    state.mark_synced()
+    return Wired(serve, informers, metrics)
+
+
 class Rig:
     """The test plays kube-scheduler, one call at a time. `why_not` makes `serve` a standby."""
 
@@ -44,37 +88,12 @@ class Rig:
     async def start(self):
         """Start `serve`, which lists all that exists. One that runs is killed first."""
         await self.stop()
-        api = self.api
-        self.state = state = ClusterState(clock=now_s)
-        self.informers = informers = Informers(api, state, "gpuctl-system")
-        self.metrics = Metrics(state, lambda: self.why_not)
-        self.serve = Scheduler(
-            self.settings, api, state, informers, self.metrics, lambda: self.why_not
-        )
-        api.backlog.clear()
-        api.follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
-        api.follow("gpunodes", Loose, informers.set_gpunode, _by_name(informers.remove_gpunode))
-        budgets = state.disruptions
-        api.follow(
-            "poddisruptionbudgets",
-            Budget,
-            budgets.set_budget,
-            lambda budget: budgets.remove_budget(budget.key),
-        )
-        sharing = informers.sharing
-        api.follow("gpuqueues", Loose, sharing.set_gpuqueue, _by_name(sharing.remove_gpuqueue))
-        api.follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
-        repacker = self.serve.repacker
-        api.follow(
-            "leases",
-            Loose,
-            lambda each: each.metadata.name != "gpuctl-repack" or repacker.set_lease(each),
-            lambda _: None,
-        )
-        state.mark_synced()
-        self.queues = (*self.serve.queues, *informers.queues)
-        self._tasks = [asyncio.create_task(queue.run()) for queue in self.queues]
-        self._tasks.append(asyncio.create_task(repacker.run()))
+        self.state = ClusterState(clock=now_s)
+        self.api.backlog.clear()
+        wired = wire(self.settings, self.api, self.api, self.state, lambda: self.why_not)
+        self.serve, self.informers, self.metrics = wired
+        self.queues = (*self.serve.queues, *self.informers.queues)
+        self._tasks = [asyncio.create_task(each) for each in wired.loops()]
 
     async def stop(self):
         for task in self._tasks:
@@ -153,8 +172,13 @@ class Rig:
         return sum(method != "GET" for method, _ in self.api.calls)
 
     def assumed(self):
-        """By pod name, the stage of each pod that has cards and no record yet."""
-        return {each.booking.name: each.stage.value for each in self.state.assumed.values()}
+        """By the name of each pod that has cards and no record yet, why it has them."""
+        pods = (pod for pod in self.state.pods.values() if pod.manifest)
+        return {
+            pod.name: pod.reservation.reason.value if pod.reservation else "reserved"
+            for pod in pods
+            if pod.reservation or pod.assumed
+        }
 
     def bookings(self):
         return {booking.uid: booking for booking in self.state.ledger.bookings()}

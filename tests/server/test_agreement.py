@@ -1,10 +1,11 @@
 """The same events through `serve`, and as a dump through `simulate`: both give one answer."""
 
+import asyncio
 import random
+import time
 
 import pytest
 
-from gpuctl.scheduling.plan import Plan
 from tests.running import simulate
 from tests.server.rig import BUDGETS, GPUNODES, GPUQUEUES, NODES, serving
 from tests.testbed import auditor
@@ -43,6 +44,7 @@ def create(rig, rng, name):
 async def test_they_agree_on_bookings_refusals_invalid_requests_and_victims(seed):
     rng = random.Random(seed)
     async with serving(a=(2,), b=(3, 24000)) as rig:
+        rig.state.epoch_s = time.time()
         rig.add_budget("x", {"app": "x"}, rng.randrange(2))
         if seed % 2:
             rig.add_queue("red", {"guaranteed": 0, "limit": 2})
@@ -59,10 +61,11 @@ async def test_they_agree_on_bookings_refusals_invalid_requests_and_victims(seed
             verdict = rig.filter(pod)
             if verdict.nodes:
                 assert await rig.bind(pod, verdict.nodes[0]) is None
+                rig.change(name, status={"startTime": f"2020-01-{number + 1:02}T00:00:00Z"})
                 assert auditor.ledger_books(plain["pods"]) == auditor.books(rig.api.pods.values())
                 continue
             assert verdict.outcome in (offline["code"], offline["state"]), offline
-            plan = rig.serve.executor.plan(rig.state.pods[pod.uid])
-            victims = sorted(each.key for each in plan.evictions) if isinstance(plan, Plan) else []
-            assert victims == sorted(preempting.get("victims", ()))
-            rig.delete(name)
+            await asyncio.sleep(1)
+            victims, rig.api.evicted[:] = list(rig.api.evicted), []
+            assert sorted(victims) == sorted(k.split("/")[1] for k in preempting.get("victims", ()))
+            rig.delete(name, *victims)

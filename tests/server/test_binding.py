@@ -155,7 +155,7 @@ async def test_a_hold_expires_and_the_pod_that_it_kept_out_is_woken():
         assert rig.filter(rig.create("first")).nodes
         assert not rig.filter(rig.create("second")).nodes
         await asyncio.sleep(rig.settings.hold_seconds + 1)
-        assert (rig.assumed(), rig.touches("second")) == ({}, 1)
+        assert (rig.assumed(), rig.touches("second")) == ({"second": "nominated"}, 1)
 
 
 @on_virtual_time

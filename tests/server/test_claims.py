@@ -10,13 +10,13 @@ from gpuctl.errors import InputError
 from gpuctl.kube import paths
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
-from gpuctl.server.resource_claims import require_api
+from gpuctl.server.controllers.claims import require_api
 from gpuctl.server.webhook import mutation
 from gpuctl.server.webhook.claims import admit_claims
 from tests.fake_api import FakeApi
 from tests.server.rig import serving
 from tests.testbed.specs import container, devices, pod, with_claim
-from tests.virtual_time import on_virtual_time
+from tests.virtual_time import now_s, on_virtual_time
 
 CLAIMS = paths.resource_claims("default")
 NAME = f"gpuctl-{'0' * 20}"
@@ -170,8 +170,10 @@ async def test_a_pod_whose_claim_was_refused_holds_no_card_and_is_woken():
         await asyncio.sleep(600)
         assert not rig.filter("p").nodes and rig.assumed() == {}
         rig.api.heal()
-        await asyncio.sleep(61)
-        assert rig.touches("p") == 1 and await rig.schedule("p")
+        while not rig.touches("p"):
+            assert now_s() < 600 + 61
+            await asyncio.sleep(1)
+        assert await rig.schedule("p")
 
 
 @on_virtual_time

@@ -7,7 +7,7 @@ import pytest
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.core.ledger.overbooking import overbookings
-from gpuctl.server.reconcilers import early_nomination
+from gpuctl.server.extender import nominate
 from tests.server.rig import SOFT, serving
 from tests.virtual_time import on_virtual_time
 
@@ -18,7 +18,7 @@ TURNED_DOWN = {"conditions": [{"type": "PodScheduled", "status": "False"}]}
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     for name, value in (("FEWEST_NODES", 8), ("HEAD_PODS", 2), ("AHEAD_PODS", 6)):
-        monkeypatch.setattr(early_nomination, name, value)
+        monkeypatch.setattr(nominate, name, value)
 
 
 @contextlib.asynccontextmanager
@@ -54,7 +54,7 @@ async def test_planning_changes_no_placement():
         names = list(early.api.pods)
         assert [await reach(early, n) for n in names] == [await reach(plain, n) for n in names]
         assert (len(nominated(early)), nominated(plain)) == (13, {})
-        assert len(early.serve.requeue) == 4
+        assert len(early.serve.driver.cycle.pending) == 4
         assert not any(overbookings(early.state.ledger.books(node)) for node in NODES)
 
 

@@ -6,9 +6,6 @@ import random
 import pytest
 
 from gpuctl.config.serve import ServeSettings
-from gpuctl.scheduling.backlog import prospect
-from gpuctl.scheduling.pods import Assumed, Stage
-from gpuctl.server.reconcilers.gated_pods import SWEEP_S
 from gpuctl.server.webhook.review import Admission
 from gpuctl.server.webhook.steps import Webhook
 from tests.server.crowd import crowded
@@ -19,13 +16,15 @@ from tests.virtual_time import on_virtual_time
 GATE, OTHER = {"name": "gpuctl.io/backlog"}, {"name": "example.com/wait"}
 # https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/registry/core/pod/strategy.go
 _GATED = {"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}
+SWEEP_S = 300  # how often kube-scheduler retries by itself
 TWO = ServeSettings(gate_after_pods=2)
 
 
 async def admit(rig, name, memory="9Gi", **written):
     """Create a pod through the webhook of a replica that has just started."""
     pod = specs.pod(name, memory=memory, **written)
-    await Webhook(rig.settings, rig.api, rig.state).steps()["/admit"](Admission("u", pod))
+    review = Admission("u", pod, pod["metadata"]["namespace"])
+    await Webhook(rig.settings, rig.api, rig.state).steps()["/admit"](review)
     if pod["spec"].get("schedulingGates"):
         pod["status"] = {"conditions": [_GATED]}
     rig.api.create_pod(pod)
@@ -54,15 +53,27 @@ async def fill(rig, **written):
         ({"priority": 6, "preemptionPolicy": "Never"}, False),
         ({"schedulingGates": [GATE, OTHER]}, False),
         (specs.member("job", 2), False),
+        ({"namespace": "another-tenant"}, False),
     ],
     ids=str,
 )
 @on_virtual_time
 async def test_only_a_pod_that_nothing_can_help_is_gated_and_only_behind_others(written, is_gated):
     async with serving(TWO, a=(1,)) as rig:
-        await fill(rig, labels={"app": "kept"})
-        rig.add_budget("kept", {"app": "kept"}, 0)  # which kube-scheduler's preemption may break
+        await fill(rig)
         assert await admit(rig, "new", **written) == is_gated
+
+
+@on_virtual_time
+async def test_a_pod_whose_only_victim_has_a_budget_is_gated_until_that_allows_it():
+    async with serving(TWO, a=(1,)) as rig:
+        await fill(rig, labels={"app": "kept"})
+        rig.add_budget("kept", {"app": "kept"}, 0)
+        assert await admit(rig, "new", priority=5)
+        await asyncio.sleep(10)
+        rig.add_budget("kept", {"app": "kept"}, 1)
+        await asyncio.sleep(10)
+        assert gated(rig) == []
 
 
 @on_virtual_time
@@ -158,8 +169,9 @@ async def test_a_gated_pod_is_found_once_the_pod_that_it_must_be_near_has_come()
 async def test_a_gated_pod_takes_its_guarantee_back():
     async with crowded(TWO, a=(1,)) as (rig, crowd):
         rig.add_queue("red", {"guaranteed": 1})
-        await fill(rig, priority=9)
-        assert await admit(rig, "owner", namespace="red")
+        rig.add_queue("blue", {"guaranteed": 0})
+        await fill(rig, priority=9, namespace="blue")
+        rig.create("owner", namespace="red", schedulingGates=[GATE])
         await asyncio.sleep(60)
         assert list(crowd.bound()) == ["owner"]
 
@@ -172,9 +184,8 @@ async def test_a_pod_for_which_cards_are_kept_is_let_through_to_them():
         assert await admit(rig, "moved")
         await asyncio.sleep(1)
         rig.delete("tenant")
-        (pod,) = (each for each in rig.state.pods.values() if each.name == "moved")
-        rig.state.assume(Assumed(Stage.NOMINATED, prospect(rig.state, pod).bookings[0]))
         await asyncio.sleep(1)
+        assert rig.assumed() == {"moved": "nominated"}
         assert await rig.schedule("moved") == "a"
         assert gated(rig) == []
 

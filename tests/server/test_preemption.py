@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gpuctl.config.serve import ServeSettings
-from gpuctl.scheduling import preempt
+from gpuctl.scheduling.actions import preempt
 from tests.server.rig import serving
 from tests.virtual_time import on_virtual_time
 
@@ -23,7 +23,7 @@ async def fragment(rig, node="a", **written):
 @on_virtual_time
 async def test_one_victim_goes_and_its_room_is_kept_for_the_urgent_pod():
     async with serving(a=(2,)) as rig:
-        await fragment(rig)
+        await fragment(rig, terminationGracePeriodSeconds=400)
         assert not rig.filter(rig.create("urgent", **URGENT)).nodes
         await asyncio.sleep(300)  # longer than a nomination, and the victim is slow to stop
         (victim,) = rig.api.evicted
@@ -46,7 +46,7 @@ async def test_a_pod_that_kube_scheduler_stops_asking_about_evicts_only_once():
             rig.delete(*rig.api.evicted)
             await asyncio.sleep(40)
             await rig.schedule(rig.create(f"replacement{number}", memory="9Gi"))
-        assert (len(rig.api.evicted), rig.assumed()) == (1, {})
+        assert (len(rig.api.evicted), "urgent" in rig.assumed()) == (1, False)
 
 
 @pytest.mark.parametrize("how", ["gone before", "gone after", "unseen", "terminating", "never"])
@@ -65,8 +65,9 @@ async def test_a_pod_that_will_not_run_or_may_not_preempt_evicts_nobody(how):
         elif how == "terminating":
             rig.change("urgent", metadata=DELETING)
         await asyncio.sleep(3600)
-        assert (rig.api.evicted, rig.assumed()) == ([], {})
-        assert (sent.uid in rig.state.pods) == (not how.startswith("gone"))
+        kept = {"urgent": "kept"} if how == "never" else {}
+        assert (rig.api.evicted, rig.assumed()) == ([], kept)
+        assert (sent.uid in rig.state.pods) == (how in ("terminating", "never"))
 
 
 @on_virtual_time
@@ -140,11 +141,11 @@ async def test_nobody_goes_in_vain_because_a_later_victim_cannot():
 
 
 @on_virtual_time
-async def test_pods_that_nothing_can_help_cost_one_search_and_no_write(monkeypatch):
+async def test_pods_that_nothing_can_help_share_their_searches_and_cost_no_write(monkeypatch):
     searched, search = [], preempt.plan_preemption
 
     def counting(ledger, request, policy, nodes, **more):
-        searched.append(sorted(nodes))
+        searched.append(request.name)
         return search(ledger, request, policy, nodes, **more)
 
     monkeypatch.setattr(preempt, "plan_preemption", counting)
@@ -157,12 +158,13 @@ async def test_pods_that_nothing_can_help_cost_one_search_and_no_write(monkeypat
         for _ in range(3):  # kube-scheduler's own sweep
             verdicts = [rig.filter(name) for name in names]
             await asyncio.sleep(300)
-        assert (searched, rig.writes()) == ([["a", "b"]], before)
+        # The second search comes when the first pod starts to keep cards.
+        assert (searched, rig.writes()) == (["p0"] * 2, before)
         # Its own preemption would report an error in a new order each time, and requeue the pod.
         assert not any(verdict.failed for verdict in verdicts)
         rig.delete("small-b")
         await asyncio.sleep(60)
-        assert (searched, rig.writes()) == ([["a", "b"], ["b"]], before)
+        assert (searched, rig.writes()) == (["p0"] * 3, before)
 
 
 @on_virtual_time

@@ -4,7 +4,7 @@ import asyncio
 
 from gpuctl.kube import paths
 from gpuctl.objects import names
-from gpuctl.server.reconcilers import dead_agents
+from gpuctl.server.controllers import dead_agents
 from tests.server.rig import GPUNODES, serving
 from tests.testbed import auditor
 from tests.virtual_time import on_virtual_time
@@ -67,9 +67,10 @@ async def test_nothing_is_kept_of_deleted_pods_on_a_leader_or_a_standby():
             rig.create(f"stray{number}", nodeName="a")
             await asyncio.sleep(2)
             rig.delete(f"refused{number}", f"stray{number}")
-        await asyncio.sleep(2)
+        rig.why_not = None
+        await asyncio.sleep(600)
         assert [pod.name for pod in rig.state.pods.values()] == ["tenant"]
-        assert len(rig.serve.requeue) == 0
+        assert len(rig.serve.driver.cycle.pending) == 0
         assert [queue.name for queue in rig.queues if len(queue)] == []
 
 

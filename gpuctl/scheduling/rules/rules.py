@@ -156,6 +156,10 @@ class Rules:
             if booking:
                 locality.change(booking, 1)
 
+    def namespace_label(self, namespace: str, key: str) -> str | None:
+        found = self._catalog.namespaces.get(namespace)
+        return found.metadata.labels.get(key) if found else None
+
     def label(self, key: str) -> Column[str]:
         """A node label's value for each row of the ledger's table."""
         self._nodes.catch_up()

@@ -16,19 +16,21 @@ from gpuctl.core.model.refusal import Refused
 from gpuctl.core.model.request import Request
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
-from gpuctl.kube.client import MERGE_PATCH, ApiError, Client
+from gpuctl.kube.client import MERGE_PATCH, ApiError
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import encode_record
 from gpuctl.objects.variables import filled_variables
-from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.admit import judge_offered
-from gpuctl.scheduling.pods import Assumed, PodState, Stage
+from gpuctl.scheduling.pods import Assumed, PodState
+from gpuctl.scheduling.ranks import as_seen_by, displace, workload_of, yielding
+from gpuctl.scheduling.reservations import Level, Rank
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.server.gatherer import Gatherer
-from gpuctl.server.holds import Holds
-from gpuctl.server.resource_claims import ClaimNotWritten, ClaimWriter
+from gpuctl.server.controllers.claims import ClaimNotWritten, ClaimWriter
+from gpuctl.server.executor import Executor
+from gpuctl.server.extender.holds import Holds
+from gpuctl.server.extender.permit import Permit
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +42,17 @@ _PACE_S = 0.25  # binds that hang must not stop filter
 
 
 class Binder:
-    """The bind verb, and the only writer of new records. `why_not` names what forbids a write."""
+    """The bind verb, and the only writer of new records."""
 
     def __init__(
         self,
-        client: Client,
+        executor: Executor,
         state: ClusterState,
         holds: Holds,
-        gatherer: Gatherer,
-        why_not: Probe,
+        permit: Permit,
         claims: ClaimWriter,
     ) -> None:
-        self._gatherer = gatherer
-        self._client, self._state, self._holds, self._why_not = client, state, holds, why_not
+        self._executor, self._state, self._holds, self._permit = executor, state, holds, permit
         self._claims = claims
         self._under_way, self._one_ended = 0, asyncio.Event()
 
@@ -74,11 +74,11 @@ class Binder:
         state = self._state
         known = state.pods.get(uid)
         if known is not None and known.group is not None:
-            await self._gatherer.permit(known, node)
+            await self._permit.wait(known, node)
         manifest = known.manifest if known else None
         try:
             for attempts_left in reversed(range(_ATTEMPTS)):
-                manifest = manifest or await self._client.find(paths.pods(namespace, name), Pod)
+                manifest = manifest or await self._executor.find(paths.pods(namespace, name), Pod)
                 if manifest is None or uid not in ("", manifest.uid):
                     raise RunError(f"pod {namespace}/{name} is gone")
                 if manifest.spec.node_name == node:
@@ -95,19 +95,20 @@ class Binder:
                         raise
                     manifest = None
         except (InputError, RunError):
-            state.lose_bind(uid)
-            self._gatherer.bind_failed(uid)
+            if (known := state.pods.get(uid)) is not None:
+                known.lost_bind = True
+                if not known.assumed:  # or its write may still land
+                    state.forget(uid)
             raise
 
     async def write(self, manifest: Pod, node: str) -> None:
         """Check that the pod fits on the node, reserve its cards and send its record."""
         state, version = self._state, manifest.metadata.resource_version
-        if problem := self._why_not():
-            raise RunError(f"gpuctl is not ready: {problem}")
+        self._executor.require_leader()
         metadata: Json = {"uid": manifest.uid, "resourceVersion": version}
         if (pod := state.meet(manifest)) is None:
             raise RunError(f"pod {manifest.key} is gone")
-        if pod.stage is Stage.RESERVED:
+        if pod.assumed:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
         if pod.request is None:
             raise InputError(pod.problem.reason if pod.problem else "its request is unreadable")
@@ -115,51 +116,60 @@ class Binder:
             await self._send(manifest, node, metadata)
             return
 
-        if pod.assumed is None and (group := state.groups.gathering(pod.uid)):
+        if not (pod.reservation and pod.reservation.is_ready) and (
+            group := state.groups.gathering(pod.uid)
+        ):
             raise RunError(f"{pod.key} waits for its group {group.name}")
         state.observe(pod)
-        booking = self._choose(pod, pod.request, node)
+        assumed = self._assume(pod, pod.request, node, version)
+        booking = assumed.booking
         metadata["annotations"] = {
             names.ALLOCATION: encode_record(booking),
             **filled_variables(manifest.metadata.annotations, booking.grants),
         }
-        reservation = Assumed(Stage.RESERVED, booking, sent_version=version)
-        state.assume(reservation)
-        stage, confirm_in_s = Stage.RESERVED, 0.0
+        is_refused, confirm_in_s = False, 0.0
         self._under_way += 1
         try:
             await self._claims.allocate(manifest, booking)
             await self._send(manifest, node, metadata)
             confirm_in_s = CONFIRM_S
         except ClaimNotWritten:
-            stage, confirm_in_s = Stage.HELD, CONFIRM_S
+            is_refused = True
             raise
         except ApiError as error:
-            if error.status == 429 or not error.transient:
-                # Refused outright. As a hold, the cards are still there for the next attempt.
-                stage, confirm_in_s = Stage.HELD, CONFIRM_S
+            is_refused = error.status == 429 or not error.transient
             raise
         finally:
             self._under_way -= 1
             self._one_ended.set()
-            if pod.assumed is reservation:
-                deadline_s = state.now_s() + confirm_in_s
-                state.assume(replace(reservation, stage=stage, deadline_s=deadline_s))
+            if pod.assumed is assumed and is_refused:  # the cards are there for the next attempt
+                self._holds.hold(manifest, booking, Rank(Level.BINDING), CONFIRM_S)
+            elif pod.assumed is assumed:
+                state.assume(replace(assumed, confirm_at_s=state.wall_s() + confirm_in_s))
         log.debug("record written pod=%s node=%s", pod.key, node)
 
-    def _choose(self, pod: PodState, request: Request, node: str) -> Booking:
+    def _assume(self, pod: PodState, request: Request, node: str, version: str) -> Assumed:
+        """Book the cards that are held for it there, or else any that it can have."""
+        state = self._state
         if (held := self._holds.valid(pod)) and held.node == node:
-            return held
-        with self._state.as_seen_by(request):
-            outcome, _ = judge_offered(self._state, request, [node])
-        if isinstance(outcome, Refused):
-            raise RunError(f"{request.key} does not fit on {node}: {messages.describe(outcome)}")
-        return Booking.of(request, outcome)
+            state.assume(assumed := Assumed(held, version))
+            return assumed
+        workload = workload_of(state, pod)
+        assert workload is not None
+        for lifted in ([], yielding(state, workload)):
+            with as_seen_by(state, workload, lifted):
+                outcome, _ = judge_offered(state, request, [node])
+            if not isinstance(outcome, Refused):
+                state.assume(assumed := Assumed(Booking.of(request, outcome), version))
+                displace(state, workload, [assumed.booking])
+                return assumed
+        assert isinstance(outcome, Refused)
+        raise RunError(f"{request.key} does not fit on {node}: {messages.describe(outcome)}")
 
     async def _send(self, pod: Pod, node: str, metadata: Json) -> None:
         path = paths.pods(pod.namespace, pod.metadata.name)
         if pod.spec.node_name:
-            await self._client.request(
+            await self._executor.request(
                 "PATCH", path, {"metadata": metadata}, content_type=MERGE_PATCH, timeout_s=_WRITE_S
             )
             return
@@ -171,4 +181,4 @@ class Binder:
             "metadata": {"name": pod.metadata.name, **metadata},
             "target": {"kind": "Node", "name": node},
         }
-        await self._client.request("POST", f"{path}/binding", binding, timeout_s=_WRITE_S)
+        await self._executor.request("POST", f"{path}/binding", binding, timeout_s=_WRITE_S)

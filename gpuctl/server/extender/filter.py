@@ -9,20 +9,25 @@ from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates, rank, refusal_codes
 from gpuctl.core.model import messages
-from gpuctl.core.model.booking import Booking, Placement
+from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.refusal import Code, Refused
 from gpuctl.core.model.request import Request
 from gpuctl.errors import RunError
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import has_soft_preferences
+from gpuctl.scheduling.actions.fit import inherit
+from gpuctl.scheduling.actions.preempt import may_preempt
 from gpuctl.scheduling.admit import cards_only, judge_offered
-from gpuctl.scheduling.pods import PodState, Stage
-from gpuctl.scheduling.preempt import may_preempt
-from gpuctl.scheduling.queues import Bound
+from gpuctl.scheduling.pods import Offered, PodState
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import as_seen_by, displace, order_of, workload_of, yielding
+from gpuctl.scheduling.reservations import Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.server.gatherer import Gatherer
-from gpuctl.server.holds import Holds
-from gpuctl.server.reconcilers.early_nomination import EarlyNomination
+from gpuctl.scheduling.workloads import Workload
+from gpuctl.server.driver import Driver
+from gpuctl.server.extender.holds import Holds
+from gpuctl.server.extender.nominate import EarlyNomination
+from gpuctl.server.extender.permit import Permit
 
 _TOP_SCORE = 10
 
@@ -39,20 +44,22 @@ class Verdict(Struct):
 
 
 class Filter:
-    """Chooses a pod's cards among the nodes that kube-scheduler has passed, and holds them."""
+    """Gives a pod its reservation, or makes one among the nodes that kube-scheduler has passed.
+
+    `explained` is told the UID of each pod that is refused, and the outcome.
+    """
 
     def __init__(
         self,
         state: ClusterState,
+        driver: Driver,
         holds: Holds,
         early: EarlyNomination,
-        gatherer: Gatherer,
-        refused: Callable[[PodState, Verdict], object],
-        claim_refusal: Callable[[Pod], str],
+        permit: Permit,
+        explained: Callable[[str, str], object],
     ) -> None:
-        self._state, self._holds, self._early, self._refused = state, holds, early, refused
-        self._gatherer = gatherer
-        self._claim_refusal = claim_refusal
+        self._state, self._driver, self._holds, self._early = state, driver, holds, early
+        self._permit, self._explained = permit, explained
 
     def filter(self, manifest: Pod, nodes: Sequence[str]) -> Verdict:
         """The one best node, every node that fits a pod with preferences, or each node's refusal.
@@ -70,68 +77,87 @@ class Filter:
         is_last_word = nodes != (self._early.reached(pod),)
         if pod.bound:
             raise RunError(f"{pod.key} is already bound")
-        if pod.problem is not None or (request := pod.request) is None:
-            reason = pod.problem.reason if pod.problem else ""
+        if pod.problem is not None or pod.request is None or pod.obstacle:
+            self._driver.refused(pod)
+            reason = pod.problem.reason if pod.problem else pod.obstacle or ""
             return Verdict("invalid", unresolvable=dict.fromkeys(nodes, reason))
-        if reason := self._claim_refusal(manifest):
-            return Verdict("invalid", unresolvable=dict.fromkeys(nodes, reason))
-        if not request.shape.needs_gpu:
+        if not pod.request.shape.needs_gpu:
             return Verdict("placed", nodes)
-        if pod.stage is Stage.RESERVED:
+        if pod.assumed:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
-
-        self._gatherer.finish_first()
-        if group := self._gatherer.group_of(pod):
-            if isinstance(answer := self._gatherer.filter(pod, group, nodes), str):
+        if group := self._permit.group_of(pod):
+            if isinstance(answer := self._permit.filter(pod, group, nodes), str):
                 return Verdict("placed", [answer])
-            verdict = Verdict(answer.code, unresolvable=dict.fromkeys(nodes, answer.reason))
-            self._refused(pod, verdict)
-            return verdict
-        is_told = pod.stage in (Stage.PLANNED, Stage.NOMINATED)  # as a moved pod's replacement is
-        if is_told and (held := self._holds.valid(pod)) and held.node in nodes:
-            self._holds.hold(manifest, held)
-            return Verdict("placed", [held.node])
-        state.observe(pod)
-        verdict, placement = self._decide(pod, manifest, request, nodes)
-        # A pod is never refused for the sake of those behind it in the queue.
-        if verdict.failed and is_last_word and self._early.give_way():
-            verdict, placement = self._decide(pod, manifest, request, nodes)
-
-        if placement is not None:
-            self._holds.hold(manifest, Booking.of(request, placement))
-        elif pod.stage is not Stage.NOMINATED:
-            state.forget(pod.uid)
+            self._explained(pod.uid, answer.code)
+            return Verdict(answer.code, unresolvable=dict.fromkeys(nodes, answer.reason))
+        verdict = self._filter_single(pod, manifest, nodes, is_last_word)
         if not verdict.nodes and is_last_word:
-            self._refused(pod, verdict)
+            self._explained(pod.uid, verdict.outcome)
+            if verdict.failed and pod.preempts:
+                pod.refusal = Offered(state.wall_s(), verdict.failed.keys())
+            self._driver.refused(pod)
         return _without_futile_preemption(verdict) if may_preempt(state, pod) else verdict
 
+    def _filter_single(
+        self, pod: PodState, manifest: Pod, nodes: Candidates, is_last_word: bool
+    ) -> Verdict:
+        state, workload = self._state, workload_of(self._state, pod)
+        assert workload is not None
+        self._driver.catch_up(order_of(state, pod, workload))
+        workload = (
+            replace(workload_of(state, pod) or workload, offered={}) if state.queues else workload
+        )
+        state.observe(pod)
+        request, own, held = workload.requests[0], pod.reservation, self._holds.valid(pod)
+        is_settled = pod.lost_bind or (own is not None and own.evicted_at is not None)
+        has_choice = not is_settled and (
+            has_soft_preferences(manifest) or state.discourages(request, nodes)
+        )
+        if held and held.node in nodes and own and own.reason is not Reason.HELD and not has_choice:
+            self._holds.hold(manifest, held, workload.rank)
+            return Verdict("placed", [held.node])
+        lifted = yielding(state, workload)
+        booking: Booking | None
+        if (moved := inherit(state, workload, lifted)) and moved.bookings[0].node in nodes:
+            verdict, booking = Verdict("placed", [moved.bookings[0].node]), moved.bookings[0]
+        else:
+            verdict, booking = self._decide(workload, nodes, has_choice, ())
+        # A pod is never refused for the sake of those that it outranks.
+        if not verdict.nodes and is_last_word and lifted:
+            verdict, booking = self._decide(workload, nodes, has_choice, lifted)
+        if booking is not None:
+            self._holds.hold(manifest, booking, workload.rank)
+            displace(state, workload, [booking], lifted)
+        elif own is not None and own.reason in (Reason.HELD, Reason.PLANNED):
+            state.forget(pod.uid)
+        elif own is not None and own.is_ready and not verdict.nodes and is_last_word:
+            self._holds.not_passed(pod, nodes) if held else state.forget(pod.uid)
+        return verdict
+
     def _decide(
-        self, pod: PodState, manifest: Pod, request: Request, nodes: Candidates
-    ) -> tuple[Verdict, Placement | None]:
-        """The verdict, and the placement to hold unless kube-scheduler is left to choose."""
-        state = self._state
-        with state.as_seen_by(request):
+        self, workload: Workload, nodes: Candidates, has_choice: bool, lifted: Sequence[Reservation]
+    ) -> tuple[Verdict, Booking | None]:
+        """The verdict, and the cards to hold unless kube-scheduler is left to choose."""
+        state, (request,) = self._state, workload.requests
+        with as_seen_by(state, workload, lifted):
             outcome, judged = judge_offered(state, request, nodes)
             if isinstance(outcome, Refused):
                 return _refuse(state, judged, nodes, outcome), None
-            settled = pod.lost_bind or pod.stage is Stage.NOMINATED
-            if not settled and (
-                has_soft_preferences(manifest) or state.discourages(request, nodes)
-            ):
+            if has_choice:
                 policy = state.policies.for_request(request)
                 allowed = state.queues.within(request, Bound.LIMIT) or request
                 ranked = rank(state.ledger, cards_only(allowed), nodes, policy)
                 if len(ranked) > 1:
                     return Verdict("placed", [name for name, _ in ranked]), None
-        return Verdict("placed", [outcome.node]), outcome
+        return Verdict("placed", [outcome.node]), Booking.of(request, outcome)
 
     def prioritize(self, manifest: Pod, nodes: Sequence[str]) -> dict[str, int]:
         """Each node's score: the policy's choice gets the top one, and the others fall by rank."""
         state, scores = self._state, dict.fromkeys(nodes, 0)
         pod = state.meet(manifest) if manifest.names_gpuctl else None
-        if pod is not None and pod.request is not None and pod.uses_gpu:
+        if pod and pod.request and pod.uses_gpu and (workload := workload_of(state, pod)):
             request = replace(pod.request, constraints=None)
-            with state.as_seen_by(request):
+            with as_seen_by(state, workload):
                 ranked = rank(state.ledger, request, nodes, state.policies.for_request(request))
             last = max(ranked[-1][1], 1) if ranked else 1
             scores |= {name: _TOP_SCORE * (last - place) // last for name, place in ranked}

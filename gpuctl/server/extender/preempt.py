@@ -1,23 +1,25 @@
 """The preempt verb: correcting the victims that kube-scheduler chose by a node's totals.
 
-kube-scheduler then deletes them itself. A pod has one nomination, and whichever of this verb and
-the executor makes it first is the only one that evicts.
+The cycle chooses, among the proposed nodes and those that only their cards refused. If its victims
+are plain pods on a proposed node, kube-scheduler deletes them, and so nominates the pod there.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.resource_claims import other_claims
-from gpuctl.scheduling.groups import Group
-from gpuctl.scheduling.plan import Plan, Workload
-from gpuctl.scheduling.pods import PodState, Stage
-from gpuctl.scheduling.preempt import harm, preempt
+from gpuctl.scheduling.actions.claim import Claim
+from gpuctl.scheduling.actions.evict import FRESH_S
+from gpuctl.scheduling.actions.preempt import preempt
+from gpuctl.scheduling.decisions import Cause, Decision, Evict, Victim
+from gpuctl.scheduling.misses import MOST_WASTED
+from gpuctl.scheduling.pods import Offered, PodState
+from gpuctl.scheduling.ranks import as_seen_by, unit_of, workload_of
+from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.scheduling.victims import Evictions, leaving, leaving_from, units
-from gpuctl.server.executor import Executor
+from gpuctl.scheduling.workloads import Plan, Workload
+from gpuctl.server.driver import Driver
 
 Proposals = Mapping[str, list[str]]
 """By node, the UIDs of victims."""
@@ -26,86 +28,82 @@ Proposals = Mapping[str, list[str]]
 class Preempt:
     """Answers kube-scheduler's proposals with at most one node, and victims that free its cards."""
 
-    def __init__(
-        self, state: ClusterState, executor: Executor, member_refused: Callable[[Group], object]
-    ) -> None:
-        self._state, self._executor, self._member_refused = state, executor, member_refused
+    def __init__(self, state: ClusterState, driver: Driver) -> None:
+        self._state, self._driver = state, driver
 
     def revise(self, manifest: Pod, proposals: Proposals) -> dict[str, list[str]]:
         """The node and victims to go ahead with. Empty if kube-scheduler should evict nobody."""
-        state = self._state
+        state, driver = self._state, self._driver
         # kube-scheduler 1.34 takes an empty list of victims for an error.
         as_proposed = {node: uids for node, uids in proposals.items() if uids}
         if not manifest.names_gpuctl:
             return as_proposed
         pod = state.meet(manifest)
-        if group := state.groups.gathering(manifest.uid):
-            self._member_refused(group)  # it preempts whole or not at all, so `serve` does it
+        if pod is None or pod.request is None or not pod.pending or pod.obstacle:
             return {}
-        if pod is None or (request := pod.request) is None or not self._is_free_to_evict(pod):
-            return {}
-        if not request.shape.needs_gpu:
+        if not pod.request.shape.needs_gpu:
             return as_proposed
+        self._note(pod, proposals)
+        unit, kept = unit_of(state, pod), dict[str, list[str]]()
 
-        # Its victims may be there for a rule that the state cannot judge, so then they all stay.
-        is_modelled = not (other_claims(manifest) or self._has_unknowns(request))
-        required: Proposals = {} if is_modelled else proposals
-        plan = self._plan(request, proposals, required)
-        if plan is None or self._executor_does_better(pod, plan):
-            return {}
-        node = plan.bookings[0].node
-        uids = list(dict.fromkeys([*required.get(node, ()), *(v.uid for v in plan.evictions)]))
-        if not uids and not leaving_from(state, node):
-            # It fits by our account, so kube-scheduler knows of a shortage that we do not. Unless
-            # it is merely behind, and still counts a pod that has gone.
-            uids = proposals[node]
-            if not uids or not state.pods.keys() >= set(uids):
-                return {}
-        evictions = Evictions(state, pod.namespace, leaving(state))
-        known = (state.pods[uid].bound for uid in uids if uid in state.pods)
-        victims = evictions.whole(each for each in known if each and each.uid not in evictions.gone)
-        if not evictions.spare_guarantees(victims):
-            return {}
-        if any(len(unit) > 1 for unit in units(state, victims)):
-            # kube-scheduler deletes pods of one node only, and would not finish after a crash.
-            if all(each.priority < request.priority for each in victims):
-                self._executor.start(replace(plan, evictions=tuple(victims)))
-            return {}
-        self._executor.nominate(plan, uids)
-        return {node: uids} if uids else {}
+        def hand_over(decision: Decision) -> bool:
+            is_own = isinstance(decision, Evict) and pod.uid in decision.reservation.bookings
+            if isinstance(decision, Evict) and is_own and unit is pod:
+                kept.update(self._for_kube_scheduler(decision, proposals))
+            return is_own and bool(kept)
+
+        workload = workload_of(state, pod) if unit is pod else None
+        if workload and as_proposed and self._is_beyond_the_model(pod, workload):
+            decisions = self._as_proposed(pod, replace(workload, offered={}), as_proposed)
+            driver.carry_out([each for each in decisions if not hand_over(each)])
+        else:
+            driver.reach(unit, hand_over)
+        return kept
 
     def violations(self, uids: Iterable[str]) -> int:
         """By how much deleting these pods exceeds their disruption budgets."""
         state = self._state
-        return state.disruptions.violations(filter(None, map(state.pods.get, uids)))
+        running = (pod for uid in uids if (pod := state.pods.get(uid)) and not pod.leaving)
+        return state.disruptions.violations(running)
 
-    def _is_free_to_evict(self, pod: PodState) -> bool:
-        """A second round is allowed once the first one's victims have all gone."""
-        if pod.bound or pod.terminating:
-            return False
-        return pod.assumed is None or (pod.stage is Stage.NOMINATED and not pod.assumed.victims)
+    def _note(self, pod: PodState, proposals: Proposals) -> None:
+        now_s, earlier = self._state.wall_s(), pod.refusal
+        refused = earlier.nodes if earlier and now_s - earlier.at_s <= FRESH_S else ()
+        pod.refusal = Offered(now_s, dict.fromkeys((*refused, *proposals)), is_proposal=True)
+        if not self._driver.cycle.evictor.preempts:
+            pod.refusal = replace(pod.refusal, nodes=proposals.keys())
+            self._driver.cycle.pending.retry(unit_of(self._state, pod))
+        if pod.passed:
+            pod.passed = replace(pod.passed, nodes=dict.fromkeys((*pod.passed.nodes, *proposals)))
+        self._driver.refused(pod)
 
-    def _has_unknowns(self, request: Request) -> bool:
-        with self._state.as_seen_by(request):
-            return bool(self._state.rules.judge(request.uid).unknown)
+    def _is_beyond_the_model(self, pod: PodState, workload: Workload) -> bool:
+        """Whether the proposed victims may be there for a rule that the state cannot judge."""
+        with as_seen_by(self._state, workload, ()):
+            return pod.has_other_claims or bool(self._state.rules.judge(pod.uid).unknown)
 
-    def _plan(self, request: Request, proposals: Proposals, required: Proposals) -> Plan | None:
-        """Within the disruption budgets if that is possible, as kube-scheduler has it."""
-        condemned = {uid for uids in required.values() for uid in uids}
-        for within_budgets in (True, False):
-            plan = preempt(
-                self._state,
-                Workload((request,)),
-                proposals,
-                within_budgets=within_budgets,
-                condemned=condemned,
-            )
-            if isinstance(plan, Plan):
-                return plan
-        return None
+    def _as_proposed(
+        self, pod: PodState, workload: Workload, proposals: Proposals
+    ) -> Iterable[Decision]:
+        """All of one node's proposed victims go, and whoever else is on the cards that it needs."""
+        own, pod.refusal = pod.reservation, None
+        is_waiting = own is not None and not own.is_ready and own.reason is Reason.NOMINATED
+        if is_waiting or not pod.watched or pod.wasted >= MOST_WASTED:
+            return ()
+        plan = preempt(self._state, workload, required=proposals)
+        if not isinstance(plan, Plan):
+            return ()
+        claim = Claim(plan, Cause.PREEMPTED, tuple(map(Victim, plan.evictions)))
+        return self._driver.cycle.evictor.commit(pod, workload, claim, None)
 
-    def _executor_does_better(self, pod: PodState, plan: Plan) -> bool:
-        """The executor plans on the other nodes, whose totals would do, and within budgets."""
-        other = self._executor.plan(pod)
-        breaks_budgets = self.violations(victim.uid for victim in plan.evictions) > 0
-        return isinstance(other, Plan) and (breaks_budgets or harm(other) < harm(plan))
+    def _for_kube_scheduler(self, decision: Evict, proposals: Proposals) -> dict[str, list[str]]:
+        """It deletes on one node only, would not finish a group, and uses up a Job's retries."""
+        (booking,) = decision.reservation.bookings.values()
+        victims = [unit[0].booking for unit in decision.victims if len(unit) == 1]
+        is_plain = len(victims) == len(decision.victims) and all(
+            each.node == booking.node and self._state.pods[each.uid].owner_kind != "Job"
+            for each in victims
+        )
+        if decision.cause is Cause.PREEMPTED and booking.node in proposals and is_plain:
+            return {booking.node: [each.uid for each in victims]}
+        return {}

@@ -110,11 +110,10 @@ class Extender:
 
     async def _require_active(self) -> None:
         await self._until_resumed()
-        if self._scheduler.why_not():
+        if self._scheduler.executor.problem():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until_active(), _TAKEOVER_S)
-            if problem := self._scheduler.why_not():
-                raise RunError(f"gpuctl is not ready: {problem}")
+            self._scheduler.executor.require_leader()
 
     async def _filter(self, args: _Args) -> object:
         whole = args.whole_nodes() if args.node_names is None else None
@@ -163,7 +162,7 @@ class Extender:
             for node, victims in offered.items()
         }
         preempt = self._scheduler.preempt
-        kept = {} if self._scheduler.why_not() else preempt.revise(args.pod, proposals)
+        kept = {} if self._scheduler.executor.problem() else preempt.revise(args.pod, proposals)
         return {
             "NodeNameToMetaVictims": {
                 node: {

@@ -41,11 +41,13 @@ class GpuFeed:
         for dirty in self._watchers:
             dirty.add(node)
 
+    def _is_unbound(self, uid: str) -> bool:
+        pod = self._state.pods.get(uid)
+        return pod is not None and bool(pod.assumed or pod.reservation)
+
     def _of(self, node: str, selector: Selector) -> Iterator[Json]:
         state = self._state
-        for gpu in filter(
-            selector, encode_gpus(state.ledger.books(node), state.assumed.__contains__)
-        ):
+        for gpu in filter(selector, encode_gpus(state.ledger.books(node), self._is_unbound)):
             gpu["metadata"]["resourceVersion"] = str(self._changed_at.get(node, 1))
             yield gpu
 

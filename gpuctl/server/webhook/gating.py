@@ -3,8 +3,8 @@
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.pods import Pod
-from gpuctl.scheduling.backlog import Backlog
 from gpuctl.scheduling.pods import PodState, read_pod
+from gpuctl.server.extender.backlog import Backlog
 
 _NOT_YET = "not created yet"  # for its UID, which a copy of another pod would share with that one
 
@@ -14,7 +14,7 @@ def gate(pod: Json, namespace: str, backlog: Backlog) -> list[str]:
     spec, own = pod["spec"], {"name": names.BACKLOG_GATE}
     if own in spec.get("schedulingGates", ()):  # it is a copy, or the webhook is called again
         spec["schedulingGates"] = [each for each in spec["schedulingGates"] if each != own]
-    if not backlog.is_long:
+    if not backlog.is_long(namespace):
         return []
     metadata = pod.get("metadata", {}) | {"namespace": namespace, "uid": _NOT_YET}
     parsed = typed(pod | {"metadata": metadata}, Pod, "the pod")

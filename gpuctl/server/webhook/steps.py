@@ -12,8 +12,8 @@ from gpuctl.objects import installation, visibility
 from gpuctl.objects.meta import Object, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.pools import read_pools
-from gpuctl.scheduling.backlog import Backlog
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.extender.backlog import Backlog
 from gpuctl.server.webhook import mutation, translation
 from gpuctl.server.webhook.catalogue import Catalogue
 from gpuctl.server.webhook.claims import admit_claims

@@ -7,7 +7,7 @@ from gpuctl.objects.meta import typed
 from gpuctl.objects.nodes import NodeObject, read_host
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.admit import judge
-from gpuctl.scheduling.pods import Assumed, Stage
+from gpuctl.scheduling.pods import Assumed
 from gpuctl.scheduling.rules import KINDS
 from gpuctl.scheduling.state import ClusterState
 
@@ -54,4 +54,4 @@ class Model:
 
     def put(self, uid, node):
         booking = Booking.of(self.state.pods[uid].request, Placement(node, ()))
-        self.state.assume(Assumed(Stage.RESERVED, booking))
+        self.state.assume(Assumed(booking))

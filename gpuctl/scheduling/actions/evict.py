@@ -1,0 +1,302 @@
+"""Making room for a workload that does not fit: which action may, and what then becomes of it."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.model.booking import Booking
+from gpuctl.scheduling.actions.claim import Claim
+from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.actions.preempt import may_preempt, preempt
+from gpuctl.scheduling.actions.reclaim import PATIENCE_S, place_among_claims, reclaim
+from gpuctl.scheduling.actions.repair import BrokenGroups
+from gpuctl.scheduling.decisions import Announce, Ask, Cause, CutShort, Decision, Evict, Victim
+from gpuctl.scheduling.misses import MOST_WASTED
+from gpuctl.scheduling.pending import Pending
+from gpuctl.scheduling.pods import STUCK_S, Offered, PodState, Stop
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import Unit, as_seen_by, displace, pods_of
+from gpuctl.scheduling.reservations import FIRST, Level, Reason, Reservation
+from gpuctl.scheduling.sleepers import Reach
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.victims import units
+from gpuctl.scheduling.workloads import NoPlan, Plan, Workload
+
+FRESH_S = 15.0
+"""For so long after kube-scheduler has refused a pod, it may evict by priority."""
+_VERB_S = 0.25  # for the preempt verb to follow filter, with the nodes whose totals are short
+_ASK_AGAIN_S = 60.0
+_REPLAN_S = 15.0  # how often a claim that has to wait looks for a sooner one, at the most
+_SLACK_S = 60.0
+
+
+class Evictor:
+    """Each attempt ends with the workload asleep in `pending`, with a reservation or without."""
+
+    def __init__(
+        self,
+        state: ClusterState,
+        pending: Pending,
+        broken: BrokenGroups,
+        nodes: Candidates | None,
+        is_live: bool,
+        preempts: bool,
+    ) -> None:
+        self._state, self._pending, self._broken = state, pending, broken
+        self._nodes, self._is_live, self.preempts = nodes, is_live, preempts
+        self.may_evict = True
+
+    def attempt(
+        self, unit: Unit, workload: Workload, own: Reservation | None
+    ) -> Sequence[Decision]:
+        state, pods = self._state, pods_of(unit)
+        self._note_entitlement(pods, workload)
+        if own is not None and own.reason is Reason.KEPT:
+            own = None
+        may_evict = self.may_evict and all(pod.watched and pod.wasted < MOST_WASTED for pod in pods)
+        if not may_evict or (self._is_live and not any(pod.tried for pod in pods)):
+            state.cancel(own)
+            self._sleep(unit, workload, -math.inf)
+            return ()
+        if own is not None and own.due_s is None and self._is_sound(workload, own):
+            return self._go_on_waiting(unit, workload, own)
+        if own is not None and own.due_s is not None and (wait_s := self._replan_in_s(own)) > 0:
+            self._sleep(unit, workload, -math.inf, until_s=state.wall_s() + wait_s)
+            return ()
+        claim = self._broken.claim(workload, self._nodes) if pods[0].uses_gpu else None
+        if claim is None and workload.is_entitled:
+            claim = self._reclaim(pods, workload, own)
+        if claim is not None and claim.due_s is None:
+            return self.commit(unit, workload, claim, own)
+        decisions, found = self._preempt(unit, workload, is_last=claim is None)
+        if claim := found or claim:
+            return self.commit(unit, workload, claim, own)
+        if own is not None:
+            state.cancel(own)
+            self._pending.retry(unit)
+        return decisions
+
+    def _note_entitlement(self, pods: Sequence[PodState], workload: Workload) -> None:
+        state = self._state
+        for pod in pods:
+            if not workload.is_entitled:
+                pod.entitled_s = None
+            elif pod.entitled_s is None:
+                # It ranks higher than it did, as if it had just come.
+                state.seen += 1
+                pod.entitled_s, pod.seen = state.wall_s(), state.seen
+
+    def _is_sound(self, workload: Workload, own: Reservation) -> bool:
+        """Whether its room is still on its way."""
+        state = self._state
+        left = [pod for uid in own.waits_for if (pod := state.pods.get(uid)) and pod.held]
+        if not left or not all(p.leaving or (own.is_moving and p.runs) for p in left):
+            return False
+        gone = {p.uid for node in _nodes_of(own) for p in state.on(node) if p.leaving}
+        with as_seen_by(state, workload):
+            places = own.bookings.values()
+            return bool(fit_at(state, workload, places, Bound.LIMIT, gone | own.waits_for))
+
+    def _go_on_waiting(
+        self, unit: Unit, workload: Workload, own: Reservation
+    ) -> Sequence[Decision]:
+        """A guarantee does not sit out a long grace period if a borrower could go sooner."""
+        state = self._state
+        awaited = filter(None, map(state.pods.get, own.waits_for))
+        is_slow = workload.is_entitled and any(pod.stop is Stop.SLOWLY for pod in awaited)
+        if is_slow:
+            since_s = _entitled_s(pods_of(unit))
+            claim = reclaim(state, workload, self._nodes, since_s=since_s, longest_s=PATIENCE_S)
+            if isinstance(claim, Claim) and not claim.plan.unknown:
+                return self.commit(unit, workload, claim, own)
+        self._sleep(unit, workload, math.inf if is_slow else -math.inf)
+        return ()
+
+    def _replan_in_s(self, own: Reservation) -> float:
+        assert own.due_s is not None
+        return min(own.due_s, own.planned_s + _REPLAN_S) - self._state.wall_s()
+
+    def _reclaim(
+        self, pods: Sequence[PodState], workload: Workload, own: Reservation | None
+    ) -> Claim | None:
+        """A claim that has waited keeps its victims unless others can go sooner, or newer
+        borrowers would put it off for ever."""
+        state, since_s, found = self._state, _entitled_s(pods), list[Claim | NoPlan]()
+        if own is not None and own.due_s is not None:
+            nodes, among = Candidates(_nodes_of(own)), [each.uid for each in own.victims]
+            found.append(reclaim(state, workload, nodes, since_s=since_s, among=among))
+        if not (found and isinstance(found[0], Claim) and found[0].due_s is None):
+            found.append(reclaim(state, workload, self._nodes, since_s=since_s))
+        claims = (each for each in found if isinstance(each, Claim))
+        sure = (each for each in claims if not (self._is_live and each.plan.unknown))
+        return min(sure, key=lambda each: math.floor(each.due_s or 0), default=None)
+
+    def _preempt(
+        self, unit: Unit, workload: Workload, *, is_last: bool
+    ) -> tuple[Sequence[Decision], Claim | None]:
+        """With no claim, it is put to sleep."""
+        state, pods, now_s = self._state, pods_of(unit), self._state.wall_s()
+        refusals = [p.refusal for p in pods if p.refusal and now_s - p.refusal.at_s <= FRESH_S]
+        refusal = max(refusals, key=lambda each: each.at_s, default=None)
+        is_allowed = (
+            self.preempts
+            or (self._is_live and any(p.gated for p in pods))
+            or bool(refusal and refusal.is_proposal)
+        )
+        outranks = all(pod.preempts for pod in pods) and (self.preempts or self._is_live)
+        below = math.inf if workload.is_entitled else workload.priority if outranks else -math.inf
+        plan: Plan | NoPlan = NoPlan()
+        if is_allowed and all(may_preempt(state, pod) for pod in pods):
+            plan = preempt(state, workload, self._nodes)
+        wants_refusal, until_s = self._is_live and isinstance(plan, Plan), math.inf
+        decisions: list[Decision] = []
+        if isinstance(plan, NoPlan) and plan.ran_out and (refusal or not self._is_live):
+            decisions.append(CutShort(pods[0].uid))
+        elif isinstance(plan, Plan) and self._is_live and refusal is None:
+            if now_s - pods[0].asked_s >= _ASK_AGAIN_S and (plan.evictions or pods[0].gated):
+                pods[0].asked_s = now_s
+                decisions.append(Ask(pods[0].uid))
+            elif plan.evictions and pods[0].asked_s < now_s - FRESH_S:
+                until_s = pods[0].asked_s + _ASK_AGAIN_S
+            plan = NoPlan()
+        elif isinstance(plan, Plan) and refusal is not None:
+            plan, until_s = self._as_offered(unit, workload, plan, refusal)
+        if until_s == math.inf or isinstance(plan, Plan):
+            for pod in pods:
+                pod.refusal = None
+        if isinstance(plan, Plan) and (is_last or plan.evictions):
+            return (), Claim(plan, Cause.PREEMPTED, tuple(map(Victim, plan.evictions)))
+        if is_last:
+            self._sleep(unit, workload, below, until_s=until_s, wants_refusal=wants_refusal)
+        return decisions, None
+
+    def _as_offered(
+        self, unit: Unit, workload: Workload, plan: Plan, refusal: Offered
+    ) -> tuple[Plan | NoPlan, float]:
+        """Only where kube-scheduler would then pass it. Also returns when to look again."""
+        if not isinstance(unit, PodState):
+            return (NoPlan() if plan.unknown else plan), math.inf
+        if plan.bookings[0].node in refusal.nodes:
+            return plan, math.inf
+        if not refusal.is_proposal and self._state.wall_s() < refusal.at_s + _VERB_S:
+            return NoPlan(), refusal.at_s + _VERB_S
+        return preempt(self._state, workload, Candidates(refusal.nodes)), math.inf
+
+    def commit(
+        self, unit: Unit, workload: Workload, claim: Claim, own: Reservation | None
+    ) -> Sequence[Decision]:
+        """Reserve the room, and have the victims evicted unless they may run on for now."""
+        state, plan, now_s = self._state, claim.plan, self._state.wall_s()
+        victims = [state.pods[each.uid] for each in plan.evictions]
+        awaited = {pod.uid: pod for pod in (*victims, *self._leaving_for(workload, plan))}
+        if not awaited:  # it fits by this search and not by the other, which a search limit allows
+            self._sleep(unit, workload, -math.inf)
+            return ()
+        graces_s = {each.booking.uid: each.grace_s for each in claim.victims if each.grace_s}
+        free_s = max(
+            min(pod.ends_s, (claim.due_s or now_s) + graces_s.get(uid, pod.grace_s))
+            for uid, pod in awaited.items()
+        )
+        rank = workload.rank._replace(turn=FIRST)
+        if rank.level is Level.GUARANTEE:
+            rank = rank._replace(place=place_among_claims(free_s - now_s))
+            searched = workload.rank
+            workload = replace(workload, rank=searched._replace(place=rank.place))
+            with as_seen_by(state, workload):
+                has_room = fit_at(state, workload, plan.bookings, Bound.NONE, awaited)
+            if not has_room and rank.place > searched.place:
+                return self.attempt(unit, workload, own)  # it is too slow for another's room
+        is_same = own is not None and set(own.bookings.values()) == set(plan.bookings)
+        reservation = Reservation(
+            Reason.NOMINATED,
+            rank,
+            max(free_s, now_s) + STUCK_S + _SLACK_S,
+            waits_for=frozenset(awaited),
+            victims=plan.evictions,
+            due_s=claim.due_s,
+            planned_s=now_s,
+            evicted_at=own.evicted_at if own else None,
+        )
+        if victims and claim.due_s is None:
+            reservation.evicted_at = state.seen
+        state.reserve(reservation, plan.bookings)
+        for pod in pods_of(unit):
+            if pod.reservation is not reservation:
+                state.forget(pod.uid)
+        if not is_same:
+            displace(state, workload, plan.bookings)
+        decisions: list[Decision] = []
+        if claim.by_s is not None:
+            decisions += self._announce(claim, claim.by_s)
+        if victims and claim.due_s is None:
+            sets = _in_order(state, claim)
+            for pod in victims:
+                state.condemn(pod)
+            decisions.append(Evict(reservation, sets, claim.cause, claim.straddles))
+        is_slow = claim.due_s is not None or (workload.is_entitled and free_s > now_s + PATIENCE_S)
+        below = math.inf if is_slow else -math.inf
+        self._sleep(unit, workload, below, until_s=claim.due_s or math.inf)
+        return decisions
+
+    def _leaving_for(self, workload: Workload, plan: Plan) -> list[PodState]:
+        """The pods that are leaving its nodes, and those that hold its queue at its limit."""
+        state, namespace = self._state, workload.requests[0].namespace
+        nodes = dict.fromkeys(each.node for each in plan.bookings)
+        found = [pod for node in nodes for pod in state.on(node) if pod.leaving]
+        gone = [pod.uid for pod in found if pod.stop is not Stop.SLOWLY]
+        gone += [each.uid for each in plan.evictions]
+        with as_seen_by(state, workload):
+            if fit_at(state, workload, plan.bookings, Bound.NONE, gone):
+                found = [pod for pod in found if pod.stop is not Stop.SLOWLY]
+            is_blocked = not fit_at(
+                state, workload, plan.bookings, Bound.LIMIT, [*gone, *(p.uid for p in found)]
+            )
+        if is_blocked and (queue := state.queues.of(namespace)):
+            leaving = (state.pods[uid] for uid in state.leaving)
+            found += [
+                p for p in leaving if state.queues.of(p.namespace) is queue and p.stop is Stop.SOON
+            ]
+        return found
+
+    def _announce(self, claim: Claim, by_s: float) -> Sequence[Decision]:
+        state, told = self._state, []
+        for victim in claim.victims:
+            pod = state.pods[victim.booking.uid]
+            is_told = pod.reclaim_by_s is not None and abs(pod.reclaim_by_s - by_s) < _SLACK_S
+            if (victim.force or victim.grace_s) and not is_told:
+                pod.reclaim_by_s = by_s
+                told.append(victim.booking)
+        return [Announce(tuple(told), by_s)] if told else []
+
+    def _sleep(
+        self,
+        unit: Unit,
+        workload: Workload,
+        evicts_below: float,
+        *,
+        until_s: float = math.inf,
+        wants_refusal: bool = False,
+    ) -> None:
+        reach = Reach(workload.rank.level, workload.rank.place, evicts_below)
+        self._pending.sleep(unit, workload, reach, until_s=until_s, wants_refusal=wants_refusal)
+
+
+def _in_order(state: ClusterState, claim: Claim) -> tuple[tuple[Victim, ...], ...]:
+    """The largest set goes last, so that its queue is over its guarantee until then."""
+
+    def cost(unit: list[Booking]) -> int:
+        return sum(sum(state.queues.costs(each).values()) for each in unit)
+
+    by_uid = {each.booking.uid: each for each in claim.victims}
+    sets = sorted(units(state, claim.plan.evictions), key=cost)
+    return tuple(tuple(by_uid[each.uid] for each in unit) for unit in sets)
+
+
+def _nodes_of(reservation: Reservation) -> list[str]:
+    return list(dict.fromkeys(each.node for each in reservation.bookings.values()))
+
+
+def _entitled_s(pods: Sequence[PodState]) -> float:
+    return min(pod.entitled_s for pod in pods if pod.entitled_s is not None)

@@ -1,0 +1,292 @@
+"""Keeping the cards that fall free for a workload that smaller ones would otherwise pass for ever.
+
+Kept cards stand idle, so one workload at a time keeps those of a kind. One that its queue's limit
+stops keeps headroom instead, from that queue's pods alone.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpuctl.core.allocator.holdings import PART
+from gpuctl.core.allocator.least_loss import GONE, STAYS, Harm
+from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.ledger.arrays import Floats
+from gpuctl.core.model.booking import Booking
+from gpuctl.objects.gpuqueues import CARD
+from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.pods import PodState, Stop
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import (
+    Order,
+    Unit,
+    as_seen_by,
+    displace,
+    order_of,
+    pods_of,
+    workload_of,
+    yielding,
+)
+from gpuctl.scheduling.reservations import Level, Reason, Reservation
+from gpuctl.scheduling.shortfall import never_fits, usable_models
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.tenants import RESTART_S, Figures
+from gpuctl.scheduling.victims import Clearing, smallest, units
+from gpuctl.scheduling.workloads import Plan, Workload
+
+STARVING_S = 300.0
+"""After waiting so long, a workload keeps the cards that fall free."""
+FIRST_PATIENCE_S = 4 * 3600.0
+"""If none of the pods that it waits for ends in this time, it lets the cards go for a while.
+The next time it waits twice as long, so it starts in the end unless they never do."""
+_REST_S = 600.0
+_RECHOOSE_S = 120.0
+_AFTER_CLAIMS = 3  # its place among guarantees
+
+_Entry = tuple[Order, int, Unit]
+
+
+@dataclass
+class _Holder:
+    unit: Unit
+    order: Order
+    reservation: Reservation
+    chosen_s: float
+    awaited: int
+
+
+class Keeper:
+    """`may_keep` says whether a unit is still waiting, and would come for the cards."""
+
+    def __init__(
+        self, state: ClusterState, nodes: Candidates | None, may_keep: Callable[[Unit], bool]
+    ) -> None:
+        self._state, self._nodes, self._may_keep = state, nodes, may_keep
+        self._numbers = itertools.count()
+        self._known: dict[Unit, Order] = {}
+        self._due: list[_Entry] = []
+        self._holders: dict[Hashable, _Holder] = {}
+        self._behind: dict[Hashable, list[_Entry]] = {}  # by what a holder keeps
+        self._set_aside: dict[Hashable, list[_Entry]] = {}  # by kind, those with nothing to keep
+        self._retry_s = math.inf
+        self._lapses: dict[Unit, int] = {}
+
+    def waits(self, unit: Unit, order: Order) -> None:
+        """It has been tried in vain."""
+        pods, is_new = pods_of(unit), unit not in self._known
+        if order[1] is Level.SPARE or not any(pod.tried and pod.uses_gpu for pod in pods):
+            return
+        earlier, self._known[unit] = self._known.get(unit), order
+        if is_new or (earlier is not None and order < earlier):
+            needed = 1 if isinstance(unit, PodState) else max(min(unit.needed, len(pods)), 1)
+            since_s = sorted(pod.created_s for pod in pods)[needed - 1]
+            self._queue_at(since_s + STARVING_S, unit)
+
+    def forget(self, unit: Unit) -> None:
+        """It waits no longer."""
+        self._known.pop(unit, None)
+        self._lapses.pop(unit, None)
+        if not self._known:
+            self._due, self._behind, self._set_aside = [], {}, {}
+
+    def changed(self) -> None:
+        """There is more room somewhere, so those that had nothing to keep may have."""
+        if self._set_aside and self._retry_s == math.inf:
+            self._retry_s = self._state.wall_s() + _RECHOOSE_S
+            self._state.timers.at(self._retry_s, self._retry)
+
+    def expired(self, reservation: Reservation) -> None:
+        for slot, holder in list(self._holders.items()):
+            if holder.reservation is reservation:
+                self._lapses[holder.unit] = self._lapses.get(holder.unit, 0) + 1
+                self._vacate(slot, requeue=False)
+                self._queue_at(self._state.wall_s() + _REST_S, holder.unit)
+
+    def step(self, before: Order | None) -> bool:
+        """Serve the first starving workload, if it is ahead of that place. True if it did."""
+        for slot, holder in list(self._holders.items()) if self._holders else ():
+            if not holder.reservation.bookings:
+                self._vacate(slot, requeue=True)
+        if not self._due or (before is not None and self._due[0][0] >= before):
+            return False
+        entry = heapq.heappop(self._due)
+        order, _, unit = entry
+        is_waiting = unit in self._known and self._may_keep(unit)
+        if (workload := workload_of(self._state, unit) if is_waiting else None) is None:
+            self._known.pop(unit, None)
+        elif (now := order_of(self._state, unit, workload)) > order:
+            self._known[unit] = now
+            self._queue(unit)
+        elif not any(pod.reservation for pod in pods_of(unit)):
+            self._try(entry, workload)
+        elif not any(holder.unit is unit for holder in self._holders.values()):
+            del self._known[unit]  # it is told of again when that reservation has gone
+        self._promote()
+        return True
+
+    def review(self, unit: Unit, workload: Workload, own: Reservation) -> None:
+        """A holder has been tried in vain again. Other cards may be closer to falling free now."""
+        state, now_s = self._state, self._state.wall_s()
+        slot = next((s for s, each in self._holders.items() if each.reservation is own), None)
+        if slot is None:
+            state.cancel(own)
+            return
+        holder, awaited = self._holders[slot], [state.pods.get(uid) for uid in own.waits_for]
+        left = [pod for pod in awaited if pod and pod.held]
+        if len(left) < holder.awaited:
+            holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(unit)
+        workload = _as_keeper(workload)
+        with as_seen_by(state, workload):
+            is_sound = fit_at(state, workload, own.bookings.values(), Bound.NONE, own.waits_for)
+        if (
+            self._slot(workload) != slot
+            or own.rank[:2] != workload.rank[:2]
+            or not is_sound
+            or any(pod.stop is Stop.STUCK for pod in left)
+        ):
+            state.cancel(own)
+        elif now_s >= holder.chosen_s + _RECHOOSE_S:
+            holder.chosen_s = now_s
+            plan = self._plan(workload, own.is_for_limit, None)
+            if plan and set(plan.bookings) != set(own.bookings.values()):
+                self._hold(slot, unit, holder.order, workload, plan, own.deadline_s)
+
+    def _try(self, entry: _Entry, workload: Workload) -> None:
+        state, (order, _, unit) = self._state, entry
+        slot, workload = self._slot(workload), _as_keeper(workload)
+        holder = self._holders.get(slot)
+        kind = slot, workload.rank[:2], state.queues.of(workload.requests[0].namespace)
+        kind_of_pods = kind, workload.kind(state.rules)
+        if holder is not None and holder.order < order:
+            heapq.heappush(self._behind.setdefault(slot, []), entry)
+        elif kind_of_pods in self._set_aside:
+            self._set_aside[kind_of_pods].append(entry)
+        elif plan := self._plan(workload, isinstance(slot, str), holder):
+            self._hold(slot, unit, order, workload, plan, state.wall_s() + self._patience_s(unit))
+        else:
+            self._set_aside[kind_of_pods] = [entry]
+
+    def _slot(self, workload: Workload) -> Hashable:
+        """What it would keep: its queue's name if that is at its limit, and else some models."""
+        state, requests = self._state, smallest(workload)
+        if (queue := state.queues.of(requests[0].namespace)) and state.queues.limits(
+            requests[0].namespace
+        ):
+            with as_seen_by(state, workload):
+                if state.queues.owed(requests, len(requests), bound=Bound.LIMIT) is None:
+                    return queue.name
+        return frozenset(usable_models(state, requests[0].shape, requests[0].constraints))
+
+    def _plan(self, workload: Workload, for_limit: bool, holder: _Holder | None) -> Plan | None:
+        state = self._state
+        if never_fits(state, workload, self._nodes) or (for_limit and not self._has_hope(workload)):
+            return None
+        lifted = [*yielding(state, workload), *([holder.reservation] if holder else ())]
+        with as_seen_by(state, workload, lifted):
+            return _Ending(state, workload, Bound.NONE if for_limit else Bound.LIMIT).run(
+                self._nodes
+            )
+
+    def _has_hope(self, workload: Workload) -> bool:
+        """Whether it would be within its limit once the pods of its queue that end have done so."""
+        state, figures = self._state, self._state.tenants.figures()
+        parts = state.tenants.holdings.columns[PART]
+        lasting = figures.cards * parts * figures.lasts * figures.runs * CARD
+        for _, line, cost in state.queues.offers(smallest(workload)[0]):
+            used = lasting[figures.line == state.tenants.lines.number(line)].sum()
+            limit = state.queues.quota(line).limit
+            if limit is None or round(used) + cost * workload.least <= limit:
+                return True
+        return False
+
+    def _hold(
+        self,
+        slot: Hashable,
+        unit: Unit,
+        order: Order,
+        workload: Workload,
+        plan: Plan,
+        deadline_s: float,
+    ) -> None:
+        state, nodes = self._state, {booking.node for booking in plan.bookings}
+        if (earlier := self._holders.get(slot)) is not None:
+            state.cancel(earlier.reservation)
+            if earlier.unit is not unit:
+                self._queue(earlier.unit)
+        leaving = (pod.uid for node in nodes for pod in state.on(node) if pod.leaving)
+        awaited = frozenset((*(each.uid for each in plan.evictions), *leaving))
+        kept = Reservation(Reason.KEPT, workload.rank, deadline_s, waits_for=awaited)
+        kept.is_for_limit = isinstance(slot, str)
+        state.reserve(kept, plan.bookings)
+        if not kept.is_for_limit:
+            others = [each for each in yielding(state, workload) if not each.is_for_limit]
+            displace(state, workload, plan.bookings, others)
+        self._holders[slot] = _Holder(unit, order, kept, state.wall_s(), len(awaited))
+
+    def _vacate(self, slot: Hashable, *, requeue: bool) -> None:
+        unit = self._holders.pop(slot).unit
+        if requeue:
+            self._queue(unit)
+        self._promote()
+
+    def _promote(self) -> None:
+        """Where nobody keeps anything, it is the next one's turn."""
+        for slot in [slot for slot in self._behind if slot not in self._holders]:
+            heapq.heappush(self._due, heapq.heappop(self._behind[slot]))
+            if not self._behind[slot]:
+                del self._behind[slot]
+
+    def _retry(self) -> None:
+        set_aside, self._set_aside, self._retry_s = self._set_aside, {}, math.inf
+        for entry in itertools.chain.from_iterable(set_aside.values()):
+            if entry[2] in self._known:
+                heapq.heappush(self._due, entry)
+
+    def _patience_s(self, unit: Unit) -> float:
+        return FIRST_PATIENCE_S * 2.0 ** min(self._lapses.get(unit, 0), 20)
+
+    def _queue_at(self, time_s: float, unit: Unit) -> None:
+        if time_s <= self._state.wall_s():
+            self._queue(unit)
+        else:
+            self._state.timers.at(time_s, partial(self._queue, unit))
+
+    def _queue(self, unit: Unit) -> None:
+        if unit in self._known:
+            heapq.heappush(self._due, (self._known[unit], next(self._numbers), unit))
+
+
+def _as_keeper(workload: Workload) -> Workload:
+    if not workload.is_entitled:
+        return workload
+    return replace(workload, rank=workload.rank._replace(place=_AFTER_CLAIMS))
+
+
+class _Ending(Clearing):
+    """The pods to wait for. A service's never end.
+
+    One that has run long is likely to go on, but only mildly so, or a workload would give up
+    half-drained nodes too readily.
+    """
+
+    def tiers(self, figures: Figures) -> Floats:
+        will_end = (figures.runs > 0) & (figures.lasts == 0) & (figures.cards > 0)
+        is_leaving = (figures.stop > Stop.NO) & (figures.stop < Stop.STUCK)
+        return np.where(is_leaving, GONE, np.where(will_end, 0.0, STAYS))
+
+    def losses(self, figures: Figures) -> Floats:
+        return np.sqrt(np.maximum(self.now_s - figures.began_s, 0) + RESTART_S)
+
+    def harm(self, victims: Iterable[Booking]) -> Harm:
+        firsts = (self.state.pods[unit[0].uid] for unit in units(self.state, victims))
+        ages_s = [max(self.now_s - pod.began_s, 0) for pod in firsts]
+        return 0.0 if ages_s else GONE, sum(math.sqrt(each + RESTART_S) for each in ages_s)
+
+    def permits(self, sets: list[list[Booking]]) -> bool:
+        return True

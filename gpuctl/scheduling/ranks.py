@@ -1,0 +1,200 @@
+"""What a waiting pod is placed with, how it ranks, and which reservations give way to it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from gpuctl.core.allocator.placement import Candidates, find
+from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.exclusions import Exclusions
+from gpuctl.core.model.refusal import Code
+from gpuctl.core.model.request import Request
+from gpuctl.core.policies.binpack import Binpack
+from gpuctl.scheduling.groups import Group
+from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.reservations import Level, Rank, Reservation, Turn
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Workload
+
+Unit = PodState | Group
+"""What the scheduler takes in one turn: a pod, or a group whose members start together."""
+Order = tuple[bool, Level, int, Turn]
+"""The smaller goes first: the rest of a broken group, guarantees, and then priority and age."""
+
+BROKEN_S = 600.0
+"""For so long a broken group's replacements go first. Then it must give its cards up."""
+_PASSED_S = 30.0  # for how long kube-scheduler's word on a member's nodes is taken to hold
+_ANY_PLACE = Binpack()
+
+
+def unit_of(state: ClusterState, pod: PodState) -> Unit:
+    return state.groups.gathering(pod.uid) or pod
+
+
+def pods_of(unit: Unit) -> Sequence[PodState]:
+    """Those that wait."""
+    return (unit,) if isinstance(unit, PodState) else list(unit.waiting.values())
+
+
+def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
+    """What it is placed as. None for a group that has too few members."""
+    if isinstance(unit, PodState):
+        if unit.request is None:
+            return None
+        requests = (unit.request,)
+        level = Level.GUARANTEE if state.queues.owed(requests, 1) else Level.ORDINARY
+        single = Workload(requests, rank=_rank(level, requests, _turn(unit)), seen=unit.seen)
+        return replace(single, offered=_passed(state, [unit])) if unit.passed else single
+    _file_hosts(state, unit)
+    if (workload := unit.workload()) is None:
+        return None
+    pods = pods_of(unit)
+    level = Level.REPAIR if is_under_repair(state, unit) else Level.ORDINARY
+    if state.queues.owed(workload.requests, workload.least):
+        level = Level.GUARANTEE
+    return replace(
+        workload,
+        offered=_passed(state, pods),
+        rank=_rank(level, workload.requests, min(map(_turn, pods))),
+        seen=max(pod.seen for pod in pods),
+    )
+
+
+def order_of(state: ClusterState, unit: Unit, workload: Workload) -> Order:
+    is_first = isinstance(unit, Group) and is_under_repair(state, unit)
+    return not is_first, workload.rank.level, -workload.priority, workload.rank.turn
+
+
+def is_under_repair(state: ClusterState, group: Group) -> bool:
+    return group.short_since_s is not None and state.wall_s() < group.short_since_s + BROKEN_S
+
+
+def yielding(state: ClusterState, workload: Workload) -> list[Reservation]:
+    """The reservations of others that keep nothing from it. Those of its own group stand."""
+    if not state.reservations:
+        return []
+    first, uids = workload.requests[0], {each.uid for each in workload.requests}
+    pod, group = state.pods.get(first.uid), state.groups.of(first.uid)
+    queue, owner = state.queues.of(first.namespace), pod.owner if pod else None
+    found = []
+    for each in state.reservations:
+        booking = next(iter(each.bookings.values()))
+        if booking.uid in uids or (group is not None and booking.uid in group.members):
+            continue
+        if (
+            each.yields_to(workload.rank, workload.seen)
+            or (each.heir is not None and each.heir == owner)
+            or (each.is_for_limit and state.queues.of(booking.namespace) is not queue)
+        ):
+            found.append(each)
+    return found
+
+
+@contextmanager
+def as_seen_by(
+    state: ClusterState, workload: Workload, lifted: Iterable[Reservation] | None = None
+) -> Iterator[None]:
+    """A trial without its own entries, or the `lifted` reservations (default: all that yield).
+
+    The block must not await, nor change the state.
+    """
+    ledger, lifted = state.ledger, yielding(state, workload) if lifted is None else lifted
+    uids = [each.uid for each in workload.requests if ledger.booking(each.uid)]
+    uids += [uid for each in lifted for uid in each.bookings]
+    if not uids:
+        yield
+        return
+    with ledger.trial():
+        for uid in uids:
+            ledger.release(uid)
+        yield
+
+
+def displace(
+    state: ClusterState,
+    workload: Workload,
+    bookings: Iterable[Booking],
+    lifted: Sequence[Reservation] | None = None,
+) -> None:
+    """Cancel the reservations whose room the workload has just been given, the lowest first."""
+    if not state.reservations:
+        return
+    first = state.pods[workload.requests[0].uid]
+    nodes = {booking.node for booking in bookings}
+    lifted = yielding(state, workload) if lifted is None else lifted
+    heirs = [each for each in lifted if each.heir is not None and each.heir == first.owner]
+    heirs.sort(key=lambda each: nodes.isdisjoint(b.node for b in each.bookings.values()))
+    for each in heirs[: workload.least]:
+        state.cancel(each)
+    for each in sorted(lifted, key=lambda each: each.rank, reverse=True):
+        touched = [booking for booking in each.bookings.values() if booking.node in nodes]
+        if touched and not _have_room(state, touched):
+            state.cancel(each)
+
+
+def _have_room(state: ClusterState, bookings: list[Booking]) -> bool:
+    """Whether they would, once all pods that are leaving or awaited on their nodes had gone."""
+    for booking in bookings:
+        books, pods = state.ledger.books(booking.node).copy(), state.on(booking.node)
+        awaited = {uid for pod in pods if pod.reservation for uid in pod.reservation.waits_for}
+        for pod in pods:
+            if pod.held and (pod.leaving or pod.uid in awaited):
+                books.remove(pod.held)
+        own, node = {grant.uuid for grant in booking.grants}, books.node
+        if node is None or any(each.uuid in own for each in overbookings(books)):
+            return False
+        if books.cpu_milli > node.cpu_milli or books.memory_bytes > node.memory_bytes:
+            return False
+    return True
+
+
+def _passed(state: ClusterState, pods: Iterable[PodState]) -> dict[str, Candidates]:
+    said, now_s = ((pod.uid, pod.passed) for pod in pods), state.wall_s()
+    return {uid: Candidates(p.nodes) for uid, p in said if p and now_s - p.at_s < _PASSED_S}
+
+
+def _rank(level: Level, requests: Sequence[Request], turn: Turn) -> Rank:
+    if level is Level.ORDINARY:
+        return Rank(level, -min(each.priority for each in requests), turn)
+    return Rank(level, 0, turn)
+
+
+def _turn(pod: PodState) -> Turn:
+    if pod.turn is None:
+        # A dump lists the pods of one second by name, and `simulate` must agree with `serve`.
+        pod.turn = pod.created_s, pod.key if pod.created else f"{pod.seen:012}"
+    return pod.turn
+
+
+def _file_hosts(state: ClusterState, group: Group) -> None:
+    """A member with no GPU does not count if a hard rule bars it from every node."""
+    if not (group.hosts or group.barred) or state.ledger.in_trial:
+        return
+    hosts = [p for p in group.members.values() if p.pending and not p.uses_gpu]
+    basis = state.ledger.table().last_node_change, state.rules.version, [p.uid for p in hosts]
+    if basis != group.barred_by:
+        barred = {pod.uid for pod in hosts if _is_barred(state, pod)}
+        changed, group.barred, group.barred_by = barred ^ group.barred, barred, basis
+        for pod in [pod for pod in group.members.values() if pod.uid in changed]:
+            state.refresh(pod)
+
+
+def _is_barred(state: ClusterState, pod: PodState) -> bool:
+    assert pod.request is not None
+    verdict = state.rules.judge(pod.uid)
+    if verdict.refusal is not None:
+        return True
+    empty = state.vacated().ledger
+    return find(empty, pod.request, _open_nodes(state, verdict.excluded), _ANY_PLACE) is None
+
+
+def _open_nodes(state: ClusterState, excluded: Exclusions | None) -> Candidates | None:
+    """Those that its volumes allow. Rules about other pods bar no node for good."""
+    by_code = excluded.by_code.items() if excluded else ()
+    lasting = [rows for code, rows in by_code if code is Code.VOLUME_NODE]
+    if not lasting:
+        return None
+    rows = state.ledger.table().rows.items()
+    return Candidates(name for name, row in rows if not any(each[row] for each in lasting))

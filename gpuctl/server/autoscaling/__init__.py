@@ -1,1 +1,0 @@
-"""Telling an autoscaler which nodes to add and which to keep."""

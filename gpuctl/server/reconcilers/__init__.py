@@ -1,1 +1,0 @@
-"""What `serve` does between kube-scheduler's calls."""

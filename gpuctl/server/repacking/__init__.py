@@ -1,1 +1,0 @@
-"""Moving pods: on an order of `gpuctl repack --apply`, or under `consolidate`."""
