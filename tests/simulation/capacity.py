@@ -1,0 +1,309 @@
+"""One moment of a cluster, from the API server's JSON alone. It shares no code with gpuctl.
+
+It knows pods of one container, and groups of equal pods. Where it says that something fits, it has
+found the cards. It may miss an arrangement, but never invents one.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from datetime import datetime
+
+from tests.testbed import auditor
+
+_UNITS = {"Gi": 1024, "Mi": 1, "m": 0.001, "k": 1000}
+EPSILON = 1e-4
+
+
+@functools.cache
+def amount(written):
+    """Memory is in MiB."""
+    number = written.rstrip("GiMmk")
+    return float(number) * _UNITS.get(written[len(number) :], 1)
+
+
+@functools.cache
+def seconds(timestamp):
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def _remembered(method):
+    """A moment never changes, and the oracle asks it the same things many times."""
+
+    @functools.wraps(method)
+    def wrapper(self, *arguments):
+        if (key := (method, *arguments)) not in self.answers:
+            self.answers[key] = method(self, *arguments)
+        return self.answers[key]
+
+    return wrapper
+
+
+class Tenant:
+    """A GPU pod that has not ended."""
+
+    def __init__(self, raw):
+        metadata, spec = raw["metadata"], raw["spec"]
+        self.uid, self.name, self.namespace = (metadata[k] for k in ("uid", "name", "namespace"))
+        self.labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+        self.node, self.priority = spec.get("nodeName"), spec.get("priority", 0)
+        self.preempts = spec.get("preemptionPolicy") != "Never"
+        self.grace_s = spec.get("terminationGracePeriodSeconds", 30)
+        self.created_s = seconds(metadata["creationTimestamp"])
+        ends = metadata.get("deletionTimestamp")
+        self.ends_s = ends and seconds(ends)
+        self.owner = next(iter(metadata.get("ownerReferences", ())), {"kind": "", "name": ""})
+        status = raw.get("status", {})
+        self.started_s = status.get("startTime") and seconds(status["startTime"])
+        conditions = status.get("conditions", ())
+        self.is_ready = any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
+        group = self.labels.get("gpuctl.io/group")
+        self.group = group and (self.namespace, group)
+        self.minimum = int(annotations.get("gpuctl.io/group-min", 1))
+        self.within = annotations.get("gpuctl.io/group-within")
+        self.devices = [d for devices in auditor.record_of(raw).values() for d in devices]
+        limits = {k: amount(v) for k, v in spec["containers"][0]["resources"]["limits"].items()}
+        self.cards, self.profile = int(limits["gpuctl.io/gpu"]), annotations.get("gpuctl.io/mig")
+        self.memory_mib = limits.get("gpuctl.io/memory", 0) / self.cards
+        self.compute = limits.get("gpuctl.io/compute", 0 if self.memory_mib else 100 * self.cards)
+        self.compute /= self.cards
+        self.is_plain = len(spec["containers"]) == 1 and not spec.get("initContainers")
+        self.is_plain &= not spec.get("nodeSelector")
+
+    def share_of(self, card, others):
+        """What it would take of a card that has these devices on it. None if it does not fit."""
+        if self.profile or "mig" in card:
+            return self._slice_of(card, others) if self.profile and "mig" in card else None
+        memory_mib = self.memory_mib or card["memoryMiB"] * self.compute // 100
+        compute = [self.compute, *(each["compute"] for each in others)]
+        if memory_mib + sum(each["memoryMiB"] for each in others) > card["memoryMiB"]:
+            return None
+        if sum(compute) > 100 or (100 in compute and others):
+            return None
+        return {"uuid": card["uuid"], "memoryMiB": memory_mib, "compute": self.compute}
+
+    def _slice_of(self, card, others):
+        taken = {slot for d in others for slot in range(d["mig"]["start"], sum(_span(d["mig"])))}
+        for profile in (p for p in card["mig"]["profiles"] if p["name"] == self.profile):
+            for start in profile["starts"]:
+                if taken.isdisjoint(range(start, start + profile["size"])):
+                    return {
+                        "uuid": card["uuid"],
+                        "memoryMiB": profile["memoryMiB"],
+                        "compute": -(-100 * profile["computeSlices"] // 7),
+                        "mig": {"start": start, "size": profile["size"]},
+                    }
+        return None
+
+
+def _span(piece):
+    return piece["start"], piece["size"]
+
+
+class Need:
+    """A waiting pod, or the members that a group lacks."""
+
+    def __init__(self, key, pods, count, beside=()):
+        self.key, self.pods, self.count, self.beside = key, pods, count, beside
+        self.first = pods[0]
+        self.since_s = sorted(pod.created_s for pod in pods)[count - 1]
+
+    def __str__(self):
+        return f"the group {self.key[1]}" if isinstance(self.key, tuple) else self.first.name
+
+
+class Moment:
+    """`read` turns a pod into a `Tenant`, and may remember it."""
+
+    def __init__(self, objects, read=Tenant):
+        self.objects, self._read, self.answers = objects, read, {}
+
+    @functools.cached_property
+    def by_kind(self):
+        found = defaultdict(list)
+        for raw in self.objects:
+            found[raw["kind"]].append(raw)
+        return found
+
+    @functools.cached_property
+    def pods(self):
+        live = filter(auditor.is_live, self.by_kind["Pod"])
+        limits = ((p, p["spec"]["containers"][0].get("resources", {}).get("limits")) for p in live)
+        return [self._read(pod) for pod, asks in limits if "gpuctl.io/gpu" in (asks or ())]
+
+    @functools.cached_property
+    def nodes(self):
+        return {node["metadata"]["name"]: node for node in self.by_kind["Node"]}
+
+    @functools.cached_property
+    def cards(self):
+        """By node."""
+        described = self.by_kind["GpuNode"]
+        return {n["metadata"]["name"]: n.get("status", {}).get("devices", []) for n in described}
+
+    @functools.cached_property
+    def open_cards(self):
+        """By node, those that take new pods."""
+        found = {}
+        for each in self.by_kind["GpuNode"]:
+            name, status = each["metadata"]["name"], each.get("status", {})
+            spec = self.nodes[name]["spec"] if name in self.nodes else {"unschedulable": True}
+            ready = [c["status"] for c in status.get("conditions", ()) if c["type"] == "Ready"]
+            if ready == ["True"] and not (spec.get("unschedulable") or spec.get("taints")):
+                found[name] = [card for card in status["devices"] if card["healthy"]]
+        return found
+
+    @functools.cached_property
+    def queues(self):
+        """By namespace."""
+        specs = (queue["spec"] for queue in self.by_kind["GpuQueue"])
+        return {
+            namespace: {"limit": float("inf"), "minRuntimeSeconds": 0, **spec, **spec["quotas"][0]}
+            for spec in specs
+            for namespace in spec["namespaces"]
+        }
+
+    @functools.cached_property
+    def running(self):
+        return [p for p in self.pods if p.node and not p.ends_s and not self.is_lost(p)]
+
+    @functools.cached_property
+    def members(self):
+        """By group, those that run."""
+        found = defaultdict(list)
+        for pod in self.running:
+            if pod.group:
+                found[pod.group].append(pod)
+        return found
+
+    @functools.cached_property
+    def succeeded(self):
+        ended = (p for p in self.by_kind["Pod"] if p.get("status", {}).get("phase") == "Succeeded")
+        metadata = (pod["metadata"] for pod in ended)
+        return Counter(
+            (m["namespace"], m.get("labels", {}).get("gpuctl.io/group")) for m in metadata
+        )
+
+    @functools.cached_property
+    def needs(self):
+        """By a pod's UID, or by a group's namespace and name."""
+        found, groups = {}, defaultdict(list)
+        for pod in self.pods:
+            if not pod.node and pod.is_plain and not pod.ends_s:
+                groups[pod.group or pod.uid].append(pod)
+        for key, pods in groups.items():
+            beside = self.members.get(key, [])
+            lacking = pods[0].minimum - len(beside) - self.succeeded[key]
+            if pods[0].group and lacking <= 0:
+                found |= {pod.uid: Need(pod.uid, [pod], 1, beside) for pod in pods[:1]}
+            elif lacking <= len(pods):
+                found[key] = Need(key, pods, lacking, beside)
+        return found
+
+    def is_lost(self, pod):
+        taints = self.nodes.get(pod.node, {}).get("spec", {}).get("taints") or ()
+        return any(taint["key"] == "node.kubernetes.io/unreachable" for taint in taints)
+
+    def is_short(self, group):
+        running = self.members.get(group)
+        return bool(running) and len(running) + self.succeeded[group] < running[0].minimum
+
+    def has_budget(self, pod):
+        return any(
+            budget["metadata"]["namespace"] == pod.namespace
+            and budget["spec"]["selector"]["matchLabels"].items() <= pod.labels.items()
+            for budget in self.by_kind["PodDisruptionBudget"]
+        )
+
+    def is_exempt(self, pod):
+        return any(
+            each["metadata"]["name"] == pod.namespace
+            and each["metadata"].get("labels", {}).get("gpuctl.io/reclaim-exempt") == "true"
+            for each in self.by_kind["Namespace"]
+        )
+
+    @_remembered
+    def _sizes(self, node):
+        return {card["uuid"]: card["memoryMiB"] for card in self.cards.get(node, ())}
+
+    def cost(self, node, devices):
+        sizes = self._sizes(node)
+        return sum(
+            max(d["memoryMiB"] / sizes.get(d["uuid"], 1e9), d["compute"] / 100) for d in devices
+        )
+
+    def held(self, pods):
+        return sum(self.cost(pod.node, pod.devices) for pod in pods)
+
+    @_remembered
+    def used(self, namespace, now_s=None):
+        """By its queue's running pods; given the time, also by those within their grace period."""
+        queue, pods = self.queues[namespace], self.running
+        if now_s is not None:
+            bound = (pod for pod in self.pods if pod.node and not self.is_lost(pod))
+            pods = [pod for pod in bound if not pod.ends_s or pod.ends_s > now_s]
+        return self.held(pod for pod in pods if pod.namespace in queue["namespaces"])
+
+    @_remembered
+    def costs(self, need):
+        """What it would cost on each kind of card that it could have."""
+        cards = ((node, card) for node, cards in self.cards.items() for card in cards)
+        shares = ((node, need.first.share_of(card, [])) for node, card in cards)
+        total = need.count * need.first.cards
+        return [total * self.cost(node, [share]) for node, share in shares if share]
+
+    def is_within(self, need, bound, now_s=None, *, surely=True):
+        """Whether it stays within its queue's `guaranteed` or `limit`: on any cards, or on some."""
+        if (queue := self.queues.get(need.first.namespace)) is None:
+            return bound == "limit"
+        cost = (max if surely else min)(self.costs(need), default=float("inf"))
+        margin = -EPSILON if surely and cost % 1 else EPSILON
+        return self.used(need.first.namespace, now_s) + cost <= queue[bound] + margin
+
+    def fits(self, need, without=()):
+        """Whether it fits on the cards that would be free without these pods."""
+        return self._fits(need, frozenset(each.uid for each in without))
+
+    @_remembered
+    def _fits(self, need, gone):
+        on_card, pod = defaultdict(list), need.first
+        for other in self.pods:
+            for device in other.devices if other.uid not in gone else ():
+                on_card[device["uuid"]].append(device)
+        room = Counter()
+        for node, cards in self.open_cards.items():
+            while len(shares := [s for c in cards if (s := pod.share_of(c, on_card[c["uuid"]]))]):
+                if len(shares) < pod.cards or room[self._domain(pod, node)] >= need.count:
+                    break
+                room[self._domain(pod, node)] += 1
+                for share in shares[: pod.cards]:
+                    on_card[share["uuid"]].append(share)
+        fixed = {self._domain(pod, each.node) for each in need.beside}
+        fixed |= {self._domain(pod, p.node) for p in self.pods if p.node and p.group == pod.group}
+        domains = [d for d in room if not pod.within or (d and fixed <= {d})]
+        return any(room[domain] >= need.count for domain in domains)
+
+    def _domain(self, pod, node):
+        return self.nodes.get(node, {}).get("metadata", {}).get("labels", {}).get(pod.within)
+
+    def fits_by_evicting(self, need, may_go):
+        """Whether it fits without some pods that `may_go`, with no other queue's guarantee cut."""
+        own = self.queues.get(need.first.namespace)
+        for first in self.open_cards:
+            gone = []
+            for pod in sorted(self.running, key=lambda pod: (pod.node != first, pod.node)):
+                if pod in gone or (pod.group and pod.group == need.first.group):
+                    continue
+                left = [each for each in self.members.get(pod.group, ()) if each not in gone]
+                unit = left if 0 < len(left) <= pod.minimum else [pod]
+                if all(map(may_go, unit)) and self._spares(own, [*gone, *unit], pod.namespace):
+                    gone += unit
+            if self.fits(need, gone):
+                return True
+        return False
+
+    def _spares(self, own, gone, namespace):
+        if (queue := self.queues.get(namespace)) is None or queue is own:
+            return True
+        lost = self.held(pod for pod in gone if pod.namespace in queue["namespaces"])
+        left = self.used(namespace) - lost
+        return left >= queue["guaranteed"] + (EPSILON if left % 1 else 0)

@@ -1,0 +1,131 @@
+"""Faults to put back into gpuctl on purpose, to see that the oracle notices each."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuctl.kube.eviction import evict
+from gpuctl.scheduling import pods, ranks, state, victims
+from gpuctl.scheduling.actions import evict as evicting
+from gpuctl.scheduling.actions import keep, move, preempt, reclaim, repair
+from gpuctl.scheduling.quotas import Bound, Queues
+from gpuctl.scheduling.sleepers import Sleepers
+from gpuctl.server import evictions
+from gpuctl.server.controllers.claims import ClaimWriter
+
+
+class Fault(NamedTuple):
+    put_back: Callable
+    promise: int
+    seed: int
+    """One that shows it."""
+
+
+def limits_are_ignored(patch):
+    headroom = Queues.headroom
+
+    def unlimited(self, line, bound, without=()):
+        return math.inf if bound is Bound.LIMIT else headroom(self, line, bound, without)
+
+    patch.setattr(Queues, "headroom", unlimited)
+
+
+def held_cards_are_not_booked(patch):
+    transition = state.ClusterState._transition
+
+    def forgetful(self, pod, *arguments):
+        transition(self, pod, *arguments)
+        if pod.assumed:
+            self.ledger.release(pod.uid)
+
+    patch.setattr(state.ClusterState, "_transition", forgetful)
+
+
+def nothing_is_reclaimed(patch):
+    patch.setattr(evicting.Evictor, "_reclaim", lambda *_: None)
+
+
+def preemption_cuts_into_guarantees(patch):
+    for module in (preempt, evictions):
+        patch.setattr(module, "spares_guarantees", lambda *_, **__: True)
+
+
+def a_borrowers_budget_holds_for_ever(patch):
+    permits = reclaim._Borrowers.permits
+
+    def obedient(self, sets):
+        chosen = [each for unit in sets for each in unit]
+        return permits(self, sets) and victims.within_budgets(self.state, chosen)
+
+    patch.setattr(reclaim._Borrowers, "permits", obedient)
+
+
+def a_minimum_run_time_is_ignored(patch):
+    terms = reclaim._terms
+    patch.setattr(reclaim, "_terms", lambda *each: reclaim.replace(terms(*each), due_s=None))
+
+
+def a_lost_node_keeps_its_queues_quota(patch):
+    patch.setattr(state.ClusterState, "_set_lost", lambda *_: None)
+    patch.setitem(state._STANDINGS, pods.Stop.OVERDUE, state.Standing.PROMISED)
+    patch.setitem(state._STANDINGS, pods.Stop.STUCK, state.Standing.PROMISED)
+
+
+def a_hung_pod_is_awaited_for_ever(patch):
+    patch.setattr(pods, "STUCK_S", 10.0**7)
+    patch.setattr(evicting, "STUCK_S", 10.0**7)
+
+
+def an_eviction_uses_up_a_jobs_retries(patch):
+    async def plainly(client, *, grace_s, force, **pod):
+        return await evict(client, **pod)
+
+    patch.setattr(evictions, "disrupt", plainly)
+
+
+def a_broken_group_keeps_its_cards(patch):
+    patch.setattr(repair.BrokenGroups, "claim", lambda *_: None)
+
+
+def no_cards_are_kept_for_a_large_workload(patch):
+    patch.setattr(keep.Keeper, "waits", lambda *_: None)
+
+
+def kept_cards_beat_a_guarantee(patch):
+    yields_to = ranks.Reservation.yields_to
+
+    def firm(self, rank, seen):
+        return self.reason is not keep.Reason.KEPT and yields_to(self, rank, seen)
+
+    patch.setattr(ranks.Reservation, "yields_to", firm)
+
+
+def a_failed_move_is_tried_again(patch):
+    patch.setattr(move.Consolidator, "_pinned", lambda _: {})
+
+
+def pods_are_evicted_for_a_refused_claim(patch):
+    patch.setattr(ClaimWriter, "_set_obstacle", lambda *_: None)
+
+
+def freed_room_wakes_nobody(patch):
+    patch.setattr(Sleepers, "due", lambda _: [])
+
+
+FAULTS = [
+    Fault(limits_are_ignored, 3, 0),
+    Fault(held_cards_are_not_booked, 1, 0),
+    Fault(nothing_is_reclaimed, 2, 0),
+    Fault(preemption_cuts_into_guarantees, 3, 0),
+    Fault(a_borrowers_budget_holds_for_ever, 2, 0),
+    Fault(a_minimum_run_time_is_ignored, 2, 0),
+    Fault(a_lost_node_keeps_its_queues_quota, 2, 0),
+    Fault(a_hung_pod_is_awaited_for_ever, 6, 0),
+    Fault(an_eviction_uses_up_a_jobs_retries, 4, 0),
+    Fault(a_broken_group_keeps_its_cards, 5, 0),
+    Fault(no_cards_are_kept_for_a_large_workload, 6, 0),
+    Fault(kept_cards_beat_a_guarantee, 2, 0),
+    Fault(a_failed_move_is_tried_again, 4, 0),
+    Fault(pods_are_evicted_for_a_refused_claim, 4, 0),
+    Fault(freed_room_wakes_nobody, 6, 0),
+]

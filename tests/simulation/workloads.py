@@ -1,0 +1,167 @@
+"""The controllers of Deployments, StatefulSets and Jobs, and of their disruption budgets.
+
+From https://github.com/kubernetes/kubernetes/tree/v1.34.1/pkg/controller:
+
+- deployment/rolling.go: new pods are made up to the surge, and old ones go while enough are ready.
+  A ReplicaSet replaces a pod as soon as it is being deleted.
+- statefulset/stateful_set_control.go: a pod is made again only once it has gone.
+- job/job_controller.go: a pod that is being deleted is replaced at once, and counts as failed if it
+  has the tracking finalizer. A pod with no finalizer is not counted when it succeeds either.
+- disruption/disruption.go: a budget allows what is ready beyond its minimum.
+"""
+
+import itertools
+
+from tests.simulation.api_server import BUDGETS, is_ready, is_stopping, phase
+from tests.testbed import specs
+
+TRACKING = "batch.kubernetes.io/job-tracking"
+
+
+class Workload:
+    """A bare pod. The others override `sync`, which is called after any change to their pods."""
+
+    kind, runs_s = None, None
+
+    def __init__(self, world, name, namespace, ask, *, replicas=1, minimum=None, **terms):
+        self.world, self.api, self.name, self.namespace = world, world.api, name, namespace
+        self.ask, self.replicas, self.minimum, self.terms = ask, replicas, minimum, terms
+        self.pods, self.version, self.starts, self.is_removed = {}, 0, True, False
+        self._numbers = itertools.count()
+
+    def live(self):
+        pods = self.pods.values()
+        return [p for p in pods if not is_stopping(p) and phase(p) in ("Pending", "Running")]
+
+    def see(self, pod, gone):
+        if gone:
+            del self.pods[pod["metadata"]["name"]]
+        else:
+            self.pods[pod["metadata"]["name"]] = pod
+        self._update_budget()
+
+    async def sync(self):
+        if not next(self._numbers):
+            await self.create(self.name)
+
+    def remove(self):
+        self.is_removed = True
+        self.api.remove(f"{BUDGETS.format(self.namespace)}/{self.name}")
+        for pod in list(self.pods.values()):
+            self.api.terminate(pod, min(pod["spec"]["terminationGracePeriodSeconds"], 45))
+
+    async def create(self, name, owner=None, **metadata):
+        terms, ask = self.terms, dict(self.ask)
+        written = {"labels": {}, "annotations": {}}
+        if self.minimum:
+            within = {"within": terms["within"]} if "within" in terms else {}
+            written = specs.member(self.name, self.minimum, **within)
+        written["labels"] |= {"app": self.name, "pod-template-hash": f"v{self.version}"}
+        if self.kind == "StatefulSet":
+            written["labels"]["apps.kubernetes.io/pod-index"] = name.rpartition("-")[2]
+        if "mig" in ask:
+            written["annotations"]["gpuctl.io/mig"] = ask.pop("mig")
+        pod = specs.pod(name, namespace=self.namespace, cpu="1", **ask, **written)
+        pod["spec"] |= {
+            "priority": terms.get("priority", 0),
+            "preemptionPolicy": "Never" if terms.get("never") else "PreemptLowerPriority",
+            "terminationGracePeriodSeconds": terms.get("grace_s", 30),
+        }
+        if self.kind:
+            reference = {"kind": self.kind, "name": owner or self.name, "controller": True}
+            metadata["ownerReferences"] = [reference]
+        pod["metadata"] |= metadata
+        await self.world.create(pod, self)
+
+    def _update_budget(self):
+        if "budget" not in self.terms or self.is_removed:
+            return
+        healthy = sum(map(is_ready, self.live()))
+        desired = max(self.replicas - self.terms["budget"], 0)
+        status = {
+            "currentHealthy": healthy,
+            "desiredHealthy": desired,
+            "disruptionsAllowed": max(healthy - desired, 0),
+        }
+        collection = BUDGETS.format(self.namespace)
+        if self.api.objects.get(f"{collection}/{self.name}", {}).get("status") != status:
+            budget = {
+                "apiVersion": "policy/v1",
+                "kind": "PodDisruptionBudget",
+                "metadata": {"name": self.name, "namespace": self.namespace},
+                "spec": {"selector": {"matchLabels": {"app": self.name}}},
+                "status": status,
+            }
+            self.api.store(collection, budget)
+
+
+class Deployment(Workload):
+    """With a surge of 1 none may be unavailable, and with a surge of 0 one may."""
+
+    kind = "ReplicaSet"
+
+    def __init__(self, *arguments, surge, **terms):
+        super().__init__(*arguments, **terms)
+        self._surge, self._sizes = surge, {}
+
+    async def sync(self):
+        sizes, newest, by_version = self._sizes, self.version, {}
+        for pod in self.live():
+            version = int(pod["metadata"]["labels"]["pod-template-hash"][1:])
+            by_version.setdefault(version, []).append(pod)
+        old = sum(size for version, size in sizes.items() if version != newest)
+        room = self.replicas + self._surge - old
+        sizes[newest] = max(min(self.replicas, room), sizes.get(newest, 0))
+        least_ready = self.replicas - (1 - self._surge)
+        spare = old + sum(map(is_ready, by_version.get(newest, ()))) - least_ready
+        for version in sorted(sizes):
+            pods = sorted(by_version.get(version, ()), key=is_ready)
+            if version != newest and spare > 0:
+                fewer = min(spare, sizes[version])
+                sizes[version], spare = sizes[version] - fewer, spare - fewer
+            for pod in pods[: max(len(pods) - sizes[version], 0)]:
+                self.api.terminate(pod)
+            for _ in range(sizes[version] - len(pods)):
+                current, self.version = self.version, version
+                await self.create(f"{self.name}-{next(self._numbers)}", f"{self.name}-v{version}")
+                self.version = current
+
+
+class StatefulSet(Workload):
+    kind = "StatefulSet"
+
+    async def sync(self):
+        for name in (f"{self.name}-{number}" for number in range(self.replicas)):
+            if name not in self.pods:
+                await self.create(name)
+        live = self.live()
+        old = [
+            p for p in live if p["metadata"]["labels"]["pod-template-hash"] != f"v{self.version}"
+        ]
+        if old and sum(map(is_ready, live)) == self.replicas:
+            self.api.terminate(old[-1])
+
+
+class Job(Workload):
+    """A member of a group gets on with its work only while enough of the group run."""
+
+    kind = "Job"
+
+    def __init__(self, *arguments, size, completions, runs_s, **terms):
+        super().__init__(*arguments, replicas=size, **terms)
+        self.completions, self.runs_s = completions, runs_s
+        self.succeeded, self.failed = set(), set()
+        """The UIDs of the pods that it has counted."""
+
+    def see(self, pod, gone):
+        super().see(pod, gone)
+        if TRACKING in pod["metadata"].get("finalizers", ()) and not self.is_removed:
+            if phase(pod) == "Succeeded":
+                self.succeeded.add(pod["metadata"]["uid"])
+            elif gone or is_stopping(pod):
+                self.failed.add(pod["metadata"]["uid"])
+
+    async def sync(self):
+        wanted = min(self.replicas, self.completions - len(self.succeeded))
+        for _ in range(wanted - len(self.live())):
+            await self.create(f"{self.name}-{next(self._numbers)}", finalizers=[TRACKING])
