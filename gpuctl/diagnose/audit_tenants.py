@@ -16,12 +16,8 @@ from gpuctl.objects.admission import ResourceQuota
 from gpuctl.objects.meta import Json, Loose, Metadata, Object, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.visibility import GuardedPod
-<<<<<<< HEAD
 from gpuctl.scheduling.rules.amounts import ONE, thousandths
 from gpuctl.scheduling.rules.holdings import CARDS, MEMORY, Holdings, read_demand
-=======
-from gpuctl.scheduling.quotas import cost_by_model
->>>>>>> 83a6936 (Decide everything in one scheduling cycle)
 from gpuctl.scheduling.rules.quotas import pod_usage
 
 _POLICIES = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
