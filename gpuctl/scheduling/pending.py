@@ -107,11 +107,12 @@ class Pending:
         while True:
             while self._changed:
                 self._enter_changed()
-            for line in self._sleepers.due():
-                self._wake(line)
             while self._offered:
                 self._offer_head(self._offered.pop())
-            if self._changed:
+            # One that is woken may have lost its guarantee, and then others are ahead of it.
+            for line in self._sleepers.due(self._awake[0][0] if self._awake else _LAST):
+                self._wake(line)
+            if self._changed or self._offered:
                 continue
             if not self._awake:
                 return None

@@ -95,8 +95,8 @@ class Sleepers(Generic[T]):
             if not evicting or (reach and reach.evicts_below > -math.inf)
         ]
 
-    def due(self) -> list[T]:
-        """The first in line among those that are worth a try, with any that tie with it."""
+    def due(self, until: Order) -> list[T]:
+        """The first that is worth a try, with any that tie with it, unless it is after `until`."""
         self._take_eased()
         if not (self._gained or self._eased):
             return []
@@ -117,9 +117,12 @@ class Sleepers(Generic[T]):
             if not found.any():
                 del self._eased[name]
         columns = hopeful.nonzero()[0]
-        for key in (facts[_FIRST], levels, facts[_PLACE], facts[_TIME]):
+        keys = facts[_FIRST], levels, facts[_PLACE], facts[_TIME]
+        for key in keys:
             if len(columns) > 1:
                 columns = columns[key[columns] == key[columns].min()]
+        if len(columns) and tuple(key[columns[0]] for key in keys) > (*until[:3], until[3][0]):
+            return []
         return self._at(columns)
 
     def _at(self, columns: Ints) -> list[T]:

@@ -8,9 +8,10 @@ from gpuctl.objects.pools import read_pools
 from gpuctl.scheduling.cycle import Cycle, Options
 from gpuctl.scheduling.decisions import Decision
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.ranks import Order, Unit
+from gpuctl.scheduling.ranks import Unit, order_of, workload_of
 from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Workload
 from gpuctl.server.executor import Executor
 from gpuctl.server.pacing import Pace
 
@@ -47,12 +48,17 @@ class Driver:
     def soon(self, *_: object) -> None:
         self._passes.add("all", _SETTLE_S)
 
-    def catch_up(self, before: Order) -> None:
-        """Serve the workloads that are ahead of this place in line, before a call is answered."""
+    def catch_up(self, pod: PodState) -> Workload:
+        """Serve the workloads that are ahead of a single pod, and return it as it then ranks."""
+        workload = workload_of(self._state, pod)
         for _ in range(_STEPS_IN_A_CALL):
-            if (decisions := self.cycle.step(before)) is None:
-                return
+            assert workload is not None
+            if (decisions := self.cycle.step(order_of(self._state, pod, workload))) is None:
+                break
             self.carry_out(decisions)
+            workload = workload_of(self._state, pod)  # they may have used up its guarantee
+        assert workload is not None
+        return workload
 
     def reach(self, unit: Unit, own: Callable[[Decision], bool] = lambda _: False) -> None:
         """Go on until it has had its turn. `own` may take a decision over, by returning True."""

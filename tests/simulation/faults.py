@@ -109,7 +109,7 @@ def pods_are_evicted_for_a_refused_claim(patch):
 
 
 def freed_room_wakes_nobody(patch):
-    patch.setattr(Sleepers, "due", lambda _: [])
+    patch.setattr(Sleepers, "due", lambda *_: [])
 
 
 FAULTS = [

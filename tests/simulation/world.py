@@ -114,6 +114,10 @@ class World:
         await asyncio.sleep(for_s)
         self.oracle.changed(now_s())
 
+    @property
+    def leader(self):
+        return self._replicas[0]
+
     def ready(self, prefix=""):
         """By name, the node of each pod that is ready and is not being deleted."""
         pods = (p for name, p in self.api.pods.items() if name.startswith(prefix) and is_ready(p))

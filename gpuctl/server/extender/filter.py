@@ -20,7 +20,7 @@ from gpuctl.scheduling.actions.preempt import may_preempt
 from gpuctl.scheduling.admit import cards_only, judge_offered
 from gpuctl.scheduling.pods import Offered, PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import as_seen_by, displace, order_of, workload_of, yielding
+from gpuctl.scheduling.ranks import as_seen_by, displace, workload_of, yielding
 from gpuctl.scheduling.reservations import Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.workloads import Workload
@@ -101,12 +101,9 @@ class Filter:
     def _filter_single(
         self, pod: PodState, manifest: Pod, nodes: Candidates, is_last_word: bool
     ) -> Verdict:
-        state, workload = self._state, workload_of(self._state, pod)
-        assert workload is not None
-        self._driver.catch_up(order_of(state, pod, workload))
-        workload = (
-            replace(workload_of(state, pod) or workload, offered={}) if state.queues else workload
-        )
+        state, workload = self._state, self._driver.catch_up(pod)
+        if workload.offered:  # this call's nodes are newer
+            workload = replace(workload, offered={})
         state.observe(pod)
         request, own, held = workload.requests[0], pod.reservation, self._holds.valid(pod)
         is_settled = pod.lost_bind or (own is not None and own.evicted_at is not None)
