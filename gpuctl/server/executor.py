@@ -1,7 +1,7 @@
 """The one way in which the scheduler changes the cluster, behind the one check of leadership."""
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 from gpuctl.kube.client import ApiError, Client
@@ -10,6 +10,7 @@ from gpuctl.kube.workqueue import Reconcile, WorkQueue
 from gpuctl.runtime.http import Probe
 
 K = TypeVar("K", bound=Hashable)
+Wait = Callable[[], Awaitable[object]]
 
 _STANDBY_S = 0.5
 _LOCKED = 423  # a final answer, like any other 4xx: nothing was sent, so nothing can land
@@ -24,23 +25,23 @@ class Executor(Client):
     """A client that writes only while this replica leads. `problem` says why it does not.
 
     Controllers get their work queues from it, and those hold their work until it leads.
+    `until_active` spares a standby's workers their polling.
     """
 
-    def __init__(self, client: Client, problem: Probe) -> None:
-        self._client, self.problem = client, problem
+    def __init__(self, client: Client, problem: Probe, until_active: Wait | None = None) -> None:
+        self._client, self.problem, self._until_active = client, problem, until_active
         self.events = Events(self, "gpuctl-serve")
         self.queues: list[WorkQueue[Any]] = []
-        self._polling = asyncio.Lock()
 
     def require_leader(self) -> None:
         if problem := self.problem():
             raise NotLeader(problem)
 
     async def until_leader(self) -> None:
-        if self.problem():
-            async with self._polling:  # one worker polls for all
-                while self.problem():
-                    await asyncio.sleep(_STANDBY_S)
+        while self.problem():
+            if self._until_active:
+                await self._until_active()
+            await asyncio.sleep(_STANDBY_S)
 
     async def request(self, method: str, path: str, body: object = None, **options: Any) -> bytes:
         if method != "GET":

@@ -43,7 +43,9 @@ async def main(settings: ServeSettings) -> None:
             return leadership.problem() or informers.problem()
 
         metrics = Metrics(state, not_leader)
-        scheduler = Scheduler(settings, client, state, informers, metrics, not_leader)
+        scheduler = Scheduler(
+            settings, client, state, informers, metrics, not_leader, leadership.until_active
+        )
         health.queues = metrics.queues = (*scheduler.queues, *informers.queues)
         health.watches, metrics.watches = informers.vital, informers.watches
         uses_tls, tls_open = settings.tls_secret or settings.tls_cert_file, asyncio.Event()

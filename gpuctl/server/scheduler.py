@@ -15,7 +15,7 @@ from gpuctl.server.controllers.repack import Repacker
 from gpuctl.server.controllers.scale_up import ScaleUp
 from gpuctl.server.driver import Driver
 from gpuctl.server.evictions import Evictions
-from gpuctl.server.executor import Executor
+from gpuctl.server.executor import Executor, Wait
 from gpuctl.server.extender.bind import Binder
 from gpuctl.server.extender.filter import Filter
 from gpuctl.server.extender.gate import GatedPods
@@ -39,8 +39,9 @@ class Scheduler:
         informers: Informers,
         metrics: Metrics,
         not_leader: Probe,
+        until_active: Wait | None = None,
     ) -> None:
-        self.executor = executor = Executor(client, not_leader)
+        self.executor = executor = Executor(client, not_leader, until_active)
         self.queues = executor.queues
         self.driver = driver = Driver(settings, executor, state)
         cycle, sharing = driver.cycle, informers.sharing

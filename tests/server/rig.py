@@ -47,10 +47,10 @@ class Wired(NamedTuple):
         return [*(queue.run() for queue in queues), self.scheduler.repacker.run()]
 
 
-def wire(settings, api, watches, state, why_not):
+def wire(settings, api, watches, state, why_not, until_active=None):
     """The parts of `serve`, which have seen all that exists. `watches.follow` feeds them."""
     informers, metrics = Informers(api, state, "gpuctl-system"), Metrics(state, why_not)
-    serve = Scheduler(settings, api, state, informers, metrics, why_not)
+    serve = Scheduler(settings, api, state, informers, metrics, why_not, until_active)
     follow, budgets, sharing = watches.follow, state.disruptions, informers.sharing
     follow("nodes", NodeObject, informers.set_node, _by_name(informers.remove_node))
     follow("gpunodes", Loose, informers.set_gpunode, _by_name(informers.remove_gpunode))

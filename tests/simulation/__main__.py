@@ -6,6 +6,7 @@ With ``--shrink``, each seed that fails is cut down to a short story, and printe
 import argparse
 import gc
 import logging
+import time
 from collections import Counter
 
 from tests.simulation.story import shrink, tell
@@ -34,6 +35,7 @@ def main(first, count, shrinks):
             if shrinks:
                 print(short_story(story, violations[0][:2]), flush=True)
     print(f"{count:,} seeds, {failed:,} failed: {dict(sorted(totals.items()))}")
+    print(f"{time.process_time():,.0f} CPU s")
     return failed
 
 

@@ -21,8 +21,10 @@ class Replica:
         self._world, self._api, self.watches = world, world.api, Watches(world.api)
         self.state = ClusterState(world.settings.chosen_policy or "lookahead", now_s)
         self.state.epoch_s = EPOCH_S
-        self._leadership = self._scheduler = None
-        self.serve = wire(world.settings, self._api, self.watches, self.state, self.why_not)
+        self._leadership, self._scheduler, self._leads = None, None, asyncio.Event()
+        self.serve = wire(
+            world.settings, self._api, self.watches, self.state, self.why_not, self._leads.wait
+        )
         cycle = self.serve.scheduler.driver.cycle
         self._step, cycle.step, self._steps = cycle.step, self._counted_step, Counter()
         self._is_restless = False
@@ -48,6 +50,7 @@ class Replica:
 
     def lead(self):
         self.resync()
+        self._leads.set()
         self._leadership = Leadership(self._api, self.state, self, "gpuctl-system", "")
         self._scheduler = KubeScheduler(self._api, self, self._world.preempted)
         self._term = [self._world.spawn(self._leadership.run())]
@@ -58,6 +61,7 @@ class Replica:
         for task in self._term or ():
             task.cancel()
         self._leadership = self._scheduler = self._term = None
+        self._leads.clear()
 
     def kill(self):
         self.stand_by()
