@@ -8,6 +8,7 @@ import pytest
 
 from gpuctl.diagnose.explain import explain as diagnose
 from gpuctl.diagnose.explain import find_pod
+from gpuctl.diagnose.uncreated import explain_uncreated
 from gpuctl.inputs.live import read_cluster
 from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.kube.access import Access
@@ -152,6 +153,30 @@ def test_a_developer_gets_the_schedulers_reason():
     text, answer = Cluster({"/api/v1/namespaces/default/pods": [pod]}, 403).explain()
     assert "waits: its scheduler says: 2048 MiB short" in text
     assert len(answer["warnings"]) == 1 and "gpuctl-viewer" in answer["warnings"][0]
+
+
+REFUSAL = "gpuctl.io/memory is '8', which is 8 bytes"
+
+
+@pytest.mark.parametrize("name", ["llm/typo", "llm/deploy/typo", "typo"])
+@pytest.mark.parametrize("kind", ["Deployment", "Job"])
+def test_a_workload_whose_pods_are_refused_gets_the_refusal(name, kind):
+    about, scope = {"name": "typo", "namespace": "llm"}, "/namespaces/llm" if "/" in name else ""
+    condition = {"type": "ReplicaFailure", "status": "True", "message": REFUSAL}
+    path, item = {
+        "Deployment": (
+            f"/apis/apps/v1{scope}/deployments",
+            {"metadata": about, "status": {"conditions": [condition]}},
+        ),
+        "Job": (
+            f"/api/v1{scope}/events",
+            {"involvedObject": about | {"kind": "Job"}, "message": REFUSAL},
+        ),
+    }[kind]
+    answer = asyncio.run(explain_uncreated(Cluster({path: [item]}, 403), name, None))
+    text = " ".join(explanation.render_job(answer).split())
+    assert text == f"{kind} llm/typo has invalid pods: none could be created: {REFUSAL}"
+    assert asyncio.run(explain_uncreated(Cluster({}, 403), name, None)) is None
 
 
 def test_a_scheduler_that_does_not_run_is_the_answer():

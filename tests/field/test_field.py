@@ -54,6 +54,9 @@ RIGHT = {
     "dra-shares-a": (1, {"placed": 3, "gpu-slots": 1}, ""),
     "taint-rule-a": (2, {"placed": 1, "no-free-card": 1}, ""),
     "update-needs-room-a": (16, {"bound": 4, "no-free-card": 2}, "needs spare cards"),
+    "elastic-victim-a": (8, {"bound": 7, "placed": 1, "no-free-card": 1}, ""),
+    "head-cannot-start-a": (8, {"group": 2, "host-cpu": 1}, ""),
+    "starving-pod-a": (8, {"placed": 73}, ""),
     "hidden-request-a": (8, {"placed": 3}, "Model ml/chat-8b"),
 }
 
@@ -76,7 +79,9 @@ def answer(case):
     return json.loads(run(*CASES[case]).stdout)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - PLANNED.keys() - {"describe-paste-a"}))
+@pytest.mark.parametrize(
+    "case", sorted(CASES.keys() - PLANNED.keys() - {"describe-paste-a", "elastic-explained-a"})
+)
 def test_cards_pods_and_warnings(case):
     report, (gpus, outcomes, warned) = answer(case), RIGHT[case]
     assert report["summary"]["gpus"] == gpus
@@ -120,6 +125,21 @@ def test_a_peak_that_shows_no_use_is_no_measurement():
     told = {each["workload"]: each for each in answer("idle-peak-a")["plan"]["heldBack"]}
     chat = told["ml/Deployment/chat"]
     assert (chat["code"], chat["memoryMiB"]) == ("not-measured", None)
+
+
+def test_a_large_pod_starts_within_one_job_of_its_keeping_cards():
+    (large,) = (pod for pod in answer("starving-pod-a")["pods"] if len(pod["devices"]) == 8)
+    assert 0 < large["waitedSeconds"] <= 300 + 1800
+
+
+def test_a_group_that_has_its_minimum_is_said_to_start():
+    said = answer("elastic-explained-a")
+    assert (said["state"], said["members"]["placed"], said["members"]["pending"]) == (
+        "placed",
+        4,
+        2,
+    )
+    assert said["reason"].startswith("it has its minimum, and 4 of 6 fit")
 
 
 def test_slices_add_up_to_real_cards():

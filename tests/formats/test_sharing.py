@@ -10,6 +10,8 @@ from gpuctl.objects.groups import marked_as
 from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.ties import node_mark, own_marks
+from gpuctl.scheduling.reservations import Owner
+from gpuctl.scheduling.state import ClusterState
 
 
 def test_each_object_opens_whole():
@@ -28,3 +30,11 @@ def test_each_object_opens_whole():
     )
     assert repack_lease.read(lease, repack_lease.PROGRESS, repack_lease.Progress).done
     assert repack_lease.read(lease, repack_lease.EVICTIONS, list[float]) == [1767323045]
+
+
+def test_what_an_eviction_leaves_for_a_successor_opens_whole():
+    pod, lease = yaml.safe_load_all(Path(__file__).with_name("evictions-1.yaml").read_text())
+    known = ClusterState().set_pod(typed(pod, Pod, ""))
+    assert (known.reclaim_by_s, known.untracked) == (1767323045, True)
+    failed = repack_lease.read(typed(lease, Loose, ""), repack_lease.FAILED, list[Owner])
+    assert failed == [("ml", "web")]

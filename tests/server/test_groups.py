@@ -132,6 +132,26 @@ async def test_a_group_that_has_run_outlives_a_member_and_gets_its_replacement()
         assert (sorted(crowd.bound()), rig.api.evicted) == (["g-2", "g-3"], [])
 
 
+@pytest.mark.parametrize(("gap_s", "started"), [(2, 2), (86_400, 0)])
+@on_virtual_time
+async def test_a_stage_with_no_gpu_counts_unless_it_was_an_earlier_runs(gap_s, started):
+    def create(name, owner, at_s, **written):
+        made = specs.pod(name, **written, **member("job", 3))
+        made["metadata"] |= {
+            "creationTimestamp": f"2026-01-{1 + at_s // 86_400:02}T00:00:{at_s % 60:02}Z",
+            "ownerReferences": [{"kind": "Job", "name": owner, "controller": True}],
+        }
+        rig.api.create_pod(made)
+
+    async with crowded(a=(2,)) as (rig, crowd):
+        create("fetch", "initializer", 0, gpu=None, nodeName="a")
+        rig.change("fetch", status={"phase": "Succeeded"})
+        for number in range(2):
+            create(f"worker-{number}", "node", gap_s)
+        await sleep(30)
+        assert len(crowd.bound("worker")) == started
+
+
 @on_virtual_time
 async def test_the_last_wave_of_a_job_starts_because_those_that_succeeded_count():
     async with crowded(a=(3,)) as (rig, crowd):
