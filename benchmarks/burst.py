@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tabulate import tabulate
 
-from benchmarks import synthetic, workloads
+from benchmarks import synthetic
 from gpuctl.kube import paths
 from gpuctl.server.extender.nominate import FEWEST_NODES
+from tests.core.generated import shares_and_cards
 from tests.testbed import specs
 from tests.testbed.cluster import Cluster
 from tests.testbed.processes import free_port
 from tests.testbed.waiting import eventually
+
+_CPU = "process_cpu_seconds_total"
 
 
 def each(function, items):
@@ -71,6 +74,14 @@ def with_priorities(cluster, pods):
     return [pod | {"spec": pod["spec"] | each} for pod, each in zip(pods, classes, strict=True)]
 
 
+def _compare(what, by_name, form):
+    rows = [
+        [name, ", ".join(f"{each:{form}}" for each in found), sum(by_name["gpuctl"]) / sum(found)]
+        for name, found in by_name.items()
+    ]
+    print(tabulate(rows, ["Scheduler", what, "gpuctl / this"], tablefmt="rst", floatfmt=".2f"))
+
+
 def rate(nodes, count, rounds, baseline):
     with Cluster() as cluster:
         pods = with_priorities(cluster, furnish(cluster, nodes, count)[1])
@@ -79,22 +90,23 @@ def rate(nodes, count, rounds, baseline):
             others = {"baseline": lambda: start_baseline(cluster, baseline)}
         starts = others | {"gpuctl": cluster.serve}
         rates, refused, nominated = {name: [] for name in starts}, 0, 0
+        cpu_s = {name: [] for name in ("baseline", "gpuctl")}
         for _ in range(rounds):
             for name, start in starts.items():
                 queue(cluster, pods)
                 config = {"profiles": [{"schedulerName": "gpuctl"}]}
                 if extender := start():
                     config = cluster.scheduler_config(extender.url)
+                before_s = extender.metric(_CPU) if name in cpu_s else 0
                 rates[name].append(pods_per_second(cluster, config, count))
+                if name in cpu_s:
+                    cpu_s[name].append(extender.metric(_CPU) - before_s)
                 if name == "gpuctl":
                     refused += extender.metric("gpuctl_binds_total", result="refused")
                     nominated += extender.metric("gpuctl_planned_pods_total")
                 cluster.kill_programs()
-    rows = [
-        [name, ", ".join(f"{r:.0f}" for r in found), f"{sum(rates['gpuctl']) / sum(found):.2f}"]
-        for name, found in rates.items()
-    ]
-    print(tabulate(rows, ["Scheduler", "Pods a second", "gpuctl / this"], tablefmt="rst"))
+    _compare("Pods a second", rates, ".0f")
+    _compare("CPU seconds of serve", {name: found for name, found in cpu_s.items() if found}, ".1f")
     print(
         f"Of {count * rounds} pods: {nominated:.0f} nominated, {refused:.0f} binds refused\n",
         flush=True,
@@ -103,7 +115,7 @@ def rate(nodes, count, rounds, baseline):
 
 def packing():
     """The burst above leaves its cluster mostly empty, so this one is made to overflow."""
-    nodes, shapes = workloads.generated(seed=1, nodes=FEWEST_NODES)
+    nodes, shapes = shares_and_cards(seed=1, nodes=FEWEST_NODES)
     with Cluster() as cluster:
         cluster.install_crds()
 

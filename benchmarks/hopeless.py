@@ -1,11 +1,13 @@
 """Pods that nothing can help, on a real control plane: ``python -m benchmarks.hopeless``.
 
 Each card has a large pod that outranks them, and each node a small one that they outrank. Their
-sizes fit every node's totals and no card. Any arguments go to `serve`.
+sizes fit every node's totals and no card. With ``--pools`` the nodes are a pool that is at its
+`maxNodes`. Any other arguments go to `serve`.
 """
 
+import argparse
+import json
 import statistics
-import sys
 import time
 
 from benchmarks.burst import each, with_priorities
@@ -38,12 +40,14 @@ def writes(cluster):
     return sum(float(each.split()[-1]) for each in about if not any(map(each.__contains__, reads)))
 
 
-def main(cluster, flags):
+def main(cluster, has_pools, flags):
     cluster.sh("stop", "controller-manager")  # or it would find the nodes with no kubelet dead
-    admission.apply_without_pods(cluster)
+    pools = [specs.pool("t4", maxNodes=NODES)] if has_pools else []
+    (config := cluster.state / "settings.json").write_text(json.dumps({"pools": pools}))
+    admission.apply_without_pods(cluster, "--config", config)
     nodes = [f"n{number}" for number in range(NODES)]
-    each(lambda name: cluster.add_node(name, specs.devices(name, 2)), nodes)
-    serve = cluster.schedule_with(admission.replica(cluster, "a", *flags))
+    each(lambda name: cluster.add_node(name, specs.devices(name, 2), labels={"pool": "t4"}), nodes)
+    serve = cluster.schedule_with(admission.replica(cluster, "a", "--config", config, *flags))
     rehearsal = f"{paths.pods('default')}?dryRun=All", specs.pod("rehearsal")
     eventually(lambda: cluster.post(*rehearsal), "the webhook")
     sizes = (f"{9216 + number % 20 * 64}Mi" for number in range(PODS))
@@ -86,6 +90,9 @@ def main(cluster, flags):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--pools", action="store_true")
+    options, others = parser.parse_known_args()
     # Only a cluster with a kubelet has a network in which the API server can reach the webhook.
     with Cluster(kubelets=1) as testbed:
-        main(testbed, sys.argv[1:])
+        main(testbed, options.pools, others)

@@ -9,9 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from tabulate import tabulate
 
-from benchmarks import chart, protocol, workloads
+from benchmarks import chart, protocol
 from gpuctl.core.policies import make_policy
 from gpuctl.core.policies.lookahead.policy import Lookahead
+from tests.core.generated import churn, fill, memory_only, shares_and_cards
 
 # Each term of the default policy, and the weights that turn it off.
 TERMS = {
@@ -26,14 +27,12 @@ TERMS = {
     "tightness": {"tightness": 0},
 }
 CASES = {
-    "memory-only shares, mixed cards": lambda seed, p: workloads.fill(
-        *workloads.memory_only(seed), p
-    ),
-    "the same on 4 nodes": lambda seed, p: workloads.fill(*workloads.memory_only(seed, 4), p),
-    "the same under churn": lambda seed, p: workloads.churn(*workloads.memory_only(seed, 24, 8), p),
-    "shares and whole cards": lambda seed, p: workloads.fill(*workloads.generated(seed), p),
-    "those on 4 nodes": lambda seed, p: workloads.fill(*workloads.generated(seed, 4), p),
-    "those under churn": lambda seed, p: workloads.churn(*workloads.generated(seed, 24, 8), p),
+    "memory-only shares, mixed cards": lambda seed, p: fill(*memory_only(seed), p),
+    "the same on 4 nodes": lambda seed, p: fill(*memory_only(seed, 4), p),
+    "the same under churn": lambda seed, p: churn(*memory_only(seed, 24, 8), p),
+    "shares and whole cards": lambda seed, p: fill(*shares_and_cards(seed), p),
+    "those on 4 nodes": lambda seed, p: fill(*shares_and_cards(seed, 4), p),
+    "those under churn": lambda seed, p: churn(*shares_and_cards(seed, 24, 8), p),
 }
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from gpuctl.simulator.main import Question, simulate
+from benchmarks.offline import timed
 
 TEAMS, CARDS_EACH, DAYS = 4, 32, 14
 SPELL_S, JOB_S, PATIENCE_S, MIN_RUNTIME_S = 12 * 3600, 2 * 3600, 3600, 300
@@ -49,7 +49,8 @@ def jobs(seed, sizes, as_groups):
             now_s, busy = end_s, not busy
 
 
-def replay(seed, quota, kind):
+def replay(seed, quota, kind, checkout):
+    """The report's `replay`, and the CPU seconds that it took."""
     nodes = (f"n{number},1000,1024,8,H100" for number in range(TEAMS * CARDS_EACH // 8))
     header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time,max_wait"
     files = {
@@ -60,20 +61,25 @@ def replay(seed, quota, kind):
         spec = {"namespaces": [name], "minRuntimeSeconds": MIN_RUNTIME_S, "quotas": [quota]}
         queue = {"apiVersion": "gpuctl.io/v1alpha1", "kind": "GpuQueue", "metadata": {"name": name}}
         files[f"{name}.json"] = json.dumps(queue | {"spec": spec})
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as report:
         for name, text in files.items():
             Path(folder, name).write_text(text)
-        return simulate(Question([folder], replay=True))[0]["replay"]
+        cpu_s, _ = timed(folder, "--replay", "-o", "json", checkout=checkout, stdout=report)
+        report.seek(0)
+        return json.load(report)["replay"] | {"cpu_s": cpu_s}
 
 
-def row(kind, seeds):
-    found = {name: [replay(seed, quota, kind) for seed in seeds] for name, quota in QUOTAS.items()}
+def row(kind, seeds, checkout):
+    found = {
+        name: [replay(s, quota, kind, checkout) for s in seeds] for name, quota in QUOTAS.items()
+    }
     fixed, queues, pool = (sum(each["usefulGpuHours"] for each in runs) for runs in found.values())
     teams = [team for each in found["queues"] for team in each["queues"]]
     on_time = sum(team["onTime"] for team in teams) / sum(t["withinGuarantee"] for t in teams)
     lost = sum(each["lostGpuHours"] for each in found["queues"])
     gap = (queues - fixed) / (pool - fixed)
-    return [kind, fixed, queues, pool, lost, f"{gap:.1%}", f"{on_time:.1%}"]
+    cpu_s = sum(each["cpu_s"] for runs in found.values() for each in runs)
+    return [fixed, queues, pool, lost, f"{gap:.1%}", f"{on_time:.1%}", cpu_s]
 
 
 if __name__ == "__main__":
@@ -81,7 +87,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--jobs", choices=JOBS, default="one pod of 1 to 8")
+    parser.add_argument("--baseline", help="a checkout of another version, to replay too")
     options = parser.parse_args()
-    rows = [row(options.jobs, range(options.first_seed, options.first_seed + options.seeds))]
-    header = ["A job is", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time"]
+    chosen = range(options.first_seed, options.first_seed + options.seeds)
+    versions = {"this": None} | ({"baseline": options.baseline} if options.baseline else {})
+    rows = [[name, *row(options.jobs, chosen, checkout)] for name, checkout in versions.items()]
+    header = ["Version", "Fixed", "Queues", "One pool", "Lost", "Gap closed", "On time", "CPU s"]
     print(tabulate(rows, header, tablefmt="rst", floatfmt=",.0f"))

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from benchmarks import workloads
 from gpuctl import Ledger, make_policy
 from gpuctl.core.model.request import Ask, Shape
 from gpuctl.core.policies.demand import History
 from gpuctl.core.policies.lookahead.cutting_stock import worth_by_level
+from tests.core import generated
 from tests.making import node, offer, request
 
 
@@ -19,7 +19,7 @@ def finish(steps):
 def test_the_default_policy_strands_less_than_binpack():
     def unallocated(policy):
         return sum(
-            100 - workloads.fill(*workloads.generated(seed), make_policy(policy))
+            100 - generated.fill(*generated.shares_and_cards(seed), make_policy(policy))
             for seed in range(3)
         )
 

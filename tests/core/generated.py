@@ -41,7 +41,7 @@ def mib_of(shape):
     return sum(ask.count * ask.memory_mib for ask in shape.asks)
 
 
-def generated(seed, nodes=60, load=1.3):
+def shares_and_cards(seed, nodes=60, load=1.3):
     """Shares by compute, whole cards and pods without a GPU, on nodes rich and poor in CPU."""
     random = np.random.default_rng(seed)
     kinds = [(8, 32768, 96), (2, 16384, 64), (8, 32768, 64), (4, 16384, 32)]
