@@ -1,4 +1,5 @@
-# Two teams on 16 cards. A service has borrowed what a training job needs.
+# Two teams on 16 cards. The service borrows 6. The training job waits, since its 12 cards are more
+# than its team's guarantee. Make each 12 an 8, and it goes first.
 apiVersion: gpuctl.io/v1alpha1
 kind: GpuQueue
 metadata: {name: research}
