@@ -9,7 +9,8 @@ import re
 from collections import Counter, defaultdict
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-HOSTNAME = "kubernetes.io/hostname"
+HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
+CAPACITY_TYPE = "karpenter.sh/capacity-type"
 _UNITS = {"": 1, "m": 0.001, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
@@ -62,6 +63,81 @@ def terms(pod, kind):
     return pod["spec"].get("affinity", {}).get(kind, {}).get(REQUIRED, ())
 
 
+def capacity_type(node):
+    found = labels(node)
+    written = found.get(CAPACITY_TYPE) or found.get("eks.amazonaws.com/capacityType", "on-demand")
+    return written.lower().replace("_", "-")
+
+
+def workload(pod):
+    """Its namespace, and its owner's kind and name. None for a pod with no owner."""
+    for owner in pod["metadata"].get("ownerReferences", ()):
+        return key(pod).partition("/")[0], owner["kind"], owner["name"]
+    return None
+
+
+def asks_to_spread(pod):
+    apart = pod["spec"].get("affinity", {}).get("podAntiAffinity", {})
+    preferred = apart.get("preferredDuringSchedulingIgnoredDuringExecution", ())
+    shunned = (*apart.get(REQUIRED, ()), *(each["podAffinityTerm"] for each in preferred))
+    itself = any(selects(term["labelSelector"], pod) for term in shunned)
+    return itself or "topologySpreadConstraints" in pod["spec"]
+
+
+class SafeMoves:
+    """What advice keeps, from the world as it is before the first move, unless it is allowed."""
+
+    def __init__(self, world, allow):
+        self.world, self.allow, self.replicas = world, set(allow), defaultdict(list)
+        for name in world.where:
+            if (owner := workload(world.pods[name])) and owner[1] in ("ReplicaSet", "StatefulSet"):
+                self.replicas[owner].append(name)
+        self.before = {name: self._traits(name) for name in world.where}
+        self.spreads = {owner: self._spread(owner) for owner in self.replicas}
+
+    def _traits(self, name):
+        world, node = self.world, self.world.nodes[self.world.where[name]]
+        has_card = any("gpu" in each or "mig" in each for each in requests(world.pods[name]))
+        return {
+            "model": world.models.get(world.where[name]) if has_card else None,
+            "arch": labels(node).get("kubernetes.io/arch", "amd64"),
+            "spot": capacity_type(node) == "spot",
+        }
+
+    def _spread(self, owner):
+        nodes = {self.world.where[name] for name in self.replicas[owner]}
+        return len({labels(self.world.nodes[node]).get(ZONE) for node in nodes}), len(nodes)
+
+    def _kept(self, name, others):
+        """Fails unless the pod is where one of these was."""
+        now, marks = self._traits(name), self.world.pods[name]["metadata"].get("annotations", {})
+        for risk in now.keys() - self.allow:
+            had = {self.before[each][risk] for each in others}
+            if risk == "model" and now[risk] and (listed := marks.get("gpuctl.io/model")):
+                assert any(each in now[risk] for each in listed.split(",")), f"{name}: wrong model"
+            elif risk != "spot" or now[risk]:
+                assert now[risk] in had, f"{name} changes its {risk}"
+
+    def moved(self, name):
+        self._kept(name, [name])
+        if (owner := workload(self.world.pods[name])) not in self.replicas:
+            return
+        is_alone = owner[1] == "StatefulSet" and len(self.replicas[owner]) == 1
+        assert "stateful" in self.allow or not is_alone, f"{name} is a StatefulSet's only pod"
+        if "spread" not in self.allow:
+            (zones, nodes), now = self.spreads[owner], self._spread(owner)
+            if not asks_to_spread(self.world.pods[name]):
+                zones, nodes = min(zones, 2), 1
+            assert now[0] >= zones and now[1] >= nodes, f"{name} narrows its service's spread"
+
+    def placed(self, name):
+        """A pod that asks for more than its running replicas may need other nodes."""
+        pods = self.world.pods
+        running = self.replicas.get(workload(pods[name]), ())
+        if any(requests(pods[each]) == requests(pods[name]) for each in running):
+            self._kept(name, running)
+
+
 class World:
     def __init__(self, objects, report):
         self.by_kind = defaultdict(dict)
@@ -84,6 +160,9 @@ class World:
             for node in report["nodes"]
             for card in node["devices"]
         }
+        self.models = {n: labels(e).get("nvidia.com/gpu.product") for n, e in self.nodes.items()}
+        for each in self.by_kind["GpuNode"].values():
+            self.models[each["metadata"]["name"]] = each["status"]["devices"][0]["model"]
         self.resized = {}
         self.shunning = [name for name, pod in self.pods.items() if terms(pod, "podAntiAffinity")]
 
@@ -93,8 +172,11 @@ class World:
     def tenants(self, node):
         return [name for name in self.on(node) if owner_kind(self.pods[name]) != "DaemonSet"]
 
-    def copy_node(self, name, like):
+    def copy_node(self, name, like, bought_as):
         node = self.nodes[name] = copy.deepcopy(self.nodes[like])
+        self.models[name] = self.models[like]
+        if capacity_type(node) != bought_as:
+            node["metadata"]["labels"][CAPACITY_TYPE] = bought_as
         node["metadata"]["name"] = node["metadata"]["labels"][HOSTNAME] = name
         for each in set(self.on(like)) - set(self.tenants(like)):
             self.pods[f"{each}@{name}"], self.where[f"{each}@{name}"] = self.pods[each], name
@@ -234,7 +316,7 @@ class World:
             assert len(left) < before, errors[0]
 
 
-def check_repack(objects, report):
+def check_repack(objects, report, allow=()):
     """For `simulate --repack` and `--usage`."""
     world, advice = World(objects, report), report["repack"]
     world.place_waiting()
@@ -242,17 +324,21 @@ def check_repack(objects, report):
         if "heldBack" not in each:
             world.may_disturb(each["pod"])
             world.resized[each["pod"]] = each["toMiB"]
+    safe = SafeMoves(world, allow)
     for move in advice["moves"]:
         world.move(move)
+        safe.moved(move["pod"])
     assert [name for node in advice["freedNodes"] for name in world.tenants(node)] == []
 
 
 def check_plan(objects, report):
     """For `gpuctl plan`: nodes are added, pods move, nodes go, and the waiting pods come in."""
     world, plan = World(objects, report), report["plan"]
+    safe, running = SafeMoves(world, plan["assumptions"]["allow"]), set(world.where)
     for each in plan["add"]:
         for name in each["nodes"]:
-            world.copy_node(name, each["like"])
+            assert each["capacityType"] in ("on-demand", "spot"), f"{name} is a new commitment"
+            world.copy_node(name, each["like"], each["capacityType"])
     for each in plan["resize"]:
         namespace, kind, stem = each["workload"].split("/")
         for name in world.pods:
@@ -265,12 +351,16 @@ def check_plan(objects, report):
     assert len({move["pod"] for move in plan["moves"]}) == len(plan["moves"]), "a pod moves twice"
     for move in plan["moves"]:
         world.move(move)
+        safe.moved(move["pod"])
     for node in plan["remove"]:
+        assert capacity_type(world.nodes[node]) != "reserved", f"{node} is paid for anyway"
         assert world.tenants(node) == [], f"{node} is not empty"
         for name in world.on(node):
             del world.where[name]
         del world.nodes[node]
     world.place_waiting()
+    for name in world.where.keys() & world.entries.keys() - running:
+        safe.placed(name)
     assert world.nodes.keys() == {node["name"] for node in report["nodes"]}
     assert all(
         world.where.get(name) == each["node"]
@@ -280,3 +370,29 @@ def check_plan(objects, report):
     cost = plan["hourlyCost"]
     assert abs(sum(node["hourly"] for node in report["nodes"]) - cost["planned"]) < 1e-4
     assert cost["lowerBound"] <= cost["planned"]
+    _check_sums(plan)
+
+
+def _check_sums(plan):
+    cost, actions = plan["hourlyCost"], plan["actions"]
+    saved = sum(each["hourlySaving"] for each in actions)
+    assert abs(cost["now"] - saved - cost["planned"]) < 1e-4, "the actions do not add up"
+    idle = sum(each["hourly"] for each in plan["idle"])
+    assert abs(idle - plan["byTeam"]["idle"]["planned"]) < 1e-3, "some idle money has no cause"
+    assert sorted(name for each in actions for name in each["remove"]) == plan["remove"]
+    moved = sorted(name for each in actions for name in each["pods"])
+    assert moved == sorted(move["pod"] for move in plan["moves"])
+
+
+def check_actions(objects, report):
+    """The same plan, action by action in the order that they are given."""
+    plan = report["plan"]
+    moves = {move["pod"]: move for move in plan["moves"]}
+    in_order = [moves[name] for each in plan["actions"] for name in each["pods"]]
+    check_plan(objects, report | {"plan": plan | {"moves": in_order}})
+    absent = {name for each in plan["add"] for name in each["nodes"]}
+    for action in plan["actions"]:
+        absent -= set(action["add"])
+        places = {moves[name][end]["node"] for name in action["pods"] for end in ("from", "to")}
+        assert places.isdisjoint(absent), f"{action['title']} needs a node that is not there"
+        absent |= set(action["remove"])

@@ -15,6 +15,16 @@ TYPES = {"small": (1, "8"), "medium": (2, "16"), "large": (4, "24")}
 TRAITS = ("plain", "apart", "zones-apart", "spread", "near", "port", "volume", "zoned", "tolerant")
 TIES = ("bare", "marked", "job", "local", "budget")
 
+# By type: the size that it has, its model and architecture, and its price on demand.
+MIXED = {
+    "t4-1": ("small", "Tesla T4", "amd64", 1.0),
+    "t4-4": ("large", "Tesla T4", "amd64", 3.6),
+    "t4-arm": ("medium", "Tesla T4", "arm64", 1.2),
+    "l4-1": ("small", "NVIDIA L4", "amd64", 1.9),
+    "l4-4": ("large", "NVIDIA L4", "amd64", 7.0),
+}
+DISCOUNTS = {"on-demand": 1, "spot": 0.3, "reserved": 0.6}
+
 
 def example():
     return [
@@ -37,14 +47,14 @@ def owned(pod, kind="ReplicaSet", name="app"):
     return pod
 
 
-def bind(pod, node, index=0):
+def bind(pod, node, index=0, card_mib=16384):
     """Gives a pod of one container its node, and its record if it has a GPU."""
     pod["spec"]["nodeName"], asked = node, checker.requests(pod)
     if asked["gpuctl.io/gpu"]:
         mib = int(asked["gpuctl.io/memory"]) >> 20
         card = {
             "uuid": f"GPU-{node}-{index}",
-            "memoryMiB": mib or 16384,
+            "memoryMiB": mib or card_mib,
             "compute": 0 if mib else 100,
         }
         record = {"version": 1, "podUID": pod["metadata"]["uid"], "node": node}
@@ -100,6 +110,7 @@ def replica(app, number, trait, **size):
             "topologySpreadConstraints": [spread | {"labelSelector": {"matchLabels": {"app": app}}}]
         },
         "volume": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": app}}]},
+        "soft": {"topologySpreadConstraints": [spread | {"whenUnsatisfiable": "ScheduleAnyway"}]},
         "zoned": {"nodeSelector": {ZONE: "b"}},
         "tolerant": {"tolerations": [{"key": "reserved", "operator": "Exists"}]},
         "local": {"volumes": [{"name": "v", "emptyDir": {}}]},
@@ -112,19 +123,69 @@ def replica(app, number, trait, **size):
         metadata["annotations"]["karpenter.sh/do-not-disrupt"] = "true"
     elif trait == "job":
         owned(pod, "Job", app)
+    elif trait == "stateful":
+        owned(pod, "StatefulSet", app)
+    elif trait == "any-model":
+        metadata["annotations"]["gpuctl.io/model"] = "T4,L4"
     return pod
 
 
-def generated(seed, nodes=18, apps=14):
-    """Pods are scattered wherever the checker allows. Some of those that find no place wait."""
+def mixed_machine(name, kind, zone="a", capacity_type="on-demand", **spec):
+    size, model, arch, _ = MIXED[kind]
+    node, gpunode = machine(name, size, zone, **spec)
+    marks = {TYPE: kind, "kubernetes.io/arch": arch, checker.CAPACITY_TYPE: capacity_type}
+    node["metadata"]["labels"] |= marks
+    for card in gpunode["status"]["devices"]:
+        card["model"] = model
+    return [node, gpunode]
+
+
+def mixed_prices(path):
+    rows = (
+        f"{kind},{capacity_type},{each[3] * part:.2f}\n"
+        for kind, each in MIXED.items()
+        for capacity_type, part in DISCOUNTS.items()
+    )
+    path.write_text("type,capacity_type,hourly\n" + "".join(rows))
+    return path
+
+
+def one_risky_move():
+    """Each risk, with a cluster whose node n0 can be emptied only by taking it."""
+    cases = []
+    for risk, trait, other in (
+        ("model", "plain", ("l4-4", "a")),
+        ("arch", "plain", ("t4-arm", "a")),
+        ("spot", "plain", ("t4-4", "a", "spot")),
+        ("stateful", "stateful", ("t4-4", "a")),
+        ("spread", "plain", ("t4-4", "b")),
+        ("spread", "soft", ("t4-4", "a")),
+    ):
+        there = replica("a", 1, trait) if risk == "spread" else replica("b", 0, "plain")
+        there["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] = "true"
+        nodes = [*mixed_machine("n0", "t4-1"), *mixed_machine("n1", *other)]
+        cases.append((risk, [*nodes, bind(replica("a", 0, trait), "n0"), bind(there, "n1")]))
+    return cases
+
+
+def generated(seed, nodes=18, apps=14, *, mixed=False):
+    """Pods are scattered wherever the checker allows. Some of those that find no place wait.
+
+    A `mixed` fleet has several models, architectures and capacity types.
+    """
+    traits = (*TRAITS, "soft", "stateful", "stateful", "any-model", "plain") if mixed else TRAITS
     rng, objects, pods = random.Random(seed), [], []
     for n in range(nodes):
         taints = [{"key": "reserved", "effect": "NoSchedule"}] * (rng.random() < 0.1)
-        objects += machine(f"n{n}", rng.choice(list(TYPES)), "abc"[n % 3], taints=taints)
+        if mixed:
+            kind, (bought_as,) = rng.choice(list(MIXED)), rng.choices(list(DISCOUNTS), (7, 2, 1))
+            objects += mixed_machine(f"n{n}", kind, "abc"[n % 3], bought_as, taints=taints)
+        else:
+            objects += machine(f"n{n}", rng.choice(list(TYPES)), "abc"[n % 3], taints=taints)
         daemon = owned(specs.pod(f"agent-{n}", gpu=None, cpu="500m"), "DaemonSet", "agent")
         objects.append(bind(daemon, f"n{n}"))
     for app in (f"app{n}" for n in range(apps)):
-        trait = rng.choice(TIES if rng.random() < 0.2 else TRAITS)
+        trait = rng.choice(TIES if rng.random() < 0.2 else traits)
         gpu = rng.choice([{}, {"gpu": None}, *({"memory": f"{n}Gi"} for n in (2, 3, 4, 6, 8))])
         size = gpu | {"cpu": rng.choice(["500m", "1", "3"])}
         objects += [*volume(app, rng.choice("abc")), budget(app, int(trait != "budget"))]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuctl.cli import output, sources
+from gpuctl.cli import output, safety, sources
 from gpuctl.cli.cordon import timeout_option
 from gpuctl.cli.options import settings_options
 from gpuctl.config.common import AccessSettings
@@ -16,15 +16,21 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--apply", "applies", is_flag=True, help="Make the moves, without asking.")
+@safety.allow_option
 @click.option("-o", "--output", "form", type=click.Choice(["text", "json"]), default="text")
 @click.option("--namespace", help="gpuctl's own, if it is not gpuctl-system.")
 @timeout_option("How long one move may take, until the replacement is ready.")
 @sources.from_option
 @settings_options(AccessSettings)
 def repack(
-    applies: bool, form: str, timeout_s: float, files: tuple[str, ...], **flags: Any
+    applies: bool,
+    allow: frozenset[str],
+    form: str,
+    timeout_s: float,
+    files: tuple[str, ...],
+    **flags: Any,
 ) -> None:
-    """Show the moves that would empty nodes, or make them."""
+    """Show the safe moves that would empty nodes, or make them."""
     from gpuctl.config.common import ServiceSettings
     from gpuctl.config.load import load
     from gpuctl.inputs.snapshots import snapshot_of
@@ -37,9 +43,8 @@ def repack(
     namespace = load(ServiceSettings, flags).namespace
     snapshot = snapshot_of(sources.read(files, flags))
     snapshot.keep_untranslated()
-    plan = plan_moves(
-        snapshot.state, kept=snapshot.kept_nodes | report.not_served(snapshot), cards=False
-    )
+    kept = snapshot.kept_nodes | report.not_served(snapshot)
+    plan = plan_moves(snapshot.state, allow=allow, kept=kept, cards=False)
     document = report.document(snapshot, plan)
     if form == "json":
         output.show_json(document)

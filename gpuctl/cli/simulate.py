@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpuctl.cli import output, views, what_if
+from gpuctl.cli import output, safety, views, what_if
 from gpuctl.cli.plugins import load_policy_plugins
 from gpuctl.errors import InputError
 from gpuctl.text import quoted
@@ -54,6 +54,8 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     help="Peak GPU memory by pod. Repack after sizing whole-card pods to it.",
 )
 @what_if.headroom_option
+@safety.max_busy_option
+@safety.allow_option
 @click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
 @click.option(
     "--node-start",

@@ -102,7 +102,7 @@ class _Risks:
         on_offer = [machine.node for machine, _ in fleet.market.machines]
         self._safe = fleet.rules
         if fleet.terms.allow:
-            self._safe = MoveRules(state, (), fleet.demand.spreading, on_offer)
+            self._safe = MoveRules(state, (), on_offer)
         gone = set(self._plan.draft.removed)
         planned = Counter(
             c.model for n, node in self._nodes.items() if n not in gone for c in node.cards

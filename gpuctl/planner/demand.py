@@ -18,7 +18,7 @@ from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.inputs.workloads.owners import Key, workload_of
 from gpuctl.objects.meta import Json, Wire, typed
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.ties import asks_to_spread, workload_name
+from gpuctl.objects.ties import workload_name
 from gpuctl.planner import traces
 from gpuctl.planner.options import PlanOptions
 from gpuctl.report.holdings import owner_of
@@ -44,8 +44,6 @@ class Standby(NamedTuple):
 class Demand:
     dump: Dump
     snapshot: Snapshot
-    spreading: set[str]
-    """The UIDs of the pods that ask to be spread."""
     standby: dict[str, Standby] = field(default_factory=dict)
     """By the UID of a placeholder. It keeps room that the fleet has, and gets no new node."""
     copies: dict[str, str] = field(default_factory=dict)
@@ -66,7 +64,7 @@ class Demand:
 
     @classmethod
     def of_running(cls, dump: Dump, snapshot: Snapshot) -> "Demand":
-        demand = cls(dump, snapshot, {p.uid for p in dump.pods.values() if asks_to_spread(p)})
+        demand = cls(dump, snapshot)
         demand.ignore_waiting()
         return demand
 
@@ -105,7 +103,7 @@ def read_demand(dump: Dump, options: PlanOptions) -> Demand:
     changes.adopt(snapshot, options.adopt)
     if any(pod.belongs_to_node for pod in snapshot.waiting()):
         DryRun(snapshot, DEFAULT_POLICY).run(only=lambda pod: pod.belongs_to_node)
-    demand = Demand(dump, snapshot, {p.uid for p in dump.pods.values() if asks_to_spread(p)})
+    demand = Demand(dump, snapshot)
     demand.translates = translates
     demand.adopting = {n.name for n in snapshot.ledger.nodes() if n.system != served[n.name]}
     _note_not_running(demand, given, at_zero)

@@ -22,8 +22,12 @@ from gpuctl.planner.machines import Machine
 from gpuctl.planner.market import Market, Price
 from gpuctl.report.holdings import pool_of
 from gpuctl.scheduling.move_rules import MoveRules
+from gpuctl.scheduling.moves import tie_of
 from gpuctl.scheduling.node_template import lasting_taints
 from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.quotas import Line
+from gpuctl.scheduling.ranks import Unit, order_of, workload_of
+from gpuctl.scheduling.reservations import Level
 from gpuctl.scheduling.workloads import Workload
 from gpuctl.simulator.changes import add_copy
 
@@ -57,9 +61,8 @@ class Urgency(NamedTuple):
 
     is_placeholder: bool
     """Placeholders are known to fit beside the others, so no plan may leave one out."""
-    completes_a_group: bool
-    guaranteed: bool
-    priority: int
+    place: tuple[int, ...]
+    """The cycle's `Order` without the turn, negated."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +98,7 @@ class Fleet:
         state, ledger = self.snapshot.state, self.snapshot.ledger
         self.nodes = {node.name: node for node in ledger.nodes()}
         on_offer = [machine.node for machine, _ in market.machines]
-        self.rules = MoveRules(state, terms.allow, demand.spreading, on_offer)
+        self.rules = MoveRules(state, terms.allow, on_offer)
         self.homes: dict[str, Booking] = {}
         """By UID, each running pod that would outlive its node."""
         self.fixed: dict[str, Tie] = {}
@@ -134,10 +137,11 @@ class Fleet:
             u: s for u, s in slots.items() if s.node not in self.kept or self.nodes[s.node].cards
         }
         self.waiting += self.placeholders
-        self.urgency |= dict.fromkeys(self.placeholders, Urgency(True, False, False, 0))
+        self.urgency |= dict.fromkeys(self.placeholders, Urgency(True, ()))
 
     def _tie(self, pod: PodState) -> Tie | None:
-        tie, rules = self.rules.tie(pod), self.snapshot.state.rules
+        tie = tie_of(self.snapshot.state, pod) or self.rules.tie(pod)
+        rules = self.snapshot.state.rules
         if tie is None or tie.code != self.terms.movable or pod.request is None:
             return tie
         if tie.code == "unknown" or (tie.code == "local-data" and rules.has_volumes(pod.uid)):
@@ -149,14 +153,14 @@ class Fleet:
         demand, state = self.demand, self.snapshot.state
         strict = self.rules
         if demand.standby and self.terms.allow:  # or a wider choice could keep more room
-            strict = MoveRules(state, (), demand.spreading, on_offer)
+            strict = MoveRules(state, (), on_offer)
         for pod in state.pods.values():
             if pod.request and not pod.belongs_to_node:
                 pod.request = (strict if pod.uid in demand.standby else self.rules).request(pod)
         if not self.terms.waiting:
             return []
-        for group in state.groups:
-            workload = group.workload() if group.gathers else None
+        for group in list(state.groups):
+            workload = workload_of(state, group) if group.gathers else None
             self.gangs |= {each.uid: workload for each in workload.requests} if workload else {}
         left_out = demand.standby.keys() | demand.other_moments
         return [
@@ -183,26 +187,21 @@ class Fleet:
         return sorted(uids, key=size, reverse=True)
 
     def _urgencies(self) -> dict[str, Urgency]:
-        """A guarantee is used up by the pods that are ahead, as they come."""
-        queues, found = self.snapshot.state.queues, dict[str, Urgency]()
-        used = Counter(queues.used)
-        for uid in (uid for uid in self.waiting if uid not in found):
-            gang = self.gangs.get(uid)
-            requests = gang.requests if gang else (self.request(uid),)
-            wanted, guaranteed = used.copy(), True
-            for request in requests[: gang.least if gang else 1]:
-                costs = ((line, cost) for _, line, cost in queues.offers(request))
-                within = (c for c in costs if wanted[c[0]] + c[1] <= queues.quota(c[0]).guaranteed)
-                if (taken := next(within, None)) is None:
-                    guaranteed = False
-                    break
-                wanted[taken[0]] += taken[1]
-            if guaranteed:
-                used = wanted
-            for request in requests:
-                found[request.uid] = Urgency(
-                    False, bool(gang and gang.beside), guaranteed, request.priority
-                )
+        """As in the cycle, a guarantee is used up by the workloads that are ahead."""
+        state, line = self.snapshot.state, list[tuple[Unit, Workload]]()
+        units = (state.groups.gathering(uid) or state.pods[uid] for uid in self.waiting)
+        for unit in {id(each): each for each in units}.values():
+            if workload := workload_of(state, unit):
+                line.append((unit, workload))
+        found, promised = dict[str, Urgency](), Counter[Line]()
+        for unit, workload in sorted(line, key=lambda each: order_of(state, *each)[:-1]):
+            if workload.is_entitled:
+                if owed := state.queues.owed(workload.requests, workload.least, promised):
+                    promised.update(owed)
+                else:
+                    workload = replace(workload, rank=workload.rank._replace(level=Level.ORDINARY))
+            place = tuple(-each for each in order_of(state, unit, workload)[:-1])
+            found |= {request.uid: Urgency(False, place) for request in workload.requests}
         return found
 
     def _why_kept(self, name: str) -> Tie | None:

@@ -99,7 +99,7 @@ def _relevant_risks(fleet: Fleet) -> Iterator[str]:
         elif risk == SPREAD:
             bears = any(pod.uid in fleet.rules.spreads for pod in pods)
         else:
-            wider = MoveRules(state, {*fleet.terms.allow, risk, SPREAD}, (), on_offer)
+            wider = MoveRules(state, {*fleet.terms.allow, risk, SPREAD}, on_offer)
             bears = any(wider.request(pod) != fleet.request(pod.uid) for pod in pods)
         if bears:
             yield risk

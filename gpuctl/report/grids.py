@@ -222,7 +222,10 @@ def changes(report: Json) -> list[Grid]:
         Grid(
             "Resized to their use",
             ("pod", "peak MiB", "from MiB", "to MiB", "held back"),
-            [(*row.values(), "")[:5] for row in repack.get("resized", ())],
+            [
+                (row["pod"], row["peakMiB"], row["fromMiB"], row["toMiB"], row.get("heldBack", ""))
+                for row in repack.get("resized", ())
+            ],
         ),
         moves(repack.get("moves", ())),
     ]

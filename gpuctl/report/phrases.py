@@ -11,6 +11,8 @@ CAUSES = {
     "model": "on cards that no pod accepts",
 }
 
+UNPROVEN = "The sharing is unproven: it goes by memory alone, as compute was not measured."
+
 
 def headline(report: Json) -> str:
     summary = report["summary"]
@@ -102,6 +104,8 @@ def savings(report: Json) -> list[str]:
             f"{counted(repack['nodesFreed'], 'node')}, "
             f"with {counted(len(repack['moves']), 'move')}{more}."
         )
+        if any(each.get("unproven") for each in repack["resized"]):
+            lines.append(UNPROVEN)
         lines += map(settled_by, repack.get("unknown", ()))
     return lines
 

@@ -48,6 +48,7 @@ _CAUSES = {
     "spread": "Services' spread",
     "pod-rules": "Rules between pods",
     "host": "CPU or memory runs out first",
+    "busy": "Compute runs out before memory",
     "max-moves": "The limit on moves",
     "remainder": "No smaller node is on offer",
 }

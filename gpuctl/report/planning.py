@@ -120,9 +120,7 @@ def findings(report: Json) -> list[str]:
             f"fleet needs {a_month(plan, steered)} more."
         )
     if any(each["unproven"] for each in plan["resize"]):
-        lines.append(
-            "The sharing is unproven: it goes by memory alone, as compute was not measured."
-        )
+        lines.append(phrases.UNPROVEN)
     if survive := plan["survive"]:
         lost = len({each["pod"] for each in survive["unsaved"]})
         but = f", but for {counted(lost, 'pod')}" if lost else ""

@@ -12,6 +12,7 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.request import Request
 from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.admit import admit
+from gpuctl.scheduling.move_rules import MoveRules
 from gpuctl.scheduling.moves import Move, Mover, largest_first, usable_rows
 from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
@@ -40,10 +41,11 @@ def make_room(
     *,
     pinned: Mapping[Owner, Tie] | None = None,
     budget: WorkBudget | None = None,
+    rules: MoveRules | None = None,
 ) -> Rearrangement | NoRoom:
     """The fewest pods of one node to move so that the request fits. The state is left as it was."""
-    search = _Search(Mover(state, budget or WorkBudget(ROOM_STEPS), pinned=pinned), request)
-    mover = search.mover
+    budget, rules = budget or WorkBudget(ROOM_STEPS), rules or MoveRules(state)
+    search = _Search(mover := Mover(state, budget, pinned=pinned, rules=rules), request)
     if (found := search.victims(movable=True)) and (plan := search.attempt(found)[1]):
         return plan
     ran_out = mover.budget.ran_out

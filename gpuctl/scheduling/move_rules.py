@@ -4,7 +4,6 @@ A manifest that names no model, architecture or capacity type does not say that 
 advice keeps what a pod has now, and each of `RISKS` lifts one of those rules.
 """
 
-import copy
 import functools
 import re
 from collections import Counter, defaultdict
@@ -25,8 +24,7 @@ from gpuctl.hardware.models import find_model
 from gpuctl.objects import capacity
 from gpuctl.objects.capacity import ARCH, REGION, USUAL_ARCH, ZONE
 from gpuctl.objects.nodes import HOSTNAME
-from gpuctl.objects.ties import Tie, is_group_tie, is_replicated, workload_name
-from gpuctl.scheduling.moves import tie_of
+from gpuctl.objects.ties import Tie, is_replicated, workload_name
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
@@ -39,6 +37,12 @@ MODEL, ARCHITECTURE, SPOT, SPREAD, STATEFUL = RISKS = (
     "stateful",
 )
 _ONLY_POD = Tie(STATEFUL, "it is the only pod of a StatefulSet, so moving it is an outage")
+_ONLY_IF = {
+    SPREAD: "its service would then be in fewer zones, or on fewer nodes",
+    SPOT: "that is a spot node",
+    ARCHITECTURE: "that has another CPU architecture",
+    MODEL: "that has another GPU model, or gives it less of a card",
+}
 _NEARLY = 0.95  # one model's memory differs by a few percent between drivers and labels
 
 _Owner = tuple[str, str]
@@ -56,22 +60,21 @@ class Spread(NamedTuple):
 class MoveRules:
     """The rules for the pods as they run when it is made. It changes nothing.
 
-    `spreading` has the UIDs of the pods that ask to be spread, and `on_offer` the nodes that could
-    be added. The methods that take a state also take a copy of this one.
+    `on_offer` has the nodes that could be added. The methods that take a state also take a copy of
+    this one.
     """
 
     def __init__(
         self,
         state: ClusterState,
         allow: Collection[str] = (),
-        spreading: Collection[str] = (),
         on_offer: Iterable[Node] = (),
     ) -> None:
         self._state, self.allow = state, frozenset(allow)
         self._running: dict[_Owner, list[Booking]] = defaultdict(list)
         for pod in state.pods.values():
-            if pod.booking and pod.owner_kind and not pod.terminating:
-                self._running[_owner(pod)].append(pod.booking)
+            if pod.held and pod.owner_kind and not pod.terminating:
+                self._running[_owner(pod)].append(pod.held)
         self._homes = {node.name: node for node in state.ledger.nodes()}
         nodes = [*self._homes.values(), *on_offer]
         self._empty = [NodeState(node) for node in {_likeness(n): n for n in nodes}.values()]
@@ -83,18 +86,11 @@ class MoveRules:
         self._not_spot = {mark for node in nodes for mark in capacity.spot_marks(node.labels)}
         self._requests: dict[Hashable, tuple[Shape, Constraints | None]] = {}
         self._held_mib: dict[str, int] = {}
-        self.spreads: dict[str, Spread] = {} if SPREAD in self.allow else self._spreads(spreading)
+        self.spreads: dict[str, Spread] = {} if SPREAD in self.allow else self._spreads()
         """By the UID of each replica whose service has a spread to keep."""
 
     def tie(self, pod: PodState) -> Tie | None:
-        """Why advice must leave the pod where it is. None if it may be moved."""
-        state, group = self._state, self._state.groups.of(pod.uid)
-        # KAI and Volcano give every pod a group. One with a minimum of 1 ties nobody.
-        if is_group_tie(pod.tie) and group and group.terms.minimum == 1 and not group.gathers:
-            pod = copy.copy(pod)
-            pod.tie = None
-        if tie := tie_of(state, pod):
-            return tie
+        """Why these rules leave the pod where it is. `moves.tie_of` has the other reasons."""
         is_alone = pod.owner_kind == "StatefulSet" and len(self._running[_owner(pod)]) == 1
         return _ONLY_POD if is_alone and STATEFUL not in self.allow else None
 
@@ -106,21 +102,17 @@ class MoveRules:
         """
         request = written or pod.request
         assert request is not None
-        if pod.booking is not None:
-            return self._held(request, [pod.booking], strictly=True)
+        if pod.held is not None:
+            return self._held(request, [pod.held], strictly=True)
         running = self._running.get(_owner(pod), []) if pod.owner_kind else []
         alike = [each for each in running if bool(each.grants) == request.shape.needs_gpu]
         return self._held(request, list({b.node: b for b in alike}.values()), strictly=False)
 
     def open_rows(self, state: ClusterState, uid: str) -> Bools | None:
         """The nodes that keep a running pod's spread and its size of card. None if all do."""
-        table, closed = state.ledger.table(), list[Bools]()
-        if spread := self.spreads.get(uid):
-            for key, least in ((ZONE, spread.zones), (HOSTNAME, spread.nodes)):
-                if least > 1 and (taken := _crowded(state, spread, uid, key, least)) is not None:
-                    closed.append(taken)
+        table, closed = state.ledger.table(), self._crowded_rows(state, uid)
         if held_mib := self._held_mib.get(uid):
-            model = self._cards(self._state.pods[uid].booking)[0].model
+            model = self._cards(self._state.pods[uid].held)[0].model
             small = (
                 node.name
                 for node in state.ledger.nodes()
@@ -128,6 +120,29 @@ class MoveRules:
             )
             closed.append(named_rows(table, small))
         return ~np.logical_or.reduce(closed) if closed else None
+
+    def broken_on(self, state: ClusterState, uid: str, node: Node) -> Tie | None:
+        """The rule that keeps a running pod off a node that the scheduler would give it."""
+        held = self._state.pods[uid].held
+        if held is None or (home := self._homes.get(held.node)) is None:
+            return None
+        crowded, row = self._crowded_rows(state, uid), state.ledger.table().rows[node.name]
+        breaks = {
+            SPREAD: any(each[row] for each in crowded),
+            SPOT: _is_spot(node) and not _is_spot(home),
+            ARCHITECTURE: node.labels.get(ARCH, USUAL_ARCH) != home.labels.get(ARCH, USUAL_ARCH),
+            MODEL: bool(held.grants) and node.labels.get(REGION) == home.labels.get(REGION),
+        }
+        for risk in (each for each in breaks if breaks[each] and each not in self.allow):
+            return Tie(risk, f"it fits on {node.name}, but {_ONLY_IF[risk]}; see --allow {risk}")
+        return None
+
+    def _crowded_rows(self, state: ClusterState, uid: str) -> list[Bools]:
+        if (spread := self.spreads.get(uid)) is None:
+            return []
+        wanted = ((ZONE, spread.zones), (HOSTNAME, spread.nodes))
+        found = (_crowded(state, spread, uid, key, least) for key, least in wanted if least > 1)
+        return [each for each in found if each is not None]
 
     def _held(self, request: Request, homes: Sequence[Booking], *, strictly: bool) -> Request:
         nodes = [self._homes[each.node] for each in homes if each.node in self._homes]
@@ -188,7 +203,7 @@ class MoveRules:
             rules.append(tuple(sorted(self._not_spot, key=str)))
         return tuple(rules)
 
-    def _spreads(self, spreading: Collection[str]) -> dict[str, Spread]:
+    def _spreads(self) -> dict[str, Spread]:
         found: dict[str, Spread] = {}
         for bookings in self._running.values():
             uids = tuple(each.uid for each in bookings)
@@ -196,7 +211,7 @@ class MoveRules:
                 continue
             counts = domains(self._homes, bookings)
             zones, nodes = counts[ZONE], counts[HOSTNAME]
-            if not any(uid in spreading for uid in uids):
+            if not any(self._state.pods[uid].asks_to_spread for uid in uids):
                 zones, nodes = min(zones, 2), 1
             if max(zones, nodes) > 1:
                 found |= dict.fromkeys(uids, Spread(uids, zones, nodes))

@@ -20,7 +20,8 @@ from gpuctl.core.model.refusal import Code
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy, make_policy
 from gpuctl.objects.selectors import SelectorIndex
-from gpuctl.objects.ties import Tie
+from gpuctl.objects.ties import Tie, is_group_tie
+from gpuctl.scheduling.move_rules import MoveRules
 from gpuctl.scheduling.pinned import place_on
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
@@ -52,7 +53,7 @@ def tie_of(state: ClusterState, pod: PodState) -> Tie | None:
     """Why advice must leave the pod where it is. None if it may be moved."""
     if pod.terminating or pod.leaving:
         return Tie("terminating", "it is already being deleted")
-    if pod.tie is not None:
+    if pod.tie is not None and not (is_group_tie(pod.tie) and _is_group_of_one(state, pod)):
         return pod.tie
     if pod.request is None or (pod.booking is not None and pod.booking.unsettled):
         return Tie("unreadable", "gpuctl cannot tell what it needs or holds")
@@ -72,11 +73,18 @@ def tie_of(state: ClusterState, pod: PodState) -> Tie | None:
     return None
 
 
+def _is_group_of_one(state: ClusterState, pod: PodState) -> bool:
+    """KAI and Volcano give every pod a group. One with a minimum of 1 ties nobody."""
+    group = state.groups.of(pod.uid)
+    return group is not None and group.terms.minimum == 1 and not group.gathers
+
+
 class Mover:
     """Makes moves in the ledger. Call it inside a trial, and make a new one when the state changes.
 
     `resized` has, by UID, what a pod's replacement will ask for if that is not what it has now.
-    `pinned` has, by owner, why none of its pods may be moved.
+    `pinned` has, by owner, why none of its pods may be moved. Whoever proposes moves gives the
+    `rules` for a safe one. Without them, a move need only be possible.
     """
 
     def __init__(
@@ -86,9 +94,10 @@ class Mover:
         *,
         resized: Mapping[str, Request] | None = None,
         pinned: Mapping[Owner, Tie] | None = None,
+        rules: MoveRules | None = None,
     ) -> None:
         self.state, self.budget, self.policy = state, budget, make_policy("binpack")
-        self._resized, self._pinned = resized or {}, pinned or {}
+        self._resized, self._pinned, self._rules = resized or {}, pinned or {}, rules
         self._ties: dict[str, Tie | None] = {}
         self._needing: dict[Term, list[str]] = {}  # the pods that have each term of affinity
         self._needed: SelectorIndex[Term] = SelectorIndex()
@@ -107,7 +116,8 @@ class Mover:
                 self._ties[uid] = Tie("starting", "it is being scheduled")
             else:
                 pinned = self._pinned.get(pod.owner) if pod.owner else None
-                self._ties[uid] = tie_of(self.state, pod) or pinned
+                unsafe = self._rules.tie(pod) if self._rules else None
+                self._ties[uid] = tie_of(self.state, pod) or unsafe or pinned
         return self._ties[uid]
 
     def move(self, uid: str, rows: Bools, policy: Policy | None = None) -> Move | None:
@@ -139,19 +149,26 @@ class Mover:
 
     def why_not(self, uid: str, rows: Bools) -> Tie:
         """Why `move` found no place."""
-        ledger, request = self.state.ledger, self._request(uid)
+        ledger, request = self.state.ledger, self._written(uid)
         with ledger.trial():
             before = ledger.release(uid)
             assert before is not None
             if isinstance(excluded := self._excluded(before, rows), Tie):
                 return excluded
             outcome = place(ledger, request, None, self.policy, excluded=excluded)
+            node = ledger.node(outcome.node) if isinstance(outcome, Placement) else None
+            if node and self._rules and (tie := self._rules.broken_on(self.state, uid, node)):
+                return tie
         reason = "no other node in use takes it"
         if not isinstance(outcome, Placement) and outcome.nearest.code is not _NOT_OFFERED:
             reason += f": {messages.describe_node(outcome.nearest)}"
         return Tie("no-room", reason)
 
     def _request(self, uid: str) -> Request:
+        written = self._written(uid)
+        return self._rules.request(self.state.pods[uid], written) if self._rules else written
+
+    def _written(self, uid: str) -> Request:
         request = self._resized.get(uid) or self.state.pods[uid].request
         assert request is not None
         return request
@@ -162,6 +179,8 @@ class Mover:
         ledger = self.state.ledger
         if self.tie(request.uid) or not self.budget.spend(_MOVE_STEPS):
             return None
+        if self._rules and (safe := self._rules.open_rows(self.state, request.uid)) is not None:
+            rows = rows & safe
         with ledger.trial() as trial:
             before = ledger.release(request.uid)
             if before is None or isinstance(excluded := self._excluded(before, rows), Tie):

@@ -19,7 +19,7 @@ from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
 from gpuctl.objects.resource_claims import other_claims
-from gpuctl.objects.ties import PER_NODE, Tie, read_tie, replica_of
+from gpuctl.objects.ties import PER_NODE, Tie, asks_to_spread, read_tie, replica_of
 from gpuctl.scheduling.reservations import Owner, Reservation, Turn
 
 INVALID_REQUEST = "invalid-request"
@@ -136,6 +136,7 @@ class PodState:
     service: Owner | None = None
     """The owner whose other replicas it would rather not share a card with."""
     apart: bool = False
+    asks_to_spread: bool = False
     ready: bool = False
     endless: bool = False
     """In a replay: the trace gives it no end."""
@@ -260,7 +261,7 @@ class PodState:
         self.uses_gpu = reading.uses_gpu
         self.labels = _shared_labels(tuple(metadata.labels.items()))
         self.owner_kind, self.owner_name = (owner.kind, owner.name) if owner else ("", "")
-        self.tie = read_tie(pod, owner)
+        self.tie, self.asks_to_spread = read_tie(pod, owner), asks_to_spread(pod)
         self.preempts = spec.preemption_policy != "Never"
         gates = spec.scheduling_gates
         self.gated = bool(gates) and any(gate.name == names.BACKLOG_GATE for gate in gates)

@@ -7,15 +7,17 @@ from msgspec import Struct
 
 from gpuctl.core.allocator.placement import named_rows
 from gpuctl.core.allocator.stranded import booked_share
-from gpuctl.core.ledger.arrays import Floats
+from gpuctl.core.ledger.arrays import Bools, Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.inventory import Node
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Offer
 from gpuctl.core.policies.binpack import Binpack
+from gpuctl.objects.capacity import COMMITTED, capacity_type_of
 from gpuctl.objects.ties import Tie
 from gpuctl.scheduling.drain import empty_node
+from gpuctl.scheduling.move_rules import MoveRules
 from gpuctl.scheduling.moves import Move, Mover, largest_first, usable_rows
 from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
@@ -64,6 +66,7 @@ def tenants(state: ClusterState, node: str) -> list[Booking]:
 def repack(
     state: ClusterState,
     *,
+    allow: Collection[str] = (),
     kept: Mapping[str, str] | None = None,
     resized: Mapping[str, Request] | None = None,
     inferred: Collection[str] = (),
@@ -74,12 +77,16 @@ def repack(
 ) -> Repack:
     """The moves that empty GPU nodes and then, with `cards`, cards. The state is left as it was.
 
-    `kept` has the nodes that must not be emptied, each with its mark. `inferred` has the UIDs of
-    the pods whose card is a guess, and no such card is emptied alone. `Mover` explains `resized`
-    and `pinned`. An idle GPU node takes no pod. It stops after emptying `most` nodes.
+    Each move is safe, but for the risks in `allow`. `kept` has the nodes that must not be emptied,
+    each with its mark. `inferred` has the UIDs of the pods whose card is a guess, and no such card
+    is emptied alone. `Mover` explains `resized` and `pinned`. It stops after emptying `most` nodes.
+
+    A node that is paid for anyway is filled first, and its pods go only to others like it. No other
+    idle GPU node takes a pod.
     """
     budget = budget or WorkBudget(REPACK_STEPS)
-    packer = _Packer(Mover(state, budget, resized=resized, pinned=pinned), kept or {})
+    mover = Mover(state, budget, resized=resized, pinned=pinned, rules=MoveRules(state, allow))
+    packer = _Packer(mover, kept or {})
     in_use = packer.cards_in_use()
     with state.ledger.trial():
         packer.free_nodes(most)
@@ -130,10 +137,12 @@ class _Packer:
         self._blocked: dict[str, list[tuple[Booking, Tie]]] = {}  # by node
         nodes = list(self._ledger.nodes())
         in_use = (node for node in nodes if node.cards and tenants(self._state, node.name))
+        self._committed = named_rows(self._table, (n.name for n in nodes if _is_committed(n)))
         self._in_use = sorted(in_use, key=self._emptiest_first)
         self._usable = usable_rows(self._state)
         self._staying = named_rows(self._table, (node.name for node in nodes if not node.cards))
         self._open = named_rows(self._table, (node.name for node in self._in_use))
+        self._cardless = self._staying.copy()
         ranks = np.zeros(self._table.capacity)
         for rank, node in enumerate(self._in_use):
             ranks[self._table.rows[node.name]] = rank
@@ -184,11 +193,11 @@ class _Packer:
                 policy.emptying = self._table.rows[name], position
                 self._empty_card((name, uuid), uids, policy)
 
-    def _emptiest_first(self, node: Node) -> tuple[float, int, str]:
+    def _emptiest_first(self, node: Node) -> tuple[bool, float, int, str]:
         """Of nodes that hold as much, the large one stays, since it has room for others."""
         books = self._ledger.books(node.name)
         load = sum(booked_share(card, books.use(card.uuid)) for card in node.cards)
-        return load, len(node.cards), node.name
+        return _is_committed(node), load, len(node.cards), node.name
 
     def _keep(self, name: str) -> None:
         row = self._table.rows[name]
@@ -206,16 +215,26 @@ class _Packer:
         for move in moves:
             self._keep(move.after.node)
         self._blocked.pop(name, None)
+        self._committed[row] = False
         self._record(Step(tuple(moves), name))
         return True
 
+    def _usable_from(self, name: str) -> Bools:
+        if self._committed[self._table.rows[name]]:
+            return self._usable & (self._committed | self._cardless)
+        return self._usable
+
     def _move_all(self, name: str, leaving: list[Booking]) -> list[Move] | None:
         mover, moves = self._mover, list[Move]()
-        staying, others = self._staying & self._usable, self._open & self._usable
+        usable = self._usable_from(name)
+        staying, others = self._staying & usable, self._open & usable
+        is_paid = self._committed[self._table.rows[name]]
+        paid = None if is_paid or not self._committed.any() else self._committed & usable
         cards = len(self._ledger.books(name).uses)
 
         def move_one(uid: str) -> bool:
-            move = mover.move(uid, staying) or mover.move(uid, others, self._last_to_go)
+            move = None if paid is None else mover.move(uid, paid)
+            move = move or mover.move(uid, staying) or mover.move(uid, others, self._last_to_go)
             if move is not None:
                 staying[self._table.rows[move.after.node]] = True
                 moves.append(move)
@@ -234,7 +253,7 @@ class _Packer:
         return moves
 
     def _empty_card(self, card: Card, uids: list[str], policy: _UsedCards) -> None:
-        ledger, moves, rows = self._ledger, list[Move](), self._staying & self._usable
+        ledger, moves, rows = self._ledger, list[Move](), self._staying & self._usable_from(card[0])
         with ledger.trial() as trial:
             for each in sorted(filter(None, map(ledger.booking, uids)), key=largest_first):
                 move = self._mover.move(each.uid, rows, policy)
@@ -258,6 +277,10 @@ class _Packer:
     def _record(self, step: Step) -> None:
         self.steps.append(step)
         self._moved.update(move.after.uid for move in step.moves)
+
+
+def _is_committed(node: Node) -> bool:
+    return capacity_type_of(node.labels) in COMMITTED
 
 
 def _cards(booking: Booking) -> set[Card]:

@@ -7,6 +7,7 @@ from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
 from gpuctl.inputs.dump import read_dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.snapshots import snapshot_of
+from gpuctl.inputs.usage import MAX_BUSY_PERCENT
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document, summarise
 from gpuctl.simulator import changes
@@ -31,6 +32,8 @@ class Question:
     repack: bool = False
     usage: str | None = None
     headroom_percent: int = 20
+    max_busy_percent: int = MAX_BUSY_PERCENT
+    allow: frozenset[str] = frozenset()
     scaling: Scaling | None = None
 
 
@@ -65,7 +68,13 @@ def simulate(
     extras = run(snapshot, question.policy)
     snapshot.warn_of_mistakes(untranslated)
     if question.repack or peaks_mib:
-        extras["repack"] = repack(snapshot, peaks_mib, question.headroom_percent)
+        extras["repack"] = repack(
+            snapshot,
+            question.allow,
+            peaks_mib,
+            question.headroom_percent,
+            question.max_busy_percent,
+        )
     report: Json = document(snapshot) | {"policy": question.policy} | extras
     if question.compare:
         rows[question.policy] = _row(question.policy, report["summary"], extras)

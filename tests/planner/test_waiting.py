@@ -86,3 +86,13 @@ def test_a_group_of_two_sizes_gets_a_node_for_each():
 def test_an_effort_that_is_no_number_is_refused():
     result = run("plan", "-", "--effort", "nan", stdin=as_stdin(machine("a", "small")))
     assert (result.exit_code, "nan is not a number" in result.stderr) == (2, True)
+
+
+def test_a_guarantee_is_used_up_by_the_pods_that_are_ahead():
+    queues = [specs.gpuqueue(name, {"guaranteed": 1}) for name in ("red", "blue")]
+    pods = [specs.pod(f"red-{n}", namespace="red", priority=10) for n in range(2)]
+    objects = [*machine("a", "medium"), *queues, *pods, specs.pod("blue", namespace="blue")]
+    expected = {"red-0": "placed", "red-1": "pending", "blue": "placed"}
+    assert (
+        states(plan("--no-buy", objects=objects)) == states(simulate(objects=objects)) == expected
+    )

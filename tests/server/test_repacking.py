@@ -201,3 +201,28 @@ async def test_consolidate_makes_way_for_a_pod_or_a_group(members):
         await sleep(200)
         assert (len(crowd.bound("whole")), len(rig.api.evicted)) == (members, members)
         assert len(crowd.bound("web")) == 4
+
+
+@pytest.mark.parametrize(
+    "label", ["topology.kubernetes.io/zone", "kubernetes.io/arch", "kubernetes.io/os"]
+)
+@on_virtual_time
+async def test_consolidate_keeps_the_rules_for_a_safe_move(label):
+    async with scattered(consolidate=True) as (rig, _, _):
+        for name in "ab":
+            rig.api.change(f"{NODES}/{name}", {"metadata": {"labels": {label: name}}})
+        await sleep(300)
+        assert len(rig.api.evicted) == (2 if label.endswith("/os") else 0)
+
+
+@on_virtual_time
+async def test_apply_takes_a_risk_that_the_command_has_allowed():
+    async with scattered() as (rig, crowd, _):
+        for name in "ab":
+            labels = {"topology.kubernetes.io/zone": name}
+            rig.api.change(f"{NODES}/{name}", {"metadata": {"labels": labels}})
+        await sleep(5)
+        assert repack(rig.state, cards=False).steps == ()
+        steps = repack(rig.state, allow=["spread"], cards=False).steps
+        await apply(rig.api, "gpuctl-system", steps, 120, [].append)
+        assert set(crowd.bound().values()) == {"b"}

@@ -13,6 +13,7 @@ from gpuctl.scheduling.admit import admit
 from gpuctl.scheduling.decisions import Migrate
 from gpuctl.scheduling.domains import largest_first
 from gpuctl.scheduling.make_room import Rearrangement, make_room
+from gpuctl.scheduling.move_rules import MoveRules
 from gpuctl.scheduling.moves import Move
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.ranks import as_seen_by, displace, pods_of, workload_of
@@ -211,7 +212,7 @@ def make_way(
     state: ClusterState, workload: Workload, most_moves: int, pinned: Mapping[Owner, Tie]
 ) -> tuple[list[Move], list[Booking]] | None:
     """Moves after which a pod, or enough of a group, fits, and where. No pod is moved twice."""
-    ledger, budget = state.ledger, WorkBudget(_WAY_STEPS)
+    ledger, budget, rules = state.ledger, WorkBudget(_WAY_STEPS), MoveRules(state)
     moves: list[Move] = []
     bookings: list[Booking] = []
     with ledger.trial():
@@ -219,7 +220,7 @@ def make_way(
             if plan := admit(state, Workload((request,))):
                 bookings += plan.bookings
             else:
-                found = make_room(state, request, pinned=pinned, budget=budget)
+                found = make_room(state, request, pinned=pinned, budget=budget, rules=rules)
                 if not isinstance(found, Rearrangement):
                     return None
                 moves += found.moves
