@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.objects.meta import Json
 from gpuctl.planner.costs import held_parts, money
 from gpuctl.planner.fleet import NODE_KEPT
 from gpuctl.planner.search import Limits
 from gpuctl.planner.simulation import Simulation
+from gpuctl.planner.sizes import with_compute
 from gpuctl.scheduling.pods import PodState
 
 FIXES = {
@@ -34,6 +36,7 @@ FIXES = {
     "spread": "Pass --allow spread if fewer zones or nodes will do",
     "pod-rules": "Relax the pods' anti-affinity, spread constraints or host ports",
     "host": "Lower the pods' CPU or memory requests, which fill the node before its cards",
+    "busy": "Raise --max-busy if the pods may be slower",
     "max-moves": "Raise --max-moves",
     "remainder": "Offer a smaller type of node, with a catalog or --type",
 }
@@ -47,9 +50,9 @@ def idle_causes(
     fleet, pods = sim.fleet, sim.state.pods
     hourly: dict[tuple[str, str], float] = defaultdict(float)
     nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
+    held = _held(sim)
     for node in sim.ledger.nodes():
-        parts = held_parts(sim.snapshot, node, ignoring=fleet.demand.standby)
-        if (idle := sim.present[node.name].hourly * (1 - sum(parts.values()))) > 1e-9:
+        if (idle := sim.present[node.name].hourly * (1 - held[node.name])) > 1e-9:
             causes = _causes(sim, node.name, limits)
             for code, uid in causes:
                 key = code, (team_of(pods[uid]) if uid else None) or ""
@@ -68,6 +71,19 @@ def idle_causes(
         }
         for (code, owner), amount in sorted(hourly.items(), key=lambda e: (-money(e[1]), e[0]))
     ]
+
+
+def _held(sim: Simulation) -> dict[str, float]:
+    """The part of each node that its pods ask for, which is less than what they are busy with."""
+    demand = sim.fleet.demand
+    with sim.ledger.trial():
+        for uid, compute in demand.real_compute.items():
+            if booking := sim.ledger.booking(uid):
+                sim.ledger.book(with_compute(booking, compute))
+        return {
+            node.name: sum(held_parts(sim.snapshot, node, ignoring=demand.standby).values())
+            for node in sim.ledger.nodes()
+        }
 
 
 def _causes(sim: Simulation, name: str, limits: Limits) -> list[tuple[str, str]]:
@@ -90,6 +106,12 @@ def _causes(sim: Simulation, name: str, limits: Limits) -> list[tuple[str, str]]
     )
     if node.cards and uids and fullest >= _FULL:
         return [("host", uid) for uid in uids]
+    if (
+        node.cards
+        and all(books.use(card.uuid).compute >= _FULL * FULL_COMPUTE for card in node.cards)
+        and (busy := [uid for uid in uids if uid in fleet.demand.real_compute])
+    ):
+        return [("busy", uid) for uid in busy]
     if ruled := [
         u for u in uids if (each := sim.state.rules.layout(u)).apart or each.keys or each.spread
     ]:

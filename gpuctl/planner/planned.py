@@ -14,6 +14,7 @@ from gpuctl.planner.carry_out import FleetPlan
 from gpuctl.planner.fleet import Fleet
 from gpuctl.planner.provisioner import Provisioner
 from gpuctl.planner.simulation import Simulation
+from gpuctl.planner.sizes import with_compute
 from gpuctl.report.document import encode_move
 from gpuctl.report.holdings import pool_of
 from gpuctl.scheduling.admit import judge
@@ -78,9 +79,7 @@ def without_weights(snapshot: Snapshot, real_compute: dict[str, int]) -> None:
         asks = tuple(replace(ask, compute=compute) for ask in shape.asks)
         pod.request = replace(pod.request, shape=replace(shape, asks=asks))
         if booking := pod.booking:
-            real = replace(
-                booking, grants=tuple(replace(g, compute=compute) for g in booking.grants)
-            )
+            real = with_compute(booking, compute)
             if pod.bound:
                 state.set_binding(uid, real)
             else:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -96,20 +96,28 @@ class Search:
         return self._finished(answer)
 
     def run_briefly(self, starts: Sequence[Draft] = ()) -> Answer:
-        """With no bound. It starts afresh only if it has no other start, or the fleet is small."""
+        """For the cost alone, from the best start. Only a small fleet gets every search."""
         fleet, limits = self._fleet, self._limits
-        plans = [plan for draft in starts for plan in self._settled(draft)]
-        pods = len(fleet.homes) + len(fleet.waiting)
-        if not plans or pods * _STEPS_A_POD <= limits.steps:
-            plans += self._greedy()
-        if pods * _STEPS_A_POD <= limits.steps:
-            plans += self._solved(self._best(plans))
-        plans += self._exchanged(self._best(plans), 0)
+        is_small = (len(fleet.homes) + len(fleet.waiting)) * _STEPS_A_POD <= limits.steps
+        begun = [carry_out(fleet, draft) for draft in starts]
+        begun = [each for each in begun if self._allows(each[0])] or [self._unmoved()]
+        first, sim = min(begun, key=lambda each: each[0].rank)
+        plans, floor = [first], 0.0
+        if is_small and not (first.over_caps or self._could_hold_more(first)):
+            floor = self._bound(self._placed(first), first).hourly
+            floor = floor if math.isfinite(floor) else 0
+        searches: list[Callable[[], Iterable[FleetPlan]]] = [
+            lambda: self._improved(sim, by_moves=False, floor=floor),
+            lambda: self._solved(self._best(plans)) if is_small else (),
+            lambda: self._afresh(floor) if is_small and starts else (),
+            lambda: self._exchanged(self._best(plans), floor),
+        ]
+        for search in searches:
+            if not floor or self._best(plans).hourly > floor * _NEAR_ENOUGH:
+                plans += search()
         answer = Answer(self._best(plans), None)
         if limits.spare_percent or limits.survive:
-            answer = self._with_reserves(
-                answer, carry_out(fleet, self._started(by_age=False).draft())[0]
-            )
+            answer = self._with_reserves(answer, self._unmoved()[0])
         return self._finished(answer)
 
     def _finished(self, answer: Answer) -> Answer:
@@ -147,6 +155,14 @@ class Search:
         yield from self._improved(sim, by_moves=False)
         if self._limits.max_moves is not None or len(sim.present) <= _SMALL_FLEET:
             yield from self._improved(carry_out(self._fleet, unmoved)[1], by_moves=True)
+
+    def _unmoved(self) -> tuple[FleetPlan, Simulation]:
+        return carry_out(self._fleet, self._started(by_age=False).draft())
+
+    def _afresh(self, floor: float) -> Iterator[FleetPlan]:
+        plan, sim = self._unmoved()
+        yield plan
+        yield from self._improved(sim, by_moves=False, floor=floor)
 
     def _started(self, *, by_age: bool) -> Simulation:
         sim = Simulation(self._fleet)
@@ -206,12 +222,14 @@ class Search:
             yield plan
             yield from self._improved(sim, by_moves=False)
 
-    def _improved(self, sim: Simulation, *, by_moves: bool) -> Iterator[FleetPlan]:
+    def _improved(
+        self, sim: Simulation, *, by_moves: bool, floor: float = 0
+    ) -> Iterator[FleetPlan]:
         budget = self._budget(0.25)
         for _ in range(_MOST_REPAIRS):
             before = set(sim.present), len(sim.unplaced())
             place_waiting(sim, Provisioner(sim))
-            Trimmer(sim, budget, self._limits.max_moves).trim(by_moves=by_moves)
+            Trimmer(sim, budget, self._limits.max_moves).trim(by_moves=by_moves, floor=floor)
             if (set(sim.present), len(sim.unplaced())) == before:
                 return
             drafted = sim.hourly, len(sim.unplaced())

@@ -82,7 +82,7 @@ class Simulation:
 
     def buy(self, offering: Offering, name: str = "") -> str:
         stem = f"new-{offering.price.type.lower()}"
-        while not name or name in self.fleet.nodes:
+        while not name or name in self.fleet.nodes or name in self.offering_of:
             self._numbers[stem] += 1
             name = f"{stem}-{self._numbers[stem]}"
         add_copy(self.snapshot, self.fleet.dump, offering.source, name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import FULL_COMPUTE, Node
 from gpuctl.core.model.request import Ask, Request
 from gpuctl.inputs import usage as measures
@@ -109,8 +110,11 @@ def respect_use(
                 request, shape=replace(request.shape, asks=(replace(ask, compute=compute),))
             )
             if pod.bound:
-                grants = tuple(replace(grant, compute=compute) for grant in pod.bound.grants)
-                state.set_binding(pod.uid, replace(pod.bound, grants=grants))
+                state.set_binding(pod.uid, with_compute(pod.bound, compute))
+
+
+def with_compute(booking: Booking, compute: int) -> Booking:
+    return replace(booking, grants=tuple(replace(g, compute=compute) for g in booking.grants))
 
 
 def shrinkable(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests import checker, cut_fleets, fleets
+from tests import checker, cut_fleets, fleets, stress_fleets
 from tests.fleets import ZONE, bind, machine, replica
 from tests.running import ROOT, as_stdin, plan, run, states
 from tests.testbed import specs
@@ -26,6 +26,7 @@ def priced(tmp_path):
 def checked(objects, *flags):
     report = plan(*flags, objects=objects)
     checker.check_plan(objects, report)
+    checker.check_actions(objects, report)
     return report["plan"] | report["plan"]["hourlyCost"] | {"report": report}
 
 
@@ -39,7 +40,8 @@ def waiting(number, trait="plain", app="w", **size):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_plan_for_a_generated_fleet_breaks_no_rule(seed, priced):
-    found = checked(fleets.generated(seed), *priced(small=1.2, medium=2.1, large=3.9))
+    flags = *priced(small=1.2, medium=2.1, large=3.9), "--no-further"
+    found = checked(fleets.generated(seed), *flags)
     assert found["planned"] < found["now"]
 
 
@@ -84,6 +86,7 @@ def test_a_fleet_in_which_every_node_has_a_pod_that_must_stay():
 
 def test_the_example_fleet_saves_step_by_step(tmp_path):
     flags = "--usage", fleets.EXAMPLE / "peaks.json", "--no-waiting", "--prices", PRICES
+    flags += ("--no-further",)
     report = plan(*fleets.DUMPS, *flags)
     checker.check_plan(fleets.example(), report)
     found, cost = report["plan"], report["plan"]["hourlyCost"]
@@ -230,3 +233,35 @@ def test_a_pod_on_a_node_that_is_missing_or_unreadable_is_left_alone(gpu):
     objects = [*machine("n0", "small"), *machine("n1", "small"), odd, *pods, *waiting(1)]
     found = plan(objects=objects)["plan"]
     assert (found["moves"], len(found["remove"]), found["unplaced"]) == ([], 1, [])
+
+
+@pytest.mark.parametrize(
+    ("seed", "allow"), [*enumerate(["", "", "", "model", "arch,stateful", "spot", "spread", ""])]
+)
+def test_a_plan_for_a_mixed_fleet_takes_only_the_risks_that_are_allowed(seed, allow, tmp_path):
+    objects = fleets.generated(seed, 12, 10, mixed=True)
+    flags = "--prices", fleets.mixed_prices(tmp_path / "prices.csv"), "--allow", allow
+    if seed % 2:
+        names = (each["metadata"]["name"] for each in objects if each["kind"] == "Pod")
+        rows = (f"{name},900,{n % 4 * 20}\n" for n, name in enumerate(names))
+        (tmp_path / "use.csv").write_text("pod,peak_mib,gpu_util\n" + "".join(rows))
+        flags += "--usage", tmp_path / "use.csv"
+    found = checked(objects, *flags, "--no-further", "--effort", 0.1)
+    assert found["moves"] and found["planned"] < found["now"]
+
+
+@pytest.mark.parametrize(("risk", "objects"), fleets.one_risky_move())
+def test_each_rule_keeps_a_pod_in_place_and_the_checker_knows_it(risk, objects, tmp_path):
+    flags = "--prices", fleets.mixed_prices(tmp_path / "prices.csv"), "--no-buy"
+    safe, allowed = checked(objects, *flags), checked(objects, *flags, "--allow", risk)
+    assert (safe["remove"], allowed["remove"]) == ([], ["n0"])
+    assert safe["further"] == [{"allow": risk, "hourlySaving": 1, "pods": 1}]
+    allowed["assumptions"]["allow"].clear()
+    with pytest.raises(AssertionError, match="default/a-0"):
+        checker.check_plan(objects, allowed["report"])
+
+
+def test_a_fleet_in_which_hardly_two_pods_are_alike():
+    objects = stress_fleets.varied(0, 15)
+    found = checked(objects, "--no-further", "--effort", 0.2)
+    assert found["planned"] < found["now"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 USUAL_VERSION, OLDEST_VERSION = "1.34.3", "1.31.4"
 KUBERNETES_VERSION = os.environ.get("TESTBED_KUBERNETES_VERSION") or USUAL_VERSION
-HELM_VERSION = "4.2.0"
+HELM_VERSION, PROMETHEUS_VERSION = "4.2.0", "2.34.0"
 CLUSTER_SH = Path(__file__).with_name("cluster.sh")
 
 
@@ -69,6 +69,15 @@ def helm():
     with locked(folder):
         _provide(folder, ("helm",), [f"kubernetes-helm =={HELM_VERSION}"])
     return folder / "bin/helm"
+
+
+@functools.cache
+def prometheus():
+    """The path of Prometheus, fetched on first use."""
+    folder = cache_folder(f"prometheus-{PROMETHEUS_VERSION}")
+    with locked(folder):
+        _provide(folder, ("prometheus",), [f"prometheus =={PROMETHEUS_VERSION}"])
+    return folder / "bin/prometheus"
 
 
 def cache_folder(name):

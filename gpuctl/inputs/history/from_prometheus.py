@@ -102,4 +102,5 @@ def _moments(source: Source, exporter: Exporter) -> tuple[Floats, float]:
 
 def _stretches(times_s: Floats, step_s: float, has_data: Bools) -> list[Span]:
     edges = np.flatnonzero(np.diff(has_data, prepend=False, append=False)).reshape(-1, 2)
-    return [(times_s[a] - step_s / 2, times_s[b - 1] + step_s / 2) for a, b in edges.tolist()]
+    middles_s = times_s.tolist()
+    return [(middles_s[a] - step_s / 2, middles_s[b - 1] + step_s / 2) for a, b in edges.tolist()]

@@ -68,7 +68,7 @@ def _capacity_type(item: Item) -> str | None:
         item.service_name != "Virtual Machines"
         or not item.arm_sku_name
         or item.unit_of_measure != "1 Hour"
-        or re.search("Windows|Cloud ?Services|Dedicated ?Host", item.product_name)
+        or re.search(r"\bWin(dows)?\b|Cloud ?Services|Dedicated ?Host", item.product_name)
         or "Low Priority" in meter
     ):
         return None
