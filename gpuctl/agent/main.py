@@ -19,6 +19,7 @@ from gpuctl.agent.dra.plugin import DraPlugin
 from gpuctl.agent.enforcement.base import Enforcer
 from gpuctl.agent.enforcement.cgroup_memory import CgroupMemory
 from gpuctl.agent.enforcement.evictions import wanted_eviction
+from gpuctl.agent.enforcement.idleness import Idleness
 from gpuctl.agent.enforcement.library import LibraryLimit
 from gpuctl.agent.enforcement.usage import Usage
 from gpuctl.agent.enforcement.watchdog import Watchdog
@@ -110,6 +111,8 @@ class Agent:
         )
 
         usage = Usage(cgroups.container_of, ignored_mib=settings.ignored_memory_mib)
+        idleness = Idleness(cgroups.container_of, settings.sample_seconds)
+        cards.sample_listeners.append(idleness.take)
         self._offer = offer = Offer(cards, slices, usage, delivery)
         self._hand_off = hand_off = HandOffReconciler(
             settings,
@@ -136,6 +139,7 @@ class Agent:
             preparer,
             enforcers,
             usage,
+            idleness,
             evictions,
             gpupods,
             events,

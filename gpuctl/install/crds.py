@@ -206,6 +206,8 @@ def _gpupods() -> Json:
                 reason=_field("string", "Overuse or CardFault."),
                 message=_field("string", "What the agent has seen."),
             ),
+            idleSince=_field("string", "When it last used a card, if that is over a minute ago.")
+            | {"format": "date-time"},
             containers=_list("Init containers first.", container),
         ),
     )
@@ -217,6 +219,7 @@ def _gpupods() -> Json:
         _column("Used MiB", f"{first}.usedMemoryMiB", "integer"),
         _column("Compute", f"{first}.compute", "integer"),
         _column("Enforcement", f"{first}.enforcement"),
+        _column("Idle for", ".status.idleSince", "date"),
         _column("GPU", f"{first}.uuid", wide=True),
         _column("Message", ".status.message", wide=True),
     ]

@@ -70,6 +70,7 @@ class _Status(Wire):
     containers: tuple[HeldContainer, ...] = ()
     retry: bool = False
     eviction: Eviction | None = None
+    idle_since: str = ""
 
 
 class GpuPod(Struct, frozen=True, kw_only=True):
@@ -87,6 +88,8 @@ class GpuPod(Struct, frozen=True, kw_only=True):
     retry: bool = False
     """Its cards are ready for DRA, and its kubelet should be made to try the pod again."""
     eviction: Eviction | None = None
+    idle_since: str = ""
+    """In RFC 3339, once it has been idle for a minute. It is stale while the agent is silent."""
 
     @property
     def key(self) -> str:
@@ -112,6 +115,7 @@ def parse_gpupod(raw: Loose) -> GpuPod:
         containers=status.containers,
         retry=status.retry,
         eviction=status.eviction,
+        idle_since=status.idle_since,
     )
 
 
@@ -133,5 +137,6 @@ def encode_gpupod(gpupod: GpuPod) -> Json:
             "containers": msgspec.json.decode(msgspec.json.encode(gpupod.containers)),
             "retry": gpupod.retry or None,
             "eviction": msgspec.to_builtins(gpupod.eviction),
+            "idleSince": gpupod.idle_since or None,
         },
     }

@@ -96,9 +96,9 @@ def micro_time(moment: datetime | None = None) -> str:
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def second_time() -> str:
-    """Now, in RFC 3339 without a fraction, as events and conditions have it."""
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def second_time(moment: datetime | None = None) -> str:
+    """RFC 3339 without a fraction, as events and conditions have it. The default is now."""
+    return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def epoch_s(timestamp: str | None) -> float | None:

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { CARDS = 16, PROFILES = NVML_GPU_INSTANCE_PROFILE_COUNT, SLOTS = 8, ROOM = 32, TEXT = 96 };
@@ -15,7 +16,10 @@ enum { OWN_ACCOUNTING = 1, DMEM = 2 }; /* how the driver keeps memory limits */
 #define OK NVML_SUCCESS
 
 struct profile { int id, slices, max, mib, size, start_mask; };
-struct process { int pid, mib, utilization, slice_start, graphics; };
+struct process { int pid, mib, utilization, slice_start, graphics, used_at_ms; };
+static int now_ms(void) { struct timespec t; clock_gettime(CLOCK_MONOTONIC, &t); return (t.tv_sec * 1000 + t.tv_nsec / 1000000) % 1000000000 + 1; }
+/* A launch by the stand-in for CUDA shows for one sample period. What a test has set stays. */
+static int utilization_of(struct process *p) { return p->used_at_ms && now_ms() - p->used_at_ms > 1000 ? 0 : p->utilization; }
 struct event { int type, xid; };
 struct limit { char cgroup[512]; unsigned long long bytes; };
 struct nvmlDevice_st { int card, is_slice, gi, ci; char uuid[TEXT]; };
@@ -188,14 +192,16 @@ nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t d, unsigned *
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t d, nvmlUtilization_t *rates) {
     ON_CARD(d->card) REQUIRE(!c->mig, NOT_SUPPORTED);
     rates->gpu = rates->memory = 0;
-    for (int i = 0; i < c->process_count; i++) rates->gpu += c->processes[i].utilization;
+    for (int i = 0; i < c->process_count; i++) rates->gpu += utilization_of(&c->processes[i]);
     return OK;
 }
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t d, nvmlProcessUtilizationSample_t *out, unsigned *n, unsigned long long since) {
-    ON_CARD(d->card) REQUIRE(!c->mig, NOT_SUPPORTED); REQUIRE(c->process_count, NOT_FOUND);
-    *n = c->process_count;
-    REQUIRE(out, INSUFFICIENT_SIZE);
-    for (unsigned i = 0; i < *n; i++) out[i] = (nvmlProcessUtilizationSample_t){c->processes[i].pid, since + 1, c->processes[i].utilization};
+    ON_CARD(d->card) REQUIRE(!c->mig, NOT_SUPPORTED);
+    /* By nvml.h, it has only the processes "that had some non-zero utilization". */
+    *n = 0;
+    for (struct process *p = c->processes; p < c->processes + c->process_count; p++)
+        if (utilization_of(p)) { if (out) out[*n] = (nvmlProcessUtilizationSample_t){p->pid, since + 1, p->utilization}; ++*n; }
+    REQUIRE(*n, NOT_FOUND); REQUIRE(out, INSUFFICIENT_SIZE);
     return OK;
 }
 
@@ -413,7 +419,7 @@ int double_use(int index, int mib, int utilization) {
     while (p < c->processes + c->process_count && p->pid != getpid()) p++;
     if (p == c->processes + c->process_count) *p = (struct process){getpid(), 0, 0, -1, 0}, c->process_count++;
     if (p->mib + mib > double_total_mib(index)) return 0;
-    p->mib += mib, p->utilization = utilization;
+    p->mib += mib, p->utilization = utilization, p->used_at_ms = utilization ? now_ms() : 0;
     if (!p->mib) *p = c->processes[--c->process_count];
     return 1;
 }

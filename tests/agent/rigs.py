@@ -266,7 +266,7 @@ class NvmlRig:
     def run(self, index, *workloads: Workload):
         for row, w in enumerate(workloads):
             start = -1 if w.slice_start is None else w.slice_start
-            values = (w.pid, w.memory_mib, w.utilization, start, w.graphics)
+            values = (w.pid, w.memory_mib, w.utilization, start, w.graphics, 0)
             self.poke(index, "processes", *values, at=len(values) * row)
         self.poke(index, "process_count", len(workloads))
 

@@ -65,13 +65,16 @@ def test_a_sample_lists_each_process_once(make_rig):
     rig = make_rig("1xt4")
     driver = opened(rig)
     rig.set_idle(0, 211)
-    assert driver.sample(rig.uuids[0]) == Sample(211, 0)
+    assert driver.sample(rig.uuids[0]) == Sample(211, 0, activity_known=True)
     rig.run(0, Workload(5000, os.getpid(), 30), Workload(700, 1, 5, graphics=True))
     rig.fail_remap(0)
     rig.ask_for_recovery(0, 4)
-    processes = (Process(os.getpid(), 5000, 30), Process(1, 700, 5, compute=False))
+    processes = (
+        Process(os.getpid(), 5000, 30, active=True),
+        Process(1, 700, 5, compute=False, active=True),
+    )
     assert driver.sample(rig.uuids[0]) == Sample(
-        5911, 35, processes, remap_failed=True, recovery_action=4
+        5911, 35, processes, remap_failed=True, recovery_action=4, activity_known=True
     )
 
 

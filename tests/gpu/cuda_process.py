@@ -1,8 +1,8 @@
 """A real CUDA process that needs only the driver: its API through ctypes, and a kernel as PTX.
 
-It reads one command a line and answers each: ``start``, ``allocate MIB``, ``total``, ``spin``
-and ``multiply``. The last two keep the card busy until the next command, such as ``rest`` or
-``products``, which says how many matrix products are done.
+It reads one command a line and answers each: ``start``, ``allocate MIB``, ``total``, ``spin``,
+``trickle`` and ``multiply``. The last three keep using the card until the next command, such as
+``rest`` or ``products``, which says how many matrix products are done.
 """
 
 import ctypes
@@ -109,6 +109,11 @@ class Cuda:
     def spin_once(self):
         self._launch(self.kernel, (256, 1, 1), (32, 1, 1), c_uint64(SPIN_CYCLES))
 
+    def trickle_once(self):
+        """About a thousandth of the card's time, which rounds to 0%."""
+        self._launch(self.kernel, (1, 1, 1), (32, 1, 1), c_uint64(SPIN_CYCLES // 40))
+        select.select([sys.stdin], [], [], 0.5)
+
     def multiply_once(self):
         if not self.matrices:
             self.call("cuMemAlloc_v2", byref(self.matrices), c_size_t(12 * MIB))
@@ -133,7 +138,11 @@ def main():
             print(cuda.products, flush=True)
         else:
             print(cuda.total_mib() if words[0] == "total" else "ok", flush=True)
-        work = {"spin": cuda.spin_once, "multiply": cuda.multiply_once}.get(words[0])
+        work = {
+            "spin": cuda.spin_once,
+            "trickle": cuda.trickle_once,
+            "multiply": cuda.multiply_once,
+        }.get(words[0])
         while work and not select.select([sys.stdin], [], [], 0)[0]:
             work()
     cuda.call("cuDevicePrimaryCtxRelease_v2", cuda.device)

@@ -15,6 +15,7 @@ import pytest
 
 from gpuctl.agent.doctor.host import read_kernel
 from gpuctl.agent.gpu.base import DriverError
+from gpuctl.config.driver import DriverSettings
 from gpuctl.core.model.inventory import MigSlice
 from tests.agent.rigs import NvmlRig, cgroup_tree
 from tests.gpu import doubles
@@ -36,6 +37,7 @@ class Host:
         self.may_make_cgroups = os.access(self.cgroup_root, os.W_OK) and not os.geteuid()
         self.has_host_pids = read_kernel(Path("/")).sees_host_pids
         self.limit_library, self.contest_s = doubles.REAL_LIMIT_LIBRARY, 60
+        self.sample_s = DriverSettings().sample_seconds
 
     def why_no_gpu(self):
         if not shutil.which("nvidia-smi"):
@@ -145,6 +147,7 @@ class StandIn(Host):
         _write_smi(directory, rig, driver.instances(sliced)[0].compute[0].uuid)
         driver.close(0)
         self.limit_library, self.contest_s = str(doubles.limit_library()), 0.5
+        self.sample_s = 0.05
         self.environment |= {
             "PATH": f"{directory}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": str(doubles.cuda_library().parent),

@@ -152,6 +152,24 @@ def test_the_utilisation_of_a_process_is_measured(driver, card, cuda):
     assert max(filter(None, readings), default=0) >= 10, readings
 
 
+def test_a_process_is_seen_as_busy_at_light_load_too_and_then_as_idle(host, driver, card, cuda):
+    def seems_idle():
+        time.sleep(host.sample_s)
+        sample = driver.sample(card.uuid)
+        (own,) = [each for each in sample.processes if each.pid == cuda.listed_pid]
+        return sample.activity_known and own.active is False
+
+    if processes(driver, card)[cuda.listed_pid].active is None:
+        pytest.skip("this driver or card does not log a process's use, so it is always busy")
+    for load in ("spin", "trickle"):
+        cuda.ask(load)
+        eventually(lambda: not seems_idle(), limit_s=WAIT_S)
+        # A pod is reported idle only after 30 such samples in a row.
+        assert not all(seems_idle() for _ in range(5)), load
+        cuda.ask("rest")
+        eventually(lambda: all(seems_idle() for _ in range(5)), limit_s=3 * WAIT_S)
+
+
 @pytest.mark.parametrize(("booked_mib", "evictions"), [(1024, 1), (NEEDED_MIB, 0)])
 def test_the_watchdogs_verdict(driver, card, cuda, booked_mib, evictions):
     assert cuda.ask("allocate 1536") == "ok"

@@ -104,6 +104,8 @@ class Process(Struct, frozen=True):
     """Percent of the card's time. None where the driver does not measure it."""
     compute: bool = True
     """False if it only draws."""
+    active: bool | None = None
+    """Whether it has used any engine, however little, since the last sample. None if unknown."""
 
 
 class Sample(Struct, frozen=True):
@@ -118,6 +120,8 @@ class Sample(Struct, frozen=True):
     """False if the driver would not list them."""
     recovery_action: int | None = 0
     """A key of `RECOVERY_ACTIONS`, 0 for none, or None if the driver does not say."""
+    activity_known: bool = False
+    """Whether the processes' `active` accounts for all that the card has done."""
 
 
 class DriverReport(Struct):

@@ -66,6 +66,8 @@ class Cards:
             state / "faults.json", settings.recheck_seconds, map(int, settings.ignored_xids)
         )
         self.event_listeners: list[Callable[[CardEvent], object]] = []
+        self.sample_listeners: list[Callable[[str, Sample | None], object]] = []
+        """They get each card's UUID and every sample of it, or None for one that failed."""
         self.resting = False
         """The driver is closed, so it can be reset, reconfigured or unloaded."""
         self._paused = False  # from before the driver is closed until it is open again
@@ -225,6 +227,8 @@ class Cards:
             self.health.answered(uuid, sample)
             if not self._paused:
                 self.samples[uuid] = sample
+        for listener in self.sample_listeners:
+            listener(uuid, self.samples.get(uuid))
 
     async def _listen(self) -> None:
         wait_ms = int(min(_EVENT_WAIT_MS, self._settings.driver_timeout_seconds * 250))

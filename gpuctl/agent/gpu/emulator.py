@@ -159,11 +159,18 @@ class Emulator:
             used_mib=used_mib if self._cards[uuid].memory_mib else None,
             utilization=min(100, sum(each.utilization for each in running)) if timed else None,
             processes=tuple(
-                Process(w.pid, w.memory_mib, w.utilization if timed else None, not w.graphics)
+                Process(
+                    w.pid,
+                    w.memory_mib,
+                    w.utilization if timed else None,
+                    compute=not w.graphics,
+                    active=w.utilization > 0 if timed else None,
+                )
                 for w in running
             ),
             remap_failed=faults.remap_failed,
             recovery_action=faults.recovery_action,
+            activity_known=timed,
         )
 
     def next_event(self, timeout_ms: int) -> CardEvent | None:

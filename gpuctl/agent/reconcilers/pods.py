@@ -13,6 +13,7 @@ from gpuctl.agent.devices.front_end import FrontEnd
 from gpuctl.agent.devices.mig_instances import Slices
 from gpuctl.agent.devices.prepare import Preparer
 from gpuctl.agent.enforcement.base import Enforcer, RunningContainer
+from gpuctl.agent.enforcement.idleness import Idleness
 from gpuctl.agent.enforcement.usage import Tenancy, Usage
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.informers import Informers
@@ -42,6 +43,7 @@ class PodReconciler:
         preparer: Preparer,
         enforcers: Sequence[Enforcer],
         usage: Usage,
+        idleness: Idleness,
         evictions: Callable[[GpuPod], Eviction | None],
         gpupods: Reports,
         events: Events,
@@ -51,7 +53,7 @@ class PodReconciler:
         self._informers, self._front_end = informers, front_end
         self._cards, self._slices, self._preparer = cards, slices, preparer
         self._enforcers, self._usage, self._evictions = enforcers, usage, evictions
-        self._gpupods, self._events = gpupods, events
+        self._idleness, self._gpupods, self._events = idleness, gpupods, events
         self._suspects: set[str] = set()
         self._owners: set[Owner] = set()
         self._running: dict[tuple[str, str], RunningContainer] = {}  # by pod UID and name
@@ -83,6 +85,7 @@ class PodReconciler:
             if each.container_id and tenants.status_of(pod, each.name).state.running is not None
         }
         self._usage.measure(self._cards.samples, found)
+        self._idleness.follow(found)
         earlier, self.reports = self.reports, {each.key: self._measured(each) for each in found}
         for name in {*earlier, *self.reports, *self._informers.gpupods.items}:
             self._writes.add(name)
@@ -118,7 +121,11 @@ class PodReconciler:
                 return "mig"
             return next((e.level for e in self._enforcers if e.holds(runs[name], uuid)), "watchdog")
 
-        return replace(self._usage.added_to(report, enforcement), eviction=self._evictions(report))
+        return replace(
+            self._usage.added_to(report, enforcement),
+            eviction=self._evictions(report),
+            idle_since=self._idleness.since(report),
+        )
 
     async def _write(self, name: str) -> None:
         await self._gpupods.publish(name, self.reports.get(name))

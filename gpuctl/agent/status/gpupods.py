@@ -74,7 +74,7 @@ def _facts(report: GpuPod) -> object:
     """All but the measurements."""
     devices = [replace(d, used_memory_mib=None, utilization=None) for d in _devices(report)]
     runs = [(each.name, each.container_id) for each in report.containers]
-    return report.state, report.message, report.retry, report.eviction, runs, devices
+    return replace(report, containers=()), runs, devices
 
 
 def _moved(last: GpuPod, report: GpuPod) -> bool:

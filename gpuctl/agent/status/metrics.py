@@ -23,6 +23,7 @@ _CONTAINER_GAUGES = {
     "gpuctl_container_booked_memory_bytes": "A container's share of a card's memory.",
     "gpuctl_container_used_memory_bytes": "What a container uses of a card's memory.",
     "gpuctl_container_utilization_ratio": "Share of a card's time that a container used.",
+    "gpuctl_container_idle": "1 while the container's pod has been idle for a minute or more.",
 }
 
 Figures = tuple[Sequence[Card], Mapping[str, Sample], Sequence[GpuPod]]
@@ -66,6 +67,7 @@ class Metrics(Collector):
                         sum(d.memory_mib for d in each.devices if d.uuid == device.uuid) * MIB,
                         _times(device.used_memory_mib, MIB),
                         _times(device.utilization, 0.01),
+                        bool(pod.idle_since),
                     )
         yield from _families(_CONTAINER_GAUGES, _CONTAINER_LABELS, rows)
 

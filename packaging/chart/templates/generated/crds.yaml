@@ -304,6 +304,9 @@ spec:
     - name: Enforcement
       type: string
       jsonPath: .status.containers[-1:].devices[0].enforcement
+    - name: Idle for
+      type: date
+      jsonPath: .status.idleSince
     - name: GPU
       type: string
       jsonPath: .status.containers[-1:].devices[0].uuid
@@ -355,6 +358,10 @@ spec:
                     type: string
                     description: What the agent has seen.
                 x-kubernetes-preserve-unknown-fields: true
+              idleSince:
+                type: string
+                description: When it last used a card, if that is over a minute ago.
+                format: date-time
               containers:
                 type: array
                 description: Init containers first.
