@@ -174,6 +174,7 @@ class Agent:
                 "hand-off": Loop(hand_off.reconcile, quick_s),
                 "conflicts": Loop(kubelet.find_conflicts, sample_s),
                 "totals": Loop(node.write_totals, quick_s, on_change=True),
+                "condition": Loop(node.write_condition, quick_s),
                 "cordons": Loop(lambda: node.follow_cordons(pods.reports), quick_s, on_change=True),
                 "pods": Loop(pods.survey, quick_s, on_change=True),
                 "watchdog": Loop(lambda: watchdog.check(pods.reports.values()), quick_s),

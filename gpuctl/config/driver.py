@@ -66,7 +66,7 @@ class DriverSettings(HeartbeatSettings, frozen=True, kw_only=True):
     ] = 30.0
     on_fatal_fault: Annotated[
         Literal["evict", "warn"],
-        Meta(description="What a card's fatal fault leads to for the Jobs' pods that are on it."),
+        Meta(description="Whether a dead card's tenants are evicted, if they have an owner."),
     ] = "evict"
     unified_memory_mib: Annotated[
         int,

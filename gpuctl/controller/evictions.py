@@ -1,17 +1,19 @@
-"""Evicting the pods that an agent asks to have evicted, once they are seen to be on its node."""
+"""Evicting the pods that an agent reports for overuse, once they are seen to be on its node."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gpuctl.controller.reports import pod_of
 from gpuctl.kube import paths
 from gpuctl.kube.client import ApiError, Client, tolerate
 from gpuctl.kube.events import Events, pod_reference
-from gpuctl.kube.eviction import JOB_TRACKING, disrupt, evict
+from gpuctl.kube.eviction import evict
 from gpuctl.kube.workqueue import WorkQueue
-from gpuctl.objects.gpupods import CARD_FAULT, OVERUSE, GpuPod
+from gpuctl.objects.gpupods import OVERUSE, GpuPod
 from gpuctl.objects.pods import Pod
 
 log = logging.getLogger(__name__)
@@ -34,8 +36,19 @@ class _Request:
         return self.earlier_s + (now_s - self.since_s if self.report.eviction else 0.0)
 
 
+async def budget_allows(client: Client, pod: Pod) -> bool:
+    """Whether the pod could be evicted now. It is not."""
+    name = pod.metadata.name
+    try:
+        return await evict(client, namespace=pod.namespace, name=name, uid=pod.uid, dry_run=True)
+    except ApiError as error:
+        if error.status != 500:  # as for a pod under two budgets
+            raise
+        return False
+
+
 class Evictions:
-    """Carries out what a GpuPod's `status.eviction` asks for. Keyed by the GpuPod's UID."""
+    """Evicts the pods whose GpuPod says `Overuse`. Keyed by the GpuPod's UID."""
 
     def __init__(self, client: Client, events: Events, count_overuse: Callable[[], object]) -> None:
         self._client, self._events, self._count_overuse = client, events, count_overuse
@@ -46,6 +59,8 @@ class Evictions:
         self.queue = WorkQueue[str]("evict", self._reconcile, workers=1, last_retry_s=_RETRY_S)
 
     def set_report(self, uid: str, report: GpuPod) -> None:
+        if report.eviction and report.eviction.reason != OVERUSE:
+            report = replace(report, eviction=None)
         known, now_s = self._requests.get(uid), self._now()
         if known or report.eviction:
             self._requests[uid] = _Request(report, now_s, known.stood_s(now_s) if known else 0.0)
@@ -62,12 +77,8 @@ class Evictions:
         pod = await pod_of(self._client, request.report)
         if pod is None or pod.terminal:
             return None
-        if eviction.reason == OVERUSE:
-            left_s = _LONGEST_DELAY_S - request.stood_s(self._now())
-            return await self._end_overuse(pod, eviction.message, left_s)
-        if eviction.reason == CARD_FAULT:
-            return await self._leave_dead_card(pod, eviction.message)
-        return None
+        left_s = _LONGEST_DELAY_S - request.stood_s(self._now())
+        return await self._end_overuse(pod, eviction.message, left_s)
 
     async def _end_overuse(self, pod: Pod, facts: str, left_s: float) -> float | None:
         """It is deleted and not evicted, so that its Job counts a failure.
@@ -86,7 +97,7 @@ class Evictions:
         if left_s > 0:
             if lag_s := self._budget_lag_s(pod.namespace):
                 return lag_s
-            if not await self._budget_allows(pod):
+            if not await budget_allows(self._client, pod):
                 await self._tell(
                     pod,
                     "GpuMemoryOveruse",
@@ -101,35 +112,10 @@ class Evictions:
         self._count_overuse()
         return _RETRY_S
 
-    async def _leave_dead_card(self, pod: Pod, fault: str) -> float | None:
-        """A Job's pod goes before it crashes, since a crash would use up the `backoffLimit`."""
-        if pod.metadata.deletion_timestamp or JOB_TRACKING not in pod.metadata.finalizers:
-            return None
-        if not await self._budget_allows(pod):
-            return _RETRY_S
-        name = pod.metadata.name
-        if not await disrupt(self._client, namespace=pod.namespace, name=name, uid=pod.uid):
-            return _RETRY_S
-        log.warning("evicted from a dead card pod=%s", pod.key)
-        message = f"{fault}, so it is evicted. Its Job does not count that as a failure."
-        await self._tell(pod, "GpuFaultEviction", message)
-        return None
-
     def _budget_lag_s(self, namespace: str) -> float:
         now_s, deleted = self._now(), self._deleted_at_s.items()
         self._deleted_at_s = {name: at_s for name, at_s in deleted if now_s - at_s < _BUDGET_LAG_S}
         return _BUDGET_LAG_S if namespace in self._deleted_at_s else 0.0
-
-    async def _budget_allows(self, pod: Pod) -> bool:
-        name = pod.metadata.name
-        try:
-            return await evict(
-                self._client, namespace=pod.namespace, name=name, uid=pod.uid, dry_run=True
-            )
-        except ApiError as error:
-            if error.status != 500:  # as for a pod under two budgets
-                raise
-            return False
 
     async def _tell(self, pod: Pod, reason: str, message: str) -> None:
         about = pod_reference(pod.namespace, pod.metadata.name, pod.uid)

@@ -5,6 +5,7 @@ import os
 import socket
 
 from gpuctl.config.controller import ControllerSettings
+from gpuctl.controller.dead_cards import DeadCards, Pace
 from gpuctl.controller.evictions import Evictions
 from gpuctl.controller.metrics import Metrics
 from gpuctl.controller.node_lifecycle import NodeLifecycle, node_of
@@ -46,9 +47,20 @@ async def _lead(
 ) -> None:
     events = Events(client, "gpuctl-controller")
     nodes = NodeLifecycle(settings, client, events, metrics, lambda: leases.connected)
+    pace = Pace()
+
+    def set_gpunode(gpunode: Loose) -> None:
+        nodes.set_gpunode(gpunode)
+        pace.set_gpunode(gpunode)
+
+    def remove_gpunode(name: str) -> None:
+        nodes.remove_gpunode(name)
+        pace.remove_gpunode(name)
+
     followers = (
         Terminator(client, events, metrics.failed.inc),
         Evictions(client, events, metrics.overuse_evictions.inc),
+        DeadCards(client, events, pace, metrics.fault_evictions.inc),
         Retries(client),
     )
     reports = Reports(client, followers)
@@ -75,8 +87,8 @@ async def _lead(
             client,
             paths.gpunodes(),
             Loose,
-            changed=nodes.set_gpunode,
-            deleted=nodes.remove_gpunode,
+            changed=set_gpunode,
+            deleted=remove_gpunode,
             key=by_name,
         ),
         Watch(

@@ -20,3 +20,6 @@ class Metrics:
         self.overuse_evictions = Counter(
             "gpuctl_overuse_evictions", "Pods evicted for overuse.", registry=registry
         )
+        self.fault_evictions = Counter(
+            "gpuctl_fault_evictions", "Pods evicted for a dead card.", registry=registry
+        )

@@ -91,7 +91,8 @@ def rbac(options: Options) -> Iterator[Json]:
         everywhere=[
             events,
             _rule("", "nodes", _READ),
-            _rule("", "pods", "get patch delete"),
+            _rule("", "pods", "get list patch delete"),
+            *(_rule(group, "podgroups", "get") for group in POD_GROUP_VERSIONS),
             _rule("", "pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes gpupods", "list watch delete"),
             _rule(names.GROUP, "gpunodes/status", "patch"),

@@ -24,6 +24,7 @@ T = TypeVar("T")
 Params = Mapping[str, str]
 
 MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
 _TIMEOUT_S = 15.0

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from gpuctl.errors import InputError, RunError
 from gpuctl.kube import paths
-from gpuctl.kube.client import ApiError, Client
+from gpuctl.kube.client import STRATEGIC_PATCH, ApiError, Client
 from gpuctl.objects import names
 from gpuctl.objects.cordons import read_cordons
 from gpuctl.objects.installation import ENABLED_LABEL
@@ -136,9 +136,9 @@ async def _remove_agent(client: Client, name: str, namespace: str) -> None:
     )
     await wait_for(agent_is_gone, _WAIT_S, f"{agent} to stop; check its DaemonSet's node selector")
     gone = dict.fromkeys(names.RESOURCES)
-    await client.patch(
-        f"{paths.nodes(name)}/status", {"status": {"capacity": gone, "allocatable": gone}}
-    )
+    condition = {"type": names.NODE_CONDITION, "$patch": "delete"}
+    status = {"capacity": gone, "allocatable": gone, "conditions": [condition]}
+    await client.patch(f"{paths.nodes(name)}/status", {"status": status}, STRATEGIC_PATCH)
     await client.delete(paths.gpunodes(name))
     await client.delete(paths.leases(namespace, names.heartbeat_lease(name)))
 

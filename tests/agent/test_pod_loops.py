@@ -223,6 +223,35 @@ async def test_a_dead_cards_tenants_are_reported_at_once(tmp_path, setting, xid,
         assert ["eviction" in node.gpupod(name) for name in "ab"] == [asked, False]
 
 
+@pytest.mark.parametrize(
+    ("fault", "after_s", "is_dead"),
+    [
+        pytest.param(lambda rig: rig.emit(0, 79), 3, True, id="Xid 79"),
+        pytest.param(lambda rig: rig.ask_for_recovery(0, 1), 4, True, id="it asks for a reset"),
+        pytest.param(lambda rig: rig.ask_for_recovery(0, 3), 300, False, id="it asks for less"),
+        pytest.param(lambda rig: rig.set_lost(0, True), 25, False, id="just lost"),
+        pytest.param(lambda rig: rig.set_lost(0, True), 35, True, id="lost"),
+        pytest.param(lambda rig: rig.set_down(True), 300, False, id="the driver is down"),
+    ],
+)
+@on_virtual_time
+async def test_the_node_and_the_tenants_are_marked_for_a_dead_card(
+    tmp_path, fault, after_s, is_dead
+):
+    def condition():
+        (only,) = node.api.objects[paths.nodes(NODE)]["status"]["conditions"]
+        return only
+
+    node = Node(tmp_path)
+    async with node.agent():
+        await node.run("a")
+        assert (condition()["type"], condition()["status"]) == ("GpuUnhealthy", "False")
+        fault(node.rig)
+        await asyncio.sleep(after_s)
+        assert ("eviction" in node.gpupod("a"), condition()["status"]) == (is_dead, str(is_dead))
+        assert condition()["message"].startswith("GPU 0 (GPU-") == is_dead
+
+
 @on_virtual_time
 async def test_another_nodes_gpupod_of_the_same_name_is_left_alone(tmp_path):
     node = Node(tmp_path)

@@ -196,7 +196,9 @@ def test_the_library_refuses_what_passes_a_share_unless_the_pod_declines_it(clus
 def test_overuse_counts_against_a_job_and_a_drain_or_a_dead_card_does_not(cluster):
     for name in ("greedy", "drained", "unlucky"):
         jobs.create(cluster, name, ignores_disruption=name == "greedy")
+    cluster.kubectl("apply", "-f", "-", text=json.dumps(jobs.service("web")))
     greedy, drained, unlucky = (jobs.running(cluster, n) for n in ("greedy", "drained", "unlucky"))
+    replica = jobs.running(cluster, "web", "app")
 
     def card_of(pod):
         (device,) = cluster.record(pod)["containers"]["main"]
@@ -207,19 +209,24 @@ def test_overuse_counts_against_a_job_and_a_drain_or_a_dead_card_does_not(cluste
     faults = {
         card_of(greedy): {"processes": [overuser]},
         (dead := card_of(unlucky)): {"events": [79]},
+        (also_dead := card_of(replica)): {"events": [79]},
     }
     cluster.gpuctl("drain", "node-1", "--gpu", card := card_of(drained))
     jobs.inject(cluster, 1, faults)
     assert eventually(lambda: jobs.failure(cluster, "greedy")) == "BackoffLimitExceeded"
     assert cluster.events(greedy, "GpuMemoryEviction")
     assert eventually(lambda: cluster.events(unlucky, "GpuFaultEviction"))
+    eventually(lambda: jobs.running(cluster, "web", "app") != replica)
+    assert card_of(jobs.running(cluster, "web", "app")) not in (dead, also_dead)
+    conditions = cluster.get(paths.nodes("node-1"))["status"]["conditions"]
+    assert {"Ready", "GpuUnhealthy"} == {c["type"] for c in conditions if c["status"] == "True"}
     jobs.inject(cluster, 1, {})
-    cluster.gpuctl("uncordon", "node-1", "--gpu", card, "--gpu", dead)
+    cluster.gpuctl("uncordon", "node-1", "--gpu", card, "--gpu", dead, "--gpu", also_dead)
     for name, first in {"drained": drained, "unlucky": unlucky}.items():
         eventually(lambda name=name, first=first: jobs.running(cluster, name) != first)
         assert jobs.status(cluster, name).get("failed", 0) == 0
     eventually(lambda: "Xid" not in cluster.kubectl("get", "gpunodes").stdout)
-    cluster.kubectl("delete", "jobs", "--all")
+    cluster.kubectl("delete", "jobs,deployments", "--all")
 
 
 def test_only_a_token_with_the_right_is_told_of_tenants(cluster):
@@ -413,6 +420,10 @@ def test_a_node_is_released_once_its_pods_have_left(cluster):
     assert cluster.find(paths.gpunodes("node-2")) is None
     allocatable = cluster.get(paths.nodes("node-2"))["status"]["allocatable"]
     assert "gpuctl.io/memory" not in allocatable
+    conditions = [
+        each["type"] for each in cluster.get(paths.nodes("node-2"))["status"]["conditions"]
+    ]
+    assert "Ready" in conditions and "GpuUnhealthy" not in conditions
     eventually(
         lambda: (
             cluster.get(paths.nodes("node-2"))["status"]["allocatable"].get("gpuctl.io/gpu", "0")

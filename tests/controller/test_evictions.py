@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from gpuctl.controller.dead_cards import DeadCards, Pace
 from gpuctl.controller.evictions import Evictions
 from gpuctl.controller.reports import Reports
 from gpuctl.kube import paths
@@ -33,8 +34,9 @@ class Api(FakeApi):
         leaving = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
         return self.change(path, {"metadata": leaving | {"deletionGracePeriodSeconds": grace_s}})
 
-    def add(self, name, finalizers=(), **spec):
-        pod = specs.pod(name, nodeName="a", **spec)
+    def add(self, name, finalizers=(), owner="", node="a", **spec):
+        pod = specs.pod(name, nodeName=node, **spec)
+        pod["metadata"]["ownerReferences"] = [{"kind": owner, "controller": True}] if owner else []
         pod["metadata"] |= {"uid": name, "finalizers": list(finalizers)}
         self.create_pod(pod)
 
@@ -50,11 +52,13 @@ class Api(FakeApi):
 async def controller():
     api = Api()
     evictions = Evictions(api, Events(api, "test"), lambda: None)
-    reports = Reports(api, [evictions])
+    dead_cards = DeadCards(api, Events(api, "test"), pace := Pace(), lambda: None)
+    reports = Reports(api, [evictions, dead_cards])
+    api.follow("gpunodes", Loose, pace.set_gpunode, None)
     api.follow(
         "gpupods", Loose, reports.set_gpupod, lambda o: reports.remove_gpupod(o.metadata.uid)
     )
-    async with running(evictions.queue.run(), reports.queue.run()):
+    async with running(evictions.queue.run(), dead_cards.queue.run(), reports.queue.run()):
         yield api
 
 
@@ -99,30 +103,78 @@ async def test_a_pause_in_overuse_stops_the_clock_and_does_not_reset_it():
     assert api.deletions == [(1600, "a", None)]
 
 
+def cards(api, node, *healthy):
+    devices = [
+        d | {"healthy": h} for d, h in zip(specs.devices(node, len(healthy)), healthy, strict=True)
+    ]
+    api.store(paths.gpunodes(), specs.gpunode(node, devices))
+
+
 @on_virtual_time
-async def test_a_dead_card_loses_its_jobs_pods_uncounted_and_within_their_budgets():
+async def test_a_dead_card_loses_the_pods_that_have_an_owner_uncounted_and_within_their_budgets():
     async with controller() as api:
         api.fail("POST", "/guarded/eviction", 429)
-        for name, finalizers in {
-            "job": [JOB_TRACKING],
-            "guarded": [JOB_TRACKING],
-            "bare": [],
-        }.items():
-            api.add(name, finalizers)
+        owners = {"job": "Job", "guarded": "Job", "web": "ReplicaSet", "static": "Node", "bare": ""}
+        for name, owner in owners.items():
+            api.add(name, [JOB_TRACKING] if owner == "Job" else [], owner)
             api.report(name, CARD_FAULT)
         await asyncio.sleep(3600)
-    assert (api.evicted, api.deletions) == (["job"], [])
-    assert [api.pods[name]["metadata"]["finalizers"] for name in ("job", "guarded")] == [
-        [],
-        [JOB_TRACKING],
-    ]
+        assert (api.evicted, api.deletions) == (["job", "web"], [])
+        finalizers = [api.pods[name]["metadata"]["finalizers"] for name in ("job", "guarded")]
+        assert finalizers == [[], [JOB_TRACKING]]
+        assert api.events("bare") == ["GpuFault"] == api.events("guarded")[:1]
+        api.heal()
+        await asyncio.sleep(11)
+        assert api.evicted[2:] == ["guarded"]
+
+
+@pytest.mark.parametrize("stated_by", ["members", "PodGroup"])
+@pytest.mark.parametrize(
+    ("minimum", "dead", "evicted"), [(3, "a", "abc"), (2, "a", "a"), (2, "ab", "abc")]
+)
+@on_virtual_time
+async def test_a_group_goes_whole_where_it_would_fall_below_its_minimum(
+    stated_by, minimum, dead, evicted
+):
+    async with controller() as api:
+        if stated_by == "members":
+            labels = {"gpuctl.io/group": "g", "gpuctl.io/group-min": str(minimum)}
+        else:
+            labels = {"scheduling.x-k8s.io/pod-group": "g"}
+            groups = paths.path("/apis/scheduling.x-k8s.io/v1alpha1", "podgroups", "default")
+            api.store(groups, {"metadata": {"name": "g"}, "spec": {"minMember": minimum}})
+        for name in "abc":
+            api.add(name, [JOB_TRACKING], "Job", "a" if name in dead else "b", labels=labels)
+        api.add("other", [JOB_TRACKING], "Job", labels={"gpuctl.io/group": "h"})
+        for name in dead:
+            api.report(name, CARD_FAULT)
+        await asyncio.sleep(3600)
+    assert "".join(sorted(api.evicted)) == evicted
+    assert all(api.pods[name]["metadata"]["finalizers"] == [] for name in evicted)
+
+
+@on_virtual_time
+async def test_nodes_lose_their_tenants_in_turn_and_none_does_while_most_cards_are_unhealthy():
+    async with controller() as api:
+        for node in "abc":
+            cards(api, node, False, False, False, True)
+            for name in (f"{node}1", f"{node}2"):
+                api.add(name, owner="ReplicaSet", node=node)
+                api.report(name, CARD_FAULT, node)
+        await asyncio.sleep(3600)
+        assert api.evicted == [] and "common cause" in api.all_events[0]["message"]
+        for node in "abc":
+            cards(api, node, False, True, True, True)
+        for nodes in (1, 2, 3):
+            await asyncio.sleep(15 if nodes == 1 else 70)
+            assert (len(api.evicted), len({name[0] for name in api.evicted})) == (2 * nodes, nodes)
 
 
 @pytest.mark.parametrize("reason", [OVERUSE, CARD_FAULT])
 @on_virtual_time
 async def test_a_report_from_another_node_harms_nobody_and_is_deleted(reason):
     async with controller() as api:
-        api.add("a", [JOB_TRACKING])
+        api.add("a", [JOB_TRACKING], "Job")
         api.report("a", reason, node="elsewhere")
         await asyncio.sleep(3600)
     assert (api.evicted, api.deletions, list(api.objects)) == ([], [], [f"{PODS}/a"])

@@ -22,9 +22,17 @@ def create(cluster, name, *, ignores_disruption):
     cluster.post(JOBS, {"metadata": {"name": name}, "spec": spec})
 
 
-def running(cluster, name):
+def service(name):
+    """A Deployment of one replica, which has a card of node 1 to itself."""
+    labels, pod = {"app": name}, plain(name, {"gpuctl.io/memory": "10Gi"})["spec"] | on_node(1)
+    template = {"metadata": {"labels": labels}, "spec": pod | {"restartPolicy": "Always"}}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
+
+
+def running(cluster, name, label="job-name"):
     """The name of its pod, once one runs."""
-    query = f"labelSelector=job-name={name}&fieldSelector=status.phase=Running"
+    query = f"labelSelector={label}={name}&fieldSelector=status.phase=Running"
     return eventually(lambda: cluster.items(f"{paths.pods('default')}?{query}"))[0]["metadata"][
         "name"
     ]

@@ -14,6 +14,6 @@ def wanted_eviction(
         return Eviction(OVERUSE, facts)
     if settings.on_fatal_fault == "evict":
         for uuid in (device.uuid for each in pod.containers for device in each.devices):
-            if uuid in cards.health.fatal_since:
+            if cards.health.is_dead(uuid):
                 return Eviction(CARD_FAULT, f"{uuid} has failed ({cards.health.fault(uuid)})")
     return None

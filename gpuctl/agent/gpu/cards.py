@@ -222,7 +222,7 @@ class Cards:
         except DriverError as error:
             self.samples.pop(uuid, None)
             if not self._paused:  # else the driver was closed under the call
-                self.health.fail(uuid, str(error))
+                self.health.unanswered(uuid, error)
         else:
             self.health.answered(uuid, sample)
             if not self._paused:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuctl.agent.files import read_json, write_json
-from gpuctl.agent.gpu.base import RECOVERY_ACTIONS, CardEvent, Sample
+from gpuctl.agent.gpu.base import RECOVERY_ACTIONS, CardEvent, CardLost, DriverError, Sample
 from gpuctl.objects.meta import micro_time
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,10 @@ FATAL_XIDS = {
 }
 """These need a reset. Any other Xid takes the card out until it has behaved for a while."""
 REMAP_FAILED = "memory could not be remapped"
+
+_ENDS_WORK = frozenset({1, 2, 4, 6, 7})
+"""The recovery actions that no process on the card survives."""
+_LOST_FOR_GOOD_S = 30.0
 
 
 class _Saved(Struct):
@@ -71,12 +75,19 @@ class Health:
         self._unsaved = bool(undated)
         self._failed_at: dict[str, float] = {}
         self._actions: dict[str, int] = {}
+        self._lost_at: dict[str, float] = {}
 
     def fault(self, uuid: str) -> str:
         """Why the card is out of service, or nothing."""
         action = self._actions.get(uuid)
         asked = recovery_asked(action) if action else ""
         return self._saved.fatal.get(uuid) or asked or self._saved.recoverable.get(uuid, "")
+
+    def is_dead(self, uuid: str) -> bool:
+        """Whether it needs a reset or a repair before its tenants could work again."""
+        now = asyncio.get_running_loop().time()
+        is_lost = now - self._lost_at.get(uuid, now) >= _LOST_FOR_GOOD_S
+        return uuid in self._saved.fatal or self._actions.get(uuid) in _ENDS_WORK or is_lost
 
     @property
     def fatal_since(self) -> Mapping[str, str]:
@@ -102,8 +113,15 @@ class Health:
                 self._saved.fatal_since[uuid] = micro_time()
             self._save()
 
+    def unanswered(self, uuid: str, error: DriverError) -> None:
+        """Takes in a sample's failure. Only `CardLost` is about the card, and not the driver."""
+        self.fail(uuid, str(error))
+        if isinstance(error, CardLost):
+            self._lost_at.setdefault(uuid, self._failed_at[uuid])
+
     def answered(self, uuid: str, sample: Sample) -> None:
         """Takes in a sample, which also shows that the card answers."""
+        self._lost_at.pop(uuid, None)
         if sample.recovery_action is not None:  # one failed reading lifts nothing
             self._actions[uuid] = sample.recovery_action
         if sample.remap_failed:

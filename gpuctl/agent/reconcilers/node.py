@@ -67,6 +67,15 @@ class NodeReconciler:
         wanted = totals(cards, pods, slots=hand_off.current == DRA and not hand_off.plugin_lingers)
         await self._publisher.node_totals(self._node(), wanted)
 
+    async def write_condition(self) -> None:
+        health, cards = self._cards.health, self._cards.known.values()
+        dead = [
+            f"GPU {card.index} ({card.uuid}): {health.fault(card.uuid)}"
+            for card in cards
+            if health.is_dead(card.uuid)
+        ]
+        await self._publisher.node_condition(self._node(), dead)
+
     async def choose_route(self) -> None:
         """Look again at how containers can get the driver, and tell of a change."""
         earlier, choice = self._delivery.choice, await self._delivery.refresh()

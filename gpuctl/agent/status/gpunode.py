@@ -12,11 +12,11 @@ from gpuctl.config.agent import AgentSettings
 from gpuctl.core.model.booking import peak
 from gpuctl.core.model.inventory import FULL_COMPUTE, Card
 from gpuctl.kube import paths
-from gpuctl.kube.client import Client, tolerate
+from gpuctl.kube.client import STRATEGIC_PATCH, Client, tolerate
 from gpuctl.kube.lease import create_in_namespace
 from gpuctl.objects import names
 from gpuctl.objects.cordons import encode_cordons, kept_cordons
-from gpuctl.objects.meta import Json, Loose, micro_time, without_nulls
+from gpuctl.objects.meta import Json, Loose, micro_time, second_time, without_nulls
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.quantity import MIB, rounded_up
 from gpuctl.objects.records import lacks_record
@@ -100,6 +100,24 @@ class Publisher:
             }
             patch = {"status": dict.fromkeys(fields, amounts)}
             await self._client.patch(f"{paths.nodes(self._name)}/status", patch)
+
+    async def node_condition(self, node: Loose, dead: Sequence[str]) -> None:
+        """Tell repair tools of the dead cards, which are in words. As for them, True is bad."""
+        wanted = {
+            "type": names.NODE_CONDITION,
+            "status": str(bool(dead)),
+            "reason": "CardFailed" if dead else "NoCardFailed",
+            "message": "; ".join(dead) or "No card needs a reset",
+        }
+        conditions = node.status.get("conditions") or ()
+        old: Json = next((each for each in conditions if each.get("type") == wanted["type"]), {})
+        if wanted.items() <= old.items():
+            return
+        now = second_time()
+        since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else now
+        times = {"lastHeartbeatTime": now, "lastTransitionTime": since}
+        patch = {"status": {"conditions": [wanted | times]}}
+        await self._client.patch(f"{paths.nodes(self._name)}/status", patch, STRATEGIC_PATCH)
 
     async def heartbeat(self) -> None:
         """Renew the Lease if it is due. Call it after `gpunode`, as it vouches for that."""
