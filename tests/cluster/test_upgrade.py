@@ -45,7 +45,7 @@ def use_the_release(cluster):
 def assert_kept(cluster):
     assert cluster.get(paths.gpuqueues("default"))["spec"] == QUEUE["spec"]
     found = cards(json.loads(cluster.gpuctl("status", "-o", "json").stdout))
-    assert [card["fault"] for card in found if card["disabled"]] == ["fan is loud"]
+    assert [card["fault"] for card in found if card.get("disabled")] == ["fan is loud"]
 
 
 def assert_undisturbed(cluster):
