@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpuctl.cli import output, sources
-from gpuctl.cli.cordon import dry_run_option, timeout_option
+from gpuctl.cli.cordon import dry_run_option, require_some_nodes, selector_option, timeout_option
 from gpuctl.cli.options import settings_options
 from gpuctl.config.common import ClusterSettings
 
@@ -18,20 +18,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _nodes(command: F) -> F:
-    described = "Act on the nodes whose labels match, as in pool=t4, in place of named ones."
-    command = dry_run_option(settings_options(ClusterSettings)(command))
-    command = click.option("-l", "--selector", default="", metavar="SELECTOR", help=described)(
-        command
-    )
-    return click.argument("named", metavar="[NODE]...", nargs=-1)(command)
+    return selector_option(dry_run_option(settings_options(ClusterSettings)(command)))
 
 
 def _namespace(named: tuple[str, ...], selector: str, flags: dict[str, Any]) -> str:
     """gpuctl's own namespace, once the arguments are known to choose some nodes."""
     from gpuctl.config.load import load
 
-    if bool(named) == bool(selector.strip()):
-        raise click.UsageError("give either the nodes' names or -l SELECTOR")
+    require_some_nodes(named, selector)
     return load(ClusterSettings, flags).namespace
 
 

@@ -1,21 +1,35 @@
 """The pods on a node, as the commands that must not overlook one see them."""
 
+from msgspec import field
+
 from gpuctl.errors import RunError
 from gpuctl.kube import paths
 from gpuctl.kube.client import Client
 from gpuctl.kube.decoding import Unreadable
 from gpuctl.objects import names
 from gpuctl.objects.installation import AGENT_LABELS
-from gpuctl.objects.pods import Pod
+from gpuctl.objects.pods import Pod, PodSpec
 
 
-async def live_pods(client: Client, node: str) -> list[Pod]:
+class _Spec(PodSpec):
+    restart_policy: str = "Always"
+
+
+class NodePod(Pod):
+    """A pod, with what says whether it will end by itself."""
+
+    spec: _Spec = field(default_factory=_Spec)
+
+
+async def live_pods(client: Client, node: str) -> list[NodePod]:
     """Those that have not finished, by name."""
 
     def refuse(pod: Unreadable) -> None:
         raise RunError(f"cannot tell whether {pod.name} holds a card of {node}: {pod.problem}")
 
-    pods = await client.items(paths.pods(), Pod, {"fieldSelector": f"spec.nodeName={node}"}, refuse)
+    pods = await client.items(
+        paths.pods(), NodePod, {"fieldSelector": f"spec.nodeName={node}"}, refuse
+    )
     return sorted((pod for pod in pods if not pod.terminal), key=lambda pod: pod.key)
 
 

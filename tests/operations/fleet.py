@@ -13,7 +13,7 @@ class Fleet(FakeApi):
     def __init__(self):
         super().__init__()
         self.said, self.warned = [], []
-        self.served = {paths.nodes(), paths.budgets()}
+        self.served = {paths.nodes(), paths.gpunodes(), paths.budgets()}
         """The collections that can be listed, beside pods."""
 
     def add_node(self, name, labels=None, cards=(), allocatable=None):
