@@ -81,6 +81,10 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
     help="A taint that the scheduler and the controller tolerate.",
 )
 @_repeated("--node-selector", metavar="KEY=VALUE", help="A label that their nodes must have.")
+@click.option("--affinity", metavar="YAML", default="", help="Their affinity, as in a pod's spec.")
+@_repeated(
+    "--pod-annotation", "pod_annotations", metavar="KEY=VALUE", help="For all of gpuctl's pods."
+)
 @_repeated(
     "--agent-node-selector",
     metavar="KEY=VALUE",
@@ -97,6 +101,13 @@ def _repeated(*flag: str, metavar: str, help: str) -> Callable[[F], F]:
     "pod_monitor_labels",
     metavar="KEY=VALUE",
     help="Add the PodMonitor, with this label for your Prometheus to select.",
+)
+@click.option("--prometheus-rule", is_flag=True, help="Add the alerts, as a PrometheusRule.")
+@_repeated(
+    "--prometheus-rule-label",
+    "prometheus_rule_labels",
+    metavar="KEY=VALUE",
+    help="Add the PrometheusRule, with this label for your Prometheus to select.",
 )
 @click.option("--emulate", metavar="PRESET", help="Run the agents on emulated cards.")
 @click.option(
@@ -167,6 +178,12 @@ def _everything(
         "tolerations": flags.tolerations(chosen["tolerations"]),
         "node_selector": flags.labels("--node-selector", chosen["node_selector"]),
         "agent_node_selector": flags.labels("--agent-node-selector", chosen["agent_node_selector"]),
+        "affinity": flags.affinity(chosen["affinity"]),
+        "pod_annotations": flags.annotations(chosen["pod_annotations"]),
+        "prometheus_rule": chosen["prometheus_rule"] or bool(chosen["prometheus_rule_labels"]),
+        "prometheus_rule_labels": flags.labels(
+            "--prometheus-rule-label", chosen["prometheus_rule_labels"]
+        ),
         "resources": flags.resources(chosen["resources"]),
         "pod_monitor": chosen["pod_monitor"] or bool(chosen["pod_monitor_labels"]),
         "pod_monitor_labels": flags.labels("--pod-monitor-label", chosen["pod_monitor_labels"]),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from gpuctl.errors import InputError
+from gpuctl.files.yaml_values import yaml_value
 from gpuctl.install.options import RESOURCES, SUBDOMAIN
 from gpuctl.objects.meta import Json
 from gpuctl.objects.quantity import exact
@@ -13,6 +14,7 @@ from gpuctl.text import quoted
 _WORD = "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 LABEL_KEY, LABEL_VALUE = f"({SUBDOMAIN}/)?{_WORD}", f"({_WORD})?"
 EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+AFFINITIES = ("nodeAffinity", "podAffinity", "podAntiAffinity")
 AMOUNTS = ("cpu", "memory", "ephemeral-storage")
 
 
@@ -30,6 +32,31 @@ def labels(flag: str, given: Iterable[str]) -> dict[str, str]:
         key, _, value = item.partition("=")
         if found.setdefault(key, value) != value:
             raise InputError(f"{flag} gives {key} two values; keep one")
+    return found
+
+
+def annotations(given: Iterable[str]) -> dict[str, str]:
+    """Annotations from ``KEY=VALUE``. A value may have commas, so each needs a flag of its own."""
+    found: dict[str, str] = {}
+    for item in given:
+        key, equals, value = item.partition("=")
+        if not (equals and re.fullmatch(LABEL_KEY, key)):
+            raise InputError(f"--pod-annotation is {quoted(item)}; write KEY=VALUE")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"--pod-annotation gives {key} two values; keep one")
+    return found
+
+
+def affinity(given: str) -> Json:
+    """A pod's `affinity`, in YAML or JSON."""
+    found = yaml_value(given.encode(), "--affinity") if given.strip() else {}
+    if not isinstance(found, dict) or not all(
+        key in AFFINITIES and isinstance(rules, dict) for key, rules in found.items()
+    ):
+        raise InputError(
+            f"--affinity is {quoted(given)}; write YAML with any of {', '.join(AFFINITIES)}, "
+            "as in a pod's spec"
+        )
     return found
 
 

@@ -7,7 +7,7 @@ import yaml
 
 from gpuctl.install.admission import admission
 from gpuctl.install.crds import crds
-from gpuctl.install.monitoring import pod_monitor
+from gpuctl.install.monitoring import pod_monitor, prometheus_rule
 from gpuctl.install.options import Options, resource
 from gpuctl.install.priority import priority
 from gpuctl.install.rbac import rbac
@@ -20,7 +20,7 @@ def manifests(options: Options) -> list[Json]:
     namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = "privileged"
     # A namespace of Kubernetes' own must not be relabelled, or deleted by an uninstall.
     own = [] if options.namespace in ("default", "kube-system") else [namespace]
-    parts = (rbac, priority, workloads, pod_monitor, admission)
+    parts = (rbac, priority, workloads, pod_monitor, prometheus_rule, admission)
     return [*own, *crds(), *chain.from_iterable(part(options) for part in parts)]
 
 

@@ -1,6 +1,9 @@
-"""The PodMonitor for the Prometheus Operator, and the token with which it reads every series."""
+"""For the Prometheus Operator: the PodMonitor with its token, and the alert rules."""
 
 from collections.abc import Iterator
+from importlib.resources import files
+
+import yaml
 
 from gpuctl.install.options import Options, resource
 from gpuctl.install.rbac import METRICS_ROLE, binding
@@ -33,3 +36,13 @@ def pod_monitor(options: Options) -> Iterator[Json]:
     monitor = resource(kind, "gpuctl", "metrics", options.namespace, spec=spec)
     monitor["metadata"]["labels"] |= options.pod_monitor_labels
     yield monitor
+
+
+def prometheus_rule(options: Options) -> Iterator[Json]:
+    if not options.prometheus_rule:
+        return
+    spec = yaml.safe_load((files(__package__) / "alerts.yaml").read_bytes())
+    kind = "monitoring.coreos.com/v1/PrometheusRule"
+    rule = resource(kind, "gpuctl", "metrics", options.namespace, spec=spec)
+    rule["metadata"]["labels"] |= options.prometheus_rule_labels
+    yield rule

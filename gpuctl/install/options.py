@@ -54,10 +54,15 @@ class Options:
     tolerations: tuple[Json, ...] = ()
     node_selector: dict[str, str] = field(default_factory=dict)
     """Like the tolerations, for the scheduler and the controller."""
+    affinity: Json = field(default_factory=dict)
+    """For those two as well. Its `podAntiAffinity` replaces the one that keeps replicas apart."""
+    pod_annotations: dict[str, str] = field(default_factory=dict)
     agent_node_selector: dict[str, str] = field(default_factory=dict)
     resources: dict[str, Json] = field(default_factory=lambda: RESOURCES)
     pod_monitor: bool = False
     pod_monitor_labels: dict[str, str] = field(default_factory=dict)
+    prometheus_rule: bool = False
+    prometheus_rule_labels: dict[str, str] = field(default_factory=dict)
     settings: Json = field(default_factory=dict)
     """The settings that differ from their defaults."""
 

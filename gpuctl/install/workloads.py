@@ -9,7 +9,11 @@ from collections.abc import Iterator
 
 import yaml
 
+from gpuctl.config.agent import AgentSettings
+from gpuctl.config.common import Settings
+from gpuctl.config.controller import ControllerSettings
 from gpuctl.config.schema import settings_of
+from gpuctl.config.serve import ServeSettings
 from gpuctl.install.agent_host import agent_host
 from gpuctl.install.limit_library import add_copier
 from gpuctl.install.options import SERVICE_PORTS, Options, resource
@@ -20,6 +24,11 @@ from gpuctl.objects import installation, names
 from gpuctl.objects.installation import labels_of
 from gpuctl.objects.meta import Json
 
+PROGRAMS: dict[str, type[Settings]] = {
+    "scheduler": ServeSettings,
+    "controller": ControllerSettings,
+    "agent": AgentSettings,
+}
 _SETTINGS_MOUNT = {"name": "settings", "mountPath": "/etc/gpuctl", "readOnly": True}
 _DISPOSABLE_VOLUMES = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 _TLS_DIR = "/etc/gpuctl-tls"
@@ -56,16 +65,29 @@ def _files(options: Options) -> dict[str, Json]:
     return {"gpuctl.yaml": options.settings, "scheduler.yaml": config}
 
 
+def keys_read_by(component: str) -> list[str]:
+    return [setting.key for setting in settings_of([PROGRAMS[component]])]
+
+
+def _digest(options: Options, component: str) -> str:
+    """Of what the component reads, so that a change restarts only the pods that it concerns."""
+    keys = keys_read_by(component)
+    files = {"gpuctl.yaml": {k: v for k, v in options.settings.items() if k in keys}}
+    if component == "scheduler":
+        files["scheduler.yaml"] = _files(options)["scheduler.yaml"]
+    # Helm's toRawJson gives the same bytes.
+    text = json.dumps(files, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _pod(options: Options, component: str, containers: list[Json], **spec: object) -> Json:
     """A pod template. Fields of `spec` that are empty are left out."""
-    # A change of settings restarts the pods. Helm's toRawJson gives the same bytes.
-    files = json.dumps(_files(options), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-    digest = hashlib.sha256(files.encode()).hexdigest()[:16]
+    digest = {f"{names.PREFIX}settings-digest": _digest(options, component)}
     spec["imagePullSecrets"] = [{"name": name} for name in options.pull_secrets]
     return {
         "metadata": {
             "labels": labels_of(component),
-            "annotations": {f"{names.PREFIX}settings-digest": digest},
+            "annotations": options.pod_annotations | digest,
         },
         "spec": {
             "serviceAccountName": f"gpuctl-{component}",
@@ -82,7 +104,12 @@ def _pod(options: Options, component: str, containers: list[Json], **spec: objec
 
 def _deployment(options: Options, component: str, containers: list[Json]) -> Json:
     selector = {"matchLabels": labels_of(component)}
-    apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+    apart = {
+        "labelSelector": selector,
+        "topologyKey": "kubernetes.io/hostname",
+        # In a rollout, the old pods would make every node look as bad as that of the first new one.
+        "matchLabelKeys": ["pod-template-hash"],
+    }
     preferred = [{"weight": 100, "podAffinityTerm": apart}]
     template = _pod(
         options,
@@ -90,7 +117,8 @@ def _deployment(options: Options, component: str, containers: list[Json]) -> Jso
         containers,
         priorityClassName=PRIORITY_CLASS,
         affinity={
-            "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+            "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred},
+            **options.affinity,
         },
         nodeSelector=options.node_selector,
         tolerations=list(options.tolerations),

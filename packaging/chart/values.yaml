@@ -28,10 +28,14 @@ hideGpus: true
 # Run the scheduler on its node's network, for an API server that reaches nodes but not pods.
 hostNetwork: false
 
-# These three are for the scheduler and the controller. The agent tolerates every taint.
+# These four are for the scheduler and the controller. The agent tolerates every taint.
 replicas: 2
 tolerations: []
 nodeSelector: {}
+# As in a pod's spec. A podAntiAffinity replaces the one that keeps the replicas apart.
+affinity: {}
+# For all of gpuctl's pods.
+podAnnotations: {}
 # Labels that an agent's node must have, beside gpuctl.io/enabled=true.
 agentNodeSelector: {}
 
@@ -50,6 +54,10 @@ resources:
 podMonitor:
   enabled: false
   # For your Prometheus to select it by.
+  labels: {}
+# The alerts of examples/alerts.yaml.
+prometheusRule:
+  enabled: false
   labels: {}
 
 # The programs' settings, as `gpuctl dump-config` prints them. The ports are among them:

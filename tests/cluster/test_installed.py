@@ -472,6 +472,7 @@ def test_new_manifests_with_a_supplied_certificate_roll_out_under_running_pods(c
     replicas = ready_pods(cluster, "scheduler")
     presented = [ssl.get_server_certificate((each["status"]["podIP"], 9443)) for each in replicas]
     assert presented == [certificate.read_text()] * 2
+    assert len({each["spec"]["nodeName"] for each in replicas}) == 2
     eventually(lambda: cluster.create_pod(plain("new", {"gpuctl.io/memory": "1Gi"})))
     assert served(cluster, "new") == [(1024, 0)]
     eventually(lambda: "default/old" in cluster.kubectl("get", "gpus").stdout)
@@ -487,7 +488,9 @@ def test_uninstalling_waits_for_the_tenants_and_leaves_only_queues_and_cordons(c
     refused = cluster.gpuctl("manifests", *flags, check=False)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "node-1 has default/last; run `gpuctl drain node-1`" in refused.stderr
-    cluster.gpuctl("drain", "node-1", "--force")
+    pool = ("-l", "gpuctl.io/enabled=true", "--max-unavailable", 1, "--wait-for-jobs", "2s")
+    said = cluster.gpuctl("drain", *pool, "--force").stdout
+    assert "default/last evicted" in said and "node-1 drained" in said
     cluster.gpuctl("node", "release", "node-1")
     cluster.kubectl("delete", "--timeout=240s", "-f", "-", text=manifests(cluster, *flags))
     assert "fan" in str(cluster.get(paths.nodes("node-1"))["metadata"]["annotations"])

@@ -46,6 +46,9 @@ CASES = {
                 "agent": {"limits": {"ephemeral-storage": "1Gi"}},
             },
             "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+            "prometheusRule": {"enabled": True, "labels": {"release": "rules"}},
+            "podAnnotations": {"example.com/list": "a,b=c", "scrape": True, "port": 12345678},
+            "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}},
         },
         "--image example.com:5000/gpuctl:7 --scheduler-image example.com/kube-scheduler:v1.34.3 "
         "--pull-secret one --pull-secret 2 --replicas 3 --toleration system=true:NoSchedule,spot "
@@ -53,7 +56,10 @@ CASES = {
         "--agent-node-selector nvidia.com/gpu.deploy.client=true "
         "--resources serve.requests.cpu=1,serve.limits.memory=2Gi,kube-scheduler.limits.cpu=2 "
         "--resources controller.requests.memory=1Gi,agent.limits.ephemeral-storage=1Gi "
-        "--pod-monitor-label release=prometheus",
+        "--pod-monitor-label release=prometheus --prometheus-rule-label release=rules "
+        "--pod-annotation example.com/list=a,b=c --pod-annotation scrape=true "
+        "--pod-annotation port=12345678 "
+        '--affinity {"nodeAffinity":{"preferredDuringSchedulingIgnoredDuringExecution":[]}}',
     ),
     "the cluster's options": (
         {
@@ -63,10 +69,12 @@ CASES = {
             "hideGpus": False,
             "hostNetwork": True,
             "podMonitor": {"enabled": True},
+            "prometheusRule": {"enabled": True},
+            "affinity": {"podAntiAffinity": {}},
             "settings": {"webhookListen": ":10250", "usageListen": "", "metricsListen": ":9000"},
         },
         "--oldest-kubelet 1.31 --runtime-class nvidia --supplied-tls mine --no-hide-gpus "
-        "--host-network --pod-monitor",
+        '--host-network --pod-monitor --prometheus-rule --affinity {"podAntiAffinity":{}}',
     ),
     "an old cluster, emulated": (
         {"kubernetesVersion": 1.31, "settings": {"emulate": "4xt4", "usageListen": ":8443"}},
@@ -162,6 +170,32 @@ def test_every_flag_and_every_value_is_among_the_cases():
     values = yaml.safe_load((CHART / "values.yaml").read_text()).keys()
     used = {name for given, _ in CASES.values() for name in given}
     assert values - used == {"createNamespace", "pluginPolicies"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "restarted"),
+    [
+        ({"policy": "binpack"}, {"scheduler"}),
+        ({"overuseSeconds": 60}, {"agent"}),
+        ({"graceSeconds": 60}, {"controller"}),
+        ({"handOff": "dra"}, {"scheduler", "agent"}),
+        ({"logLevel": "debug"}, {"scheduler", "controller", "agent"}),
+    ],
+)
+def test_a_setting_restarts_only_the_pods_that_read_it(settings, restarted, tmp_path):
+    before, after = printed(), printed(*with_settings(tmp_path, settings))
+    workloads = [name for name in before if name.startswith(("Deployment/", "DaemonSet/"))]
+    assert {
+        name.rpartition("-")[2] for name in workloads if before[name] != after[name]
+    } == restarted
+
+
+@pytest.mark.parametrize(
+    "flags", ["--affinity [", "--affinity zone=a", '--affinity {"node":{}}', "--pod-annotation a"]
+)
+def test_a_flag_that_cannot_be_meant_is_named(flags):
+    result = run("manifests", "--kubernetes-version", "1.34", *flags.split())
+    assert (result.exit_code, flags.split()[0] in result.stderr) == (2, True)
 
 
 def test_a_whole_dumped_configuration_passes_through():

@@ -13,11 +13,28 @@ app.kubernetes.io/component: {{ . }}
 {{- toYaml $labels }}
 {{- end }}
 
-{{/* A change of settings restarts the pods. */}}
-{{- define "gpuctl.digest" -}}
-{{- $settings := include "gpuctl.changedSettings" . | fromJson }}
-{{- $files := dict "gpuctl.yaml" $settings "scheduler.yaml" (include "gpuctl.schedulerConfig" . | fromYaml) -}}
-gpuctl.io/settings-digest: {{ toRawJson $files | sha256sum | trunc 16 | quote }}
+{{/*
+A pod's annotations. Takes the root, the component and those of its own. The digest is of what the
+component reads, so that a change restarts only the pods that it concerns.
+*/}}
+{{- define "gpuctl.annotations" -}}
+{{- $root := index . 0 }}
+{{- $component := index . 1 }}
+{{- $keys := get (include "gpuctl.facts" $root | fromYaml).readBy $component }}
+{{- $read := dict }}
+{{- range $key, $value := include "gpuctl.changedSettings" $root | fromJson }}
+  {{- if has $key $keys }}{{ $_ := set $read $key $value }}{{ end }}
+{{- end }}
+{{- $files := dict "gpuctl.yaml" $read }}
+{{- if eq $component "scheduler" }}
+  {{- $_ := set $files "scheduler.yaml" (include "gpuctl.schedulerConfig" $root | fromYaml) }}
+{{- end }}
+{{- $all := dict }}
+{{- range $key, $value := $root.Values.podAnnotations }}
+  {{- $_ := set $all $key (ternary $value (toJson $value) (kindIs "string" $value)) }}
+{{- end }}
+{{- $digest := dict "gpuctl.io/settings-digest" (toRawJson $files | sha256sum | trunc 16) }}
+{{- mergeOverwrite $all $digest (index . 2) | toYaml }}
 {{- end }}
 
 {{/* The start of a pod's spec, ending in its volumes. Takes the root and the component. */}}
@@ -53,19 +70,24 @@ spec:
   template:
     metadata:
       labels: {{- include "gpuctl.labels" $component | nindent 8 }}
-      annotations:
-        {{- include "gpuctl.digest" $root | nindent 8 }}
-        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
+      {{- $own := dict "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" "tmp" }}
+      annotations: {{- include "gpuctl.annotations" (list $root $component $own) | nindent 8 }}
     spec:
       priorityClassName: gpuctl-critical
       affinity:
+        {{- with $root.Values.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if not (hasKey ($root.Values.affinity | default dict) "podAntiAffinity") }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
           - weight: 100
             podAffinityTerm:
               topologyKey: kubernetes.io/hostname
+              matchLabelKeys: [pod-template-hash]
               labelSelector:
                 matchLabels: {{- include "gpuctl.labels" $component | nindent 18 }}
+        {{- end }}
       {{- with $root.Values.nodeSelector }}
       nodeSelector: {{- include "gpuctl.asLabels" . | nindent 8 }}
       {{- end }}

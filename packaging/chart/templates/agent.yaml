@@ -24,9 +24,7 @@ spec:
   template:
     metadata:
       labels: {{- include "gpuctl.labels" "agent" | nindent 8 }}
-      annotations:
-        {{- include "gpuctl.digest" . | nindent 8 }}
-        {{- toYaml $host.annotations | nindent 8 }}
+      annotations: {{- include "gpuctl.annotations" (list . "agent" $host.annotations) | nindent 8 }}
     spec:
       priorityClassName: system-node-critical
       hostPID: true

@@ -71,6 +71,87 @@ clientOnly:
 - kubeconfig
 - context
 - namespace
+readBy:
+  scheduler:
+  - kubeconfig
+  - context
+  - namespace
+  - logLevel
+  - logFormat
+  - metricsListen
+  - metricsAuth
+  - handOff
+  - tlsSecret
+  - tlsLifetimeSeconds
+  - tlsCertFile
+  - tlsKeyFile
+  - tlsCaFile
+  - webhookListen
+  - usageListen
+  - tolerateTaints
+  - podRuntimeClass
+  - listen
+  - policy
+  - holdSeconds
+  - preemption
+  - planAhead
+  - gateAfterPods
+  - replicaName
+  - pools
+  - scaleUpTimeoutSeconds
+  - placeholderImage
+  - readyForAutoscaler
+  - consolidate
+  - maxDisruptionsPerHour
+  controller:
+  - kubeconfig
+  - context
+  - namespace
+  - logLevel
+  - logFormat
+  - metricsListen
+  - metricsAuth
+  - graceSeconds
+  - leaderLeaseSeconds
+  agent:
+  - kubeconfig
+  - context
+  - namespace
+  - logLevel
+  - logFormat
+  - metricsListen
+  - metricsAuth
+  - handOff
+  - heartbeatSeconds
+  - emulate
+  - slotsPerCard
+  - stateDir
+  - cgroupRoot
+  - sampleSeconds
+  - driverTimeoutSeconds
+  - recheckSeconds
+  - ignoredXids
+  - overuse
+  - overuseSeconds
+  - onFatalFault
+  - unifiedMemoryMiB
+  - ignoredMemoryMiB
+  - limitLibraryImage
+  - limitLibrary
+  - limitLibraryDir
+  - nodeName
+  - delivery
+  - cdiDirs
+  - driverRoot
+  - runtimeSocket
+  - hostRoot
+  - frameworkHints
+  - kubeletDir
+  - podResourcesDir
+  - kubeletUrl
+  - kubeletTls
+  - kubeletCaFile
+  - usageReportSeconds
 policies:
 - lookahead
 - binpack
@@ -189,4 +270,79 @@ percentageOfNodesToScore: 100
 profiles:
 - schedulerName: gpuctl
 {{- end }}
+{{- end }}
+{{- define "gpuctl.alerts" -}}
+groups:
+- name: gpuctl
+  rules:
+  - alert: GpuctlNoActiveReplica
+    expr: absent(gpuctl_active == 1)
+    for: 3m
+    labels:
+      severity: critical
+    annotations:
+      summary: No replica binds GPU pods. Check the gpuctl-scheduler pods.
+  - alert: GpuctlCardOverbooked
+    expr: max(gpuctl_overbooked_cards) > 0
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: A card is promised more than it has. Run gpuctl audit.
+  - alert: GpuctlNodeBlocked
+    expr: max(gpuctl_unsettled_pods) > 0
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: A running GPU pod has no record and blocks its node. Run gpuctl audit.
+  - alert: GpuctlCardUnhealthy
+    expr: gpuctl_card_healthy == 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: GPU {{ "{{" }} $labels.gpu }} of {{ "{{" }} $labels.node }} is out. See kubectl get gpus -o wide.
+  - alert: GpuctlAgentSilent
+    expr: max(gpuctl_nodes{ready="false"}) > 0 or max(gpuctl_heartbeats_stalled) > 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Agents do not renew their Leases. See kubectl get gpunodes.
+  - alert: GpuctlNoController
+    expr: absent(gpuctl_controller_leading == 1)
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: No controller leads. Check the gpuctl-controller pods.
+  - alert: GpuctlMemoryOveruse
+    expr: gpuctl_container_used_memory_bytes > gpuctl_container_booked_memory_bytes
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ "{{" }} $labels.namespace }}/{{ "{{" }} $labels.pod }} uses more GPU memory than it booked.'
+  - alert: GpuctlCertificateExpiring
+    expr: gpuctl_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+    for: 1h
+    labels:
+      severity: warning
+    annotations:
+      summary: The webhook's certificate expires within a week.
+  - alert: GpuctlPodsPending
+    expr: sum by (namespace, reason) (gpuctl_pending_pods{reason!="gated"}) > 0
+    for: 1h
+    labels:
+      severity: info
+    annotations:
+      summary: GPU pods wait in {{ "{{" }} $labels.namespace }} ({{ "{{" }} $labels.reason }}). Run gpuctl explain.
+  - alert: GpuctlUseOutsideQueues
+    expr: sum by (namespace) (increase(gpuctl_card_seconds_total{queue=""}[1d])) > 24 * 3600 and on ()
+      count(gpuctl_card_seconds_total{queue!=""})
+    labels:
+      severity: info
+    annotations:
+      summary: '{{ "{{" }} $labels.namespace }} is in no GpuQueue, and held more than a card for a day.'
 {{- end }}
