@@ -17,6 +17,7 @@ from gpuctl.objects.installation import OWN_HOST_NAME
 from gpuctl.objects.resource_claims import DRA
 from gpuctl.runtime.health import Health
 from gpuctl.runtime.http import listening, probe_routes
+from gpuctl.runtime.scrapers import Scrapers
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.controllers.claims import require_api
 from gpuctl.server.extender.protocol import Extender
@@ -62,7 +63,11 @@ async def main(settings: ServeSettings) -> None:
             return web.Response(body=body, content_type="application/json")
 
         probes = probe_routes(
-            metrics.registry, ready=ready, healthy=health.problem, snapshot=metrics.snapshot
+            metrics.registry,
+            ready=ready,
+            healthy=health.problem,
+            snapshot=metrics.snapshot,
+            scrapers=Scrapers(settings, client),
         )
         extender = Extender(scheduler, metrics, leadership.until_active, informers.until_resumed)
         routes = [*probes, *extender.routes(), web.get("/ledger", ledger)]

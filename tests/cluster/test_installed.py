@@ -240,15 +240,18 @@ def test_only_a_token_with_the_right_is_told_of_tenants(cluster):
     token = base64.b64decode(eventually(lambda: cluster.get(secret).get("data"))[source["key"]])
     (agent,) = [each for each in ready_pods(cluster, "agent") if each["spec"]["nodeName"] == node]
 
-    def scrape(token=None):
+    def scrape(pod, token=None):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        return urllib3.request(
-            "GET", f"http://{agent['status']['podIP']}:8879/metrics", headers=headers
-        )
+        url = f"http://{pod['status']['podIP']}:8879/metrics"
+        return urllib3.request("GET", url, headers=headers)
 
-    eventually(lambda: b'pod="secret"' in scrape(token.decode()).data)
-    assert b"gpuctl_card_healthy" in (public := scrape().data) and b"secret" not in public
-    assert scrape(cluster.kubectl("create", "token", "default").stdout.strip()).status == 403
+    tenants = cluster.kubectl("create", "token", "default").stdout.strip()
+    for pod in (agent, *ready_pods(cluster, "scheduler")):
+        assert b"gpuctl_card_" in (public := scrape(pod).data) and b"namespace=" not in public
+        assert scrape(pod, tenants).status == 403
+    eventually(lambda: b'pod="secret"' in scrape(agent, token.decode()).data)
+    served_to_it = (scrape(each, token.decode()).data for each in ready_pods(cluster, "scheduler"))
+    assert any(b'namespace="default"' in each for each in served_to_it)
     cluster.kubectl("delete", "clusterrolebinding", "gpuctl-metrics")
 
 
