@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry
 
 from gpuctl.config.serve import ServeSettings
+from gpuctl.hardware.machine import load_machine
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.webhook import review
 from gpuctl.server.webhook.steps import Webhook
@@ -20,11 +21,14 @@ from tests.testbed import specs
 ODD = [None, 7, True, "text", "", [], [None], [7], [{}], {}, {"name": None}]
 
 
-def answers(bodies, path):
+def answers(bodies, path, nodes=()):
     """The status and the text of the reply to each."""
 
     async def ask():
-        app, steps = web.Application(), Webhook(ServeSettings(), FakeApi(), ClusterState()).steps()
+        state = ClusterState()
+        for each in nodes:
+            state.ledger.set_node(each)
+        app, steps = web.Application(), Webhook(ServeSettings(), FakeApi(), state).steps()
         app.add_routes(review.routes(steps, CollectorRegistry()))
         async with TestClient(TestServer(app)) as client:
             replies = [await client.post(path, data=body) for body in bodies]
@@ -78,6 +82,16 @@ def test_a_new_ephemeral_container_is_kept_from_the_cards():
     [change] = json.loads(base64.b64decode(json.loads(reply)["response"]["patch"]))
     void = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
     assert change["value"] == [{"name": "first"}, {"name": "second", "env": [void]}]
+
+
+@pytest.mark.parametrize(("node_name", "is_hidden"), [("adopted", True), ("other", False)])
+def test_another_systems_gpu_is_no_booking_on_a_node_of_gpuctls(node_name, is_hidden):
+    """Its kubelet would admit the pod, and hand it nothing."""
+    body = review_of({"nvidia.com/gpu": "1"})
+    spec = body["request"]["object"]["spec"]
+    spec["nodeName"], spec["containers"][0]["env"] = node_name, []
+    [(_, reply)] = answers([json.dumps(body)], "/hide", [load_machine("4xt4").node("adopted")])
+    assert ("patch" in json.loads(reply)["response"]) == is_hidden
 
 
 def test_a_refusal_names_the_field_and_what_is_no_review_is_a_bad_request():
