@@ -15,6 +15,7 @@ from gpuctl.text import printable
 _MODULES = {
     "simulate": "simulate",
     "plan": "plan",
+    "usage": "usage",
     "explain": "explain",
     "status": "status",
     "audit": "audit",

@@ -44,7 +44,9 @@ def _headers(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> 
 
 
 _OPTIONS = (
-    click.option("--prometheus", metavar="URL", help="Read the period's demand and use from it."),
+    click.option(
+        "--prometheus", metavar="URL", help="Read the period's nodes, pods and use from it."
+    ),
     click.option(
         "--since",
         "since_s",

@@ -23,10 +23,11 @@ from gpuctl.planner.demand import read_demand
 from gpuctl.planner.document import Results, document
 from gpuctl.planner.fleet import Terms
 from gpuctl.planner.market import Pricing, priced_nodes, tariffs_of
+from gpuctl.planner.node_kinds import NodeKind, day_of, kind_of
 from gpuctl.planner.node_pools import NodePools
 from gpuctl.planner.options import PlanOptions
 from gpuctl.planner.patches import file_name, patch_for, write_patches
-from gpuctl.planner.period import NodeKind, day_of, kind_of, price_period
+from gpuctl.planner.period import price_period
 from gpuctl.planner.search import PLAN_STEPS, Limits
 from gpuctl.planner.sharing import with_sharing
 from gpuctl.planner.solving import Solved, Tell, fleet_of, solve

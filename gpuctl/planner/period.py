@@ -5,19 +5,16 @@ each other moment gets a fleet between those planned for the next lower and high
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, date, datetime
-from typing import NamedTuple
+from datetime import date
 
 import numpy as np
 
 from gpuctl.core.ledger.arrays import Floats
-from gpuctl.core.model.inventory import Node
 from gpuctl.inputs.history.model import History
 from gpuctl.inputs.prices.commitments import bill
 from gpuctl.inputs.prices.model import HOURS_A_MONTH
-from gpuctl.inputs.prices.tariffs import Tariff, Tariffs
 from gpuctl.objects.capacity import COMMITTED, SPOT
 from gpuctl.objects.meta import Json
 from gpuctl.planner.carry_out import applied
@@ -26,6 +23,7 @@ from gpuctl.planner.demand import Demand
 from gpuctl.planner.fleet import Terms
 from gpuctl.planner.greedy import emptied_commitments
 from gpuctl.planner.market import Pricing
+from gpuctl.planner.node_kinds import NodeKind, as_kind, day_of, fleet_hourly, kind_of, written_time
 from gpuctl.planner.search import Limits
 from gpuctl.planner.solving import Tell, fleet_of, solve
 from gpuctl.scheduling.move_rules import MODEL, same_model
@@ -34,32 +32,14 @@ _MOST_PLANNED, _LEAST_PLANNED, _NODES_IN_ALL = 24, 5, 3000
 _TIMELINE_POINTS = 120
 
 
-class NodeKind(NamedTuple):
-    """Nodes that cost the same and serve the same demand."""
-
-    tariff: Tariff
-    model: str
-    """Blank for a node with no GPU."""
-    cards: int
-
-
-def kind_of(tariffs: Tariffs, node: Node) -> NodeKind:
-    model = (node.cards[0].model or "unknown") if node.cards else ""
-    return NodeKind(tariffs.of(node), model, len(node.cards))
-
-
-def day_of(time_s: float) -> date:
-    return datetime.fromtimestamp(time_s, UTC).date()
-
-
 def price_period(
     history: History, pricing: Pricing, terms: Terms, limits: Limits, tell: Tell
 ) -> Json:
     pricing.tariffs.require([each.node for each in history.nodes.values()], history.warnings)
     at = np.flatnonzero(history.hours)
     times_s, hours = history.times_s[at], history.hours[at]
-    actual = {_kind(key): each.count[at] for key, each in history.nodes.items()}
-    held = {_kind(key): each.cards_held[at] for key, each in history.nodes.items()}
+    actual = {as_kind(key): each.count[at] for key, each in history.nodes.items()}
+    held = {as_kind(key): each.cards_held[at] for key, each in history.nodes.items()}
     pool_of = _Pools(merged=MODEL in terms.allow)
     demand = _summed(held, pool_of)
     spent = _summed({k: n * _usual_hourly(k) for k, n in actual.items()}, pool_of)
@@ -85,8 +65,8 @@ def price_period(
     billed |= {
         k: n for k, n in actual.items() if not k.model or k.tariff.capacity_type in COMMITTED
     }
-    cost = _hourly(actual, times_s, pricing)
-    possible = np.minimum(_hourly(billed, times_s, pricing), cost)
+    cost = fleet_hourly(actual, times_s, pricing.shares)
+    possible = np.minimum(fleet_hourly(billed, times_s, pricing.shares), cost)
     peaks = {pool: int(each.argmax()) for pool, each in demand.items()}
     fixed = {
         k: np.full(len(at), n[peaks[pool_of(k)]])
@@ -98,8 +78,8 @@ def price_period(
     cards = np.sum([np.zeros(len(at)), *by_model.values()], axis=0)
     return {
         "source": history.source,
-        "from": _written(times_s[0]),
-        "to": _written(times_s[-1]),
+        "from": written_time(times_s[0]),
+        "to": written_time(times_s[-1]),
         "askedHours": history.asked_hours and round(history.asked_hours, 2),
         "hours": round(float(hours.sum()), 2),
         "gapHours": round(
@@ -109,7 +89,7 @@ def price_period(
         "plannedMoments": len(chosen),
         "cost": money(float(cost @ hours)),
         "possibleCost": money(float(possible @ hours)),
-        "fixedFleetCost": money(float(_hourly(fixed, times_s, pricing) @ hours)),
+        "fixedFleetCost": money(float(fleet_hourly(fixed, times_s, pricing.shares) @ hours)),
         "saving": money(saving),
         "monthlySaving": money(saving / float(hours.sum()) * HOURS_A_MONTH),
         "cardsHeld": _range(cards, hours),
@@ -121,7 +101,7 @@ def price_period(
         ],
         "reserve": _worth_reserving(needed, actual, hours, pricing, day_of(times_s[-1])),
         "timeline": [
-            {"time": _written(times_s[part[0]])}
+            {"time": written_time(times_s[part[0]])}
             | {
                 name: money(float(np.average(each[part], weights=hours[part])))
                 for name, each in (
@@ -133,15 +113,6 @@ def price_period(
             for part in np.array_split(np.arange(len(at)), min(_TIMELINE_POINTS, len(at)))
         ],
     }
-
-
-def _kind(key: Hashable) -> NodeKind:
-    assert isinstance(key, NodeKind)
-    return key
-
-
-def _written(time_s: float) -> str:
-    return datetime.fromtimestamp(time_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _range(values: Floats, hours: Floats) -> Json:
@@ -250,23 +221,6 @@ def _estimated(
             estimate[moment] = plan
         found |= dict(zip(own, estimate.T, strict=True))
     return found
-
-
-def _hourly(counts: Mapping[NodeKind, Floats], times_s: Floats, pricing: Pricing) -> Floats:
-    """The bill at each moment. Only commitments make it more than a sum."""
-    total, committed = np.zeros(len(times_s)), list[NodeKind]()
-    for kind, count in counts.items():
-        if kind.tariff.commitments:
-            committed.append(kind)
-        else:
-            total += count * (kind.tariff.hourly or 0)
-    known: dict[Hashable, float] = {}
-    for moment, time_s in enumerate(times_s.tolist() if committed else ()):
-        entries = tuple((kind.tariff, int(counts[kind][moment])) for kind in committed)
-        if (key := (entries, day_of(time_s))) not in known:
-            known[key] = bill(*key, pricing.shares).hourly
-        total[moment] += known[key]
-    return total
 
 
 def _worth_reserving(

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from gpuctl.inputs.model import Origin
 from gpuctl.objects.meta import Json
-from gpuctl.report import grids, phrases, plan_advice, planning
+from gpuctl.report import bill, grids, phrases, plan_advice, planning
 from gpuctl.report.grids import Grid
 from gpuctl.text import printable
 
@@ -54,6 +54,19 @@ def render_plan(report: Json) -> str:
         findings=_findings(report) if is_one else [],
         by_cluster=Grid("", (), []) if is_one else plan_advice.clusters(report),
         parts=list(map(_part, clusters)),
+    )
+
+
+def render_bill(report: Json) -> str:
+    return _template("bill.html").render(
+        report=report,
+        cluster=report["cluster"],
+        day=report["period"]["to"][:10],
+        headline=bill.headline(report),
+        findings=bill.notes(report),
+        overview=[bill.teams(report)],
+        problems=[],
+        details=[],
     )
 
 
@@ -110,7 +123,7 @@ def _part(report: Json) -> Json:
     }
 
 
-def _page(template: str, report: Json, **values: object) -> str:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gpuctl.report"),
         autoescape=True,
@@ -119,15 +132,17 @@ def _page(template: str, report: Json, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    shared = {"phrases": phrases, "written": grids.written, "most_rows": _MOST_ROWS}
+    return environment.get_template(name, globals=shared)
+
+
+def _page(template: str, report: Json, **values: object) -> str:
     nodes = (node for node in report["nodes"] if node["devices"])
     stuck = [(f"{reason} ({state})", pods) for state, reason, pods in grids.stuck(report)]
     doubts = [(phrases.settled_by(rule), pods) for rule, pods in grids.not_known(report)]
-    return environment.get_template(template).render(
+    return _template(template).render(
         report=report,
         nodes=sorted(nodes, key=lambda node: (node["pool"] or "", node["zone"] or "")),
-        phrases=phrases,
-        written=grids.written,
-        most_rows=_MOST_ROWS,
         problems=[_reasons("Not placed", stuck), _reasons("Answers that may not hold", doubts)],
         **values,
     )

@@ -97,14 +97,18 @@ def assumptions(plan: Json) -> list[str]:
     return lines
 
 
-def _of_period(period: Json) -> Iterator[str]:
+def how_much_data(period: Json) -> str:
     had = phrases.duration(period["hours"] * 3600)
     words = f"There were {had} of data, from {period['from'][:10]} to {period['to'][:10]}"
     if (asked := period["askedHours"]) and period["hours"] < 0.99 * asked:
         words += f", of the {phrases.duration(asked * 3600)} asked for"
     if period["gapHours"] >= 0.01 * period["hours"]:
         words += f", with gaps of {phrases.duration(round(period['gapHours'] * 3600))}"
-    yield f"{words} ({period['source']})."
+    return f"{words} ({period['source']})."
+
+
+def _of_period(period: Json) -> Iterator[str]:
+    yield how_much_data(period)
     words = (
         "The saving needs nodes to come and go with the pods that ran, at the sizes they asked for"
     )

@@ -42,15 +42,18 @@ def monthly(plan: Json, hourlies: Sequence[float], total: float | None = None) -
     """Whole amounts a month, rounded so that they add up to their rounded total."""
     if not plan["priced"]:
         return [round(each, 2) if each % 1 else int(each) for each in hourlies]
-    exact = [each * HOURS_A_MONTH for each in hourlies]
+    return list(rounded_to_add_up([each * HOURS_A_MONTH for each in hourlies], total))
+
+
+def rounded_to_add_up(exact: Sequence[float], total: float | None = None) -> list[int]:
+    """Whole numbers whose sum is the rounded total."""
     rounded = [round(each) for each in exact]
-    lacking = (round(sum(exact)) if total is None else round(total)) - sum(rounded)
+    lacking = round(sum(exact) if total is None else total) - sum(rounded)
     step = 1 if lacking > 0 else -1
-    for n in sorted(
-        range(len(exact)), key=lambda n: (not exact[n], step * (rounded[n] - exact[n]))
-    )[: abs(lacking)]:
+    order = sorted(range(len(exact)), key=lambda n: (not exact[n], step * (rounded[n] - exact[n])))
+    for n in order[: abs(lacking)]:
         rounded[n] += step
-    return list(rounded)
+    return rounded
 
 
 def month_of(plan: Json, hourly: float) -> float:

@@ -5,20 +5,21 @@ https://github.com/kubernetes/kube-state-metrics/tree/main/docs/metrics
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpuctl.core.ledger.arrays import Floats, Ints
 from gpuctl.core.model.inventory import FULL_COMPUTE, Node
 from gpuctl.errors import InputError
-from gpuctl.inputs.history.series import CAPACITY, CARDS, Names, Source, sanitised
+from gpuctl.inputs.history.series import CAPACITY, CARDS, Names, Source, label_name, sanitised
 from gpuctl.objects import capacity
 from gpuctl.objects.quantity import MIB
 
 _LIMITS, _REQUESTS = "kube_pod_container_resource_limits", "kube_pod_container_resource_requests"
+_BOOKED = "gpuctl_container_booked_memory_bytes"
 _GPUS = 'resource=~"nvidia_com_.*|gpuctl_io_.*"'
 _SLICE = re.compile(r"nvidia_com_mig_([0-9])g_([0-9]+)gb(_me)?(_shared)?")
 _RESOURCES = {
@@ -37,8 +38,28 @@ _NODE_LABELS = (
     *("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator"),
 )
 
-Points = tuple[str, Ints, Floats]
-"""A node, positions among the times that were asked for, and a figure for each."""
+
+class Held(NamedTuple):
+    """Cards that are held on one node."""
+
+    node: str
+    at: Ints
+    """Positions among the times that were asked for."""
+    cards: Floats
+    is_gpuctls: bool = True
+    team: tuple[str, ...] = ()
+    """The values of a `Split`'s labels."""
+
+
+class Split(NamedTuple):
+    """Which pods count, and the labels by which they are summed."""
+
+    pods: Callable[[str], str]
+    """Wraps a query whose series are each of one pod, and have plain names."""
+    labels: tuple[str, ...]
+
+    def team(self, labels: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(labels.get(key, "") for key in self.labels)
 
 
 @dataclass
@@ -74,8 +95,12 @@ class Exporter(Protocol):
     def node_label(self) -> str: ...
     def nodes(self) -> dict[str, PastNode]: ...
     def cards_held(
-        self, times_s: Floats, nodes: Mapping[str, Node], past: Mapping[str, PastNode]
-    ) -> Iterator[Points]: ...
+        self,
+        times_s: Floats,
+        nodes: Mapping[str, Node],
+        past: Mapping[str, PastNode],
+        split: Split | None = None,
+    ) -> Iterator[Held]: ...
     def waiting(self) -> str:
         """A query for the number of GPU pods that have no node."""
 
@@ -136,11 +161,7 @@ class KubeStateMetrics:
             known = found[series.metric.get(node, "")].capacity
             resource = _resource(series.metric["resource"])
             known[resource] = max(series.figure, known.get(resource, 0))
-        # It writes camelCase as snake_case.
-        keys = {
-            "label_" + re.sub("(?<=[a-z0-9])([A-Z])", r"_\1", sanitised(key)).lower(): key
-            for key in _NODE_LABELS
-        }
+        keys = {label_name(key): key for key in _NODE_LABELS}
         labels = f"last_over_time({source.select('kube_node_labels')}[WINDOW])"
         for series in reversed(source.ever(f"count by ({node},{','.join(keys)}) ({labels})")):
             if past := found.get(series.metric.get(node, "")):
@@ -151,6 +172,11 @@ class KubeStateMetrics:
             past = next(filter(None, map(found.get, names)), None)
             if past and (model := series.metric.get("modelName")):
                 past.labels.setdefault("nvidia.com/gpu.product", model.replace(" ", "-"))
+        if any("gpuctl.io/gpu" in each.capacity for each in found.values()):
+            probed = source.probe(source.select(CARDS))
+            own = Own(source, Names.among(probed[1].metric).node).nodes() if probed else {}
+            for name in own.keys() & found.keys():
+                found[name].cards = own[name].cards
         return dict(found)
 
     def _of_containers(self, metric: str, resources: str) -> str:
@@ -159,20 +185,26 @@ class KubeStateMetrics:
         return f"(max by ({by}) ({self._source.select(metric, resources)}) {self._not_ended})"
 
     def cards_held(
-        self, times_s: Floats, nodes: Mapping[str, Node], past: Mapping[str, PastNode]
-    ) -> Iterator[Points]:
-        source, node_label = self._source, self._names.node
+        self,
+        times_s: Floats,
+        nodes: Mapping[str, Node],
+        past: Mapping[str, PastNode],
+        split: Split | None = None,
+    ) -> Iterator[Held]:
+        source, node_label = self._source, "node" if split else self._names.node
+        by = ",".join((node_label, "resource", *(split.labels if split else ())))
 
-        def sums(query: str) -> Iterator[tuple[Node, str, Ints, Floats]]:
-            summed = f"sum by ({node_label},resource) ({query})"
+        def sums(query: str) -> Iterator[tuple[Node, str, Held]]:
+            pods = split.pods(source.plain(query, _LIMITS)) if split else query
+            summed = f"sum by ({by}) ({pods})"
             for labels, at, figures in source.prometheus.over(summed, times_s, source.lookback_s):
                 if (node := nodes.get(labels.get(node_label, ""))) and node.cards:
-                    yield node, _resource(labels.get("resource", "")), at, figures
+                    held = Held(node.name, at, figures, team=split.team(labels) if split else ())
+                    yield node, _resource(labels.get("resource", "")), held
 
-        for node, resource, at, figures in sums(
-            self._of_containers(_LIMITS, 'resource=~"nvidia_com_.*"')
-        ):
-            yield node.name, at, figures * _cards_a_unit(node, resource, past[node.name].capacity)
+        for node, resource, held in sums(self._of_containers(_LIMITS, 'resource=~"nvidia_com_.*"')):
+            cards = held.cards * _cards_a_unit(node, resource, past[node.name].capacity)
+            yield held._replace(cards=cards, is_gpuctls=False)
         if not any("gpuctl.io/gpu" in each.capacity for each in past.values()):
             return
         memory, compute, count = (
@@ -182,15 +214,20 @@ class KubeStateMetrics:
         same = f"on ({self._pod},{self._names.container})"
         # A container that names neither memory nor compute has whole cards.
         unsized = f"{compute} unless {same} {memory} or {same} {count} unless {same} {memory}"
-        for node, resource, at, figures in sums(unsized):
-            yield node.name, at, figures / (FULL_COMPUTE if resource.endswith("compute") else 1)
-        shares: dict[str, Floats] = defaultdict(lambda: np.zeros(len(times_s)))
+        for _, resource, held in sums(unsized):
+            unit = FULL_COMPUTE if resource.endswith("compute") else 1
+            yield held._replace(cards=held.cards / unit)
+        shares: dict[tuple[str, tuple[str, ...]], Floats] = defaultdict(
+            lambda: np.zeros(len(times_s))
+        )
         for query in (memory, f"{compute} and {same} {memory}"):
-            for node, resource, at, figures in sums(query):
+            for node, resource, held in sums(query):
                 card_bytes = max(node.cards[0].memory_mib, 1) * MIB
-                parts = figures / (FULL_COMPUTE if resource.endswith("compute") else card_bytes)
-                shares[node.name][at] = np.maximum(shares[node.name][at], parts)
-        yield from ((name, np.arange(len(times_s)), each) for name, each in shares.items())
+                parts = held.cards / (FULL_COMPUTE if resource.endswith("compute") else card_bytes)
+                larger = shares[node.name, held.team]
+                larger[held.at] = np.maximum(larger[held.at], parts)
+        for (name, team), cards in shares.items():
+            yield Held(name, np.arange(len(times_s)), cards, team=team)
 
     def waiting(self) -> str:
         unbound = self._of_containers(_LIMITS, f'{_GPUS},{self._names.node}=""')
@@ -258,9 +295,16 @@ class Own:
         return dict(found)
 
     def cards_held(
-        self, times_s: Floats, nodes: Mapping[str, Node], past: Mapping[str, PastNode]
-    ) -> Iterator[Points]:
+        self,
+        times_s: Floats,
+        nodes: Mapping[str, Node],
+        past: Mapping[str, PastNode],
+        split: Split | None = None,
+    ) -> Iterator[Held]:
         source = self._source
+        if split:
+            yield from self._held_by_pods(times_s, split)
+            return
         size, memory, compute = (
             f"max by ({self._node},uuid) ({source.select(metric)})"
             for metric in (
@@ -272,17 +316,26 @@ class Own:
         part = f"({memory} / {size})"
         query = f"sum by ({self._node}) ({part} > {compute} or {compute} or {part})"
         for labels, at, figures in source.prometheus.over(query, times_s, source.lookback_s):
-            yield labels.get(self._node, ""), at, figures
+            yield Held(labels.get(self._node, ""), at, figures)
+
+    def _held_by_pods(self, times_s: Floats, split: Split) -> Iterator[Held]:
+        """The agents tell a container's memory, and not its compute."""
+        source, by = self._source, ",".join(("node", *split.labels))
+        booked = split.pods(source.plain(source.select(_BOOKED), _BOOKED))
+        sizes = f"max by (uuid) ({source.select(CARDS)})"
+        parts = f"max by ({by},pod,container,exported_container,uuid) ({booked})"
+        query = f"sum by ({by}) ({parts} / on (uuid) group_left () {sizes})"
+        for labels, at, figures in source.prometheus.over(query, times_s, source.others_lookback_s):
+            yield Held(labels.get("node", ""), at, figures, team=split.team(labels))
 
     def waiting(self) -> str:
         return f"max({self._source.select('gpuctl_waiting_pods')})"
 
     def pods_at(self, time_s: float) -> list[PastPod]:
         pods: dict[tuple[str, str], PastPod] = {}
-        booked = self._source.select("gpuctl_container_booked_memory_bytes")
+        booked = self._source.select(_BOOKED)
         seen = set()
-        lookback_s = max(self._source.lookback_s or 0, 120)  # the agents have scrapes of their own
-        for series in self._source.prometheus.at(booked, time_s, lookback_s):
+        for series in self._source.prometheus.at(booked, time_s, self._source.others_lookback_s):
             names, labels = Names.among(series.metric), series.metric
             namespace, name, container, node = (labels.get(key, "") for key in names)
             if (key := (namespace, name, container, labels.get("uuid", ""))) in seen:

@@ -11,7 +11,9 @@ from gpuctl.objects.quantity import MIB
 _SPAN_STEP_S = 1800
 
 
-class _Exporter(NamedTuple):
+class Meter(NamedTuple):
+    """An exporter's metrics of what pods use."""
+
     memory: str
     unit_bytes: int
     busy: str
@@ -20,16 +22,16 @@ class _Exporter(NamedTuple):
 
 
 # gpuctl's own series come last and so count, since they tell a shared card's tenants apart.
-_EXPORTERS = (
-    _Exporter("DCGM_FI_DEV_FB_USED", MIB, "DCGM_FI_DEV_GPU_UTIL", 100),
-    _Exporter("gpuctl_container_used_memory_bytes", 1, "gpuctl_container_utilization_ratio", 1),
+METERS = (
+    Meter("DCGM_FI_DEV_FB_USED", MIB, "DCGM_FI_DEV_GPU_UTIL", 100),
+    Meter("gpuctl_container_used_memory_bytes", 1, "gpuctl_container_utilization_ratio", 1),
 )
 
 
 def read_usage(source: Source, with_data: list[Span]) -> Usage:
     """`with_data` has the stretches of the period in which Prometheus was scraping."""
     usage = Usage()
-    for exporter in _EXPORTERS:
+    for exporter in METERS:
         own = _of_exporter(source, exporter, with_data)
         usage.update(own)
         usage.busy_percent |= own.busy_percent
@@ -38,7 +40,7 @@ def read_usage(source: Source, with_data: list[Span]) -> Usage:
     return usage
 
 
-def _of_exporter(source: Source, exporter: _Exporter, with_data: list[Span]) -> Usage:
+def _of_exporter(source: Source, exporter: Meter, with_data: list[Span]) -> Usage:
     usage, by = Usage(), ",".join((*POD_LABELS, *NAMESPACE_LABELS))
     memory, busy = source.select(exporter.memory), source.select(exporter.busy)
 

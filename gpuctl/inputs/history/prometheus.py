@@ -28,6 +28,7 @@ TOKEN_VARIABLE = "GPUCTL_PROMETHEUS_TOKEN"
 _TIMEOUT_S = 150  # a little over the server's own default
 _LONGEST_URL = 4000
 _LEAST_WINDOW_S = 600
+_RANGE_S = 2 * DAY_S  # at each step the server looks at every pod that the whole range has
 _TOO_MUCH = re.compile(
     r"resolution|points|samples|exceed|limit|timed? ?out|too (many|long|large|much)", re.IGNORECASE
 )
@@ -110,7 +111,7 @@ class Prometheus:
         """
         step_s, first = float(times_s[1] - times_s[0]) if len(times_s) > 1 else 1.0, 0
         while first < len(times_s):
-            part = times_s[first : first + self._most_points]
+            part = times_s[first : first + min(self._most_points, int(_RANGE_S / step_s) + 1)]
             span = {"start": f"{part[0]:.3f}", "end": f"{part[-1]:.3f}", "step": f"{step_s:g}"}
             try:
                 found = self._ask("query_range", lookback_s, query=query, **span)

@@ -46,7 +46,9 @@ class Rebuilder:
                 likes[key] = self._like(facts, own.values()) or _from_facts(name, facts)
             if like := likes[key]:
                 self.nodes[name] = _renamed(like, name, facts.labels)
-                guessed += [name] if like.cards and INSTANCE_TYPE not in facts.labels else []
+                guessed += (
+                    [name] if like.cards and own and INSTANCE_TYPE not in facts.labels else []
+                )
             else:
                 unknown.append(name)
         self._warn(guessed, unknown)
@@ -78,7 +80,8 @@ class Rebuilder:
         def is_alike(node: Node) -> bool:
             if facts.cards:
                 cards = sorted((card.model, card.memory_mib) for card in node.cards)
-                return cards == sorted(facts.cards.values())
+                if cards != sorted(facts.cards.values()) or not facts.capacity:
+                    return cards == sorted(facts.cards.values())
             raw = self._dump.nodes.get(node.name)
             offered = raw.status.capacity if raw else {}
             same = (

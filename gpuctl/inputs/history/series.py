@@ -9,11 +9,17 @@ import numpy as np
 
 from gpuctl.errors import InputError
 from gpuctl.inputs.history.prometheus import Prometheus, Series, literal
-from gpuctl.inputs.usage import Span
+from gpuctl.inputs.usage import NAMESPACE_LABELS, POD_LABELS, Span
 from gpuctl.text import listed
 
 CAPACITY, CARDS = "kube_node_status_capacity", "gpuctl_card_memory_bytes"
 CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster", "k8s_cluster_name")
+_ALIASES = (
+    *(("namespace", each) for each in reversed(NAMESPACE_LABELS[:-1])),
+    *(("pod", each) for each in reversed(POD_LABELS[:-1])),
+    ("node", "exported_node"),
+)
+"""Other names for a label. Of two that a series has, the later counts."""
 
 
 class OtherCluster(InputError):
@@ -23,6 +29,11 @@ class OtherCluster(InputError):
 def sanitised(name: str) -> str:
     """A resource's or a label's name as kube-state-metrics writes it."""
     return re.sub("[^a-zA-Z0-9_]", "_", name)
+
+
+def label_name(key: str) -> str:
+    """What kube-state-metrics calls an object's label. It writes camelCase as snake_case."""
+    return "label_" + re.sub("(?<=[a-z0-9])([A-Z])", r"_\1", sanitised(key)).lower()
 
 
 class Names(NamedTuple):
@@ -48,9 +59,26 @@ class Source:
     """What picks the cluster out."""
     lookback_s: float | None = None
     """For so long after its last sample, a series still counts."""
+    interval_s: float = 0
+    """Between two scrapes."""
+    _aliases: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+
+    @property
+    def others_lookback_s(self) -> float:
+        """For the exporters on the nodes, which have scrapes of their own."""
+        return max(self.lookback_s or 0, 120)
 
     def select(self, metric: str, *matchers: str) -> str:
         return f"{metric}{{{','.join((*matchers, *self.matchers))}}}"
+
+    def plain(self, query: str, metric: str) -> str:
+        """A query of that metric, with the workload's own `namespace`, `pod` and `node`."""
+        if metric not in self._aliases:
+            used = (e for e in _ALIASES if self.probe(self.select(metric, f'{e[1]}!=""')))
+            self._aliases[metric] = list(used)
+        for name, alias in self._aliases[metric]:
+            query = f'label_replace({query}, "{name}", "$1", "{alias}", "(.+)")'
+        return query
 
     def ever(self, template: str) -> list[Series]:
         """What a query over a `[WINDOW]` gives for each part of the period, the latest first."""
@@ -75,8 +103,13 @@ class Source:
         for series in found:
             cluster = tuple(series.metric.get(key, "") for key in CLUSTER_LABELS)
             known.setdefault(cluster, set()).add(series.metric.get(node_label, ""))
+        if not nodes and len(known) > 1:
+            raise InputError(
+                f"Prometheus at {self.prometheus.url} has the series of {len(known)} clusters; "
+                "give a dump of the one that is meant"
+            )
         own = max(known, key=lambda cluster: len(known[cluster].intersection(nodes)))
-        if known[own].isdisjoint(nodes):
+        if nodes and known[own].isdisjoint(nodes):
             theirs = listed(sorted(set().union(*known.values())), 2)
             raise OtherCluster(
                 f"Prometheus at {self.prometheus.url} knows none of this cluster's nodes, only "
@@ -96,7 +129,8 @@ class Source:
         for _, found in windows:
             if found and len(found[0].values) > 2:
                 gaps_s = np.diff([time_s for time_s, _ in found[0].values])
-                self.lookback_s = max(1.5 * float(np.median(gaps_s)), 2)
+                self.interval_s = float(np.median(gaps_s))
+                self.lookback_s = max(1.5 * self.interval_s, 2)
                 return
 
 
