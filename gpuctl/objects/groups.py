@@ -5,19 +5,27 @@ leader has a node.
 """
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpuctl.errors import InputError
-from gpuctl.objects import names
+from gpuctl.objects import foreign_roles, names
+from gpuctl.objects.foreign_roles import YUNIKORN_ROLE, YUNIKORN_ROLES, Resources, Tree
 from gpuctl.objects.meta import Json, Loose
 from gpuctl.objects.pods import Pod
-from gpuctl.text import quoted
+from gpuctl.objects.roles import MAX_MEMBERS as MAX_MEMBERS
+from gpuctl.objects.roles import (
+    Cut,
+    Role,
+    indivisible,
+    read_label_key,
+    read_minimum,
+    read_role_minimums,
+    read_segments,
+)
 
-MAX_MEMBERS = 4096
 TRACE_COLUMN = "group"
 
 PLUGINS, VOLCANO, KAI, NATIVE = (
@@ -39,6 +47,9 @@ class _Marker(NamedTuple):
     api_group: str = ""
     """Of the PodGroup that states the minimum, unless the pod does."""
     minimum_key: str = names.GROUP_MIN
+    within_key: str = names.GROUP_WITHIN
+    is_followed: bool = True
+    """False if the terms are in an object that gpuctl does not read."""
 
 
 # https://github.com/kubernetes-sigs/scheduler-plugins/blob/master/apis/scheduling/v1alpha1/types.go
@@ -46,6 +57,7 @@ class _Marker(NamedTuple):
 # https://github.com/kubernetes-sigs/kueue/blob/main/pkg/controller/jobs/pod/constants/constants.go
 # https://github.com/kai-scheduler/KAI-Scheduler/blob/main/pkg/common/constants/constants.go
 # https://github.com/koordinator-sh/koordinator/blob/main/apis/extension/coscheduling.go
+# https://github.com/armadaproject/armada/blob/master/internal/common/constants/constants.go
 MARKERS = {
     names.GROUP_LABEL: _Marker(),
     "scheduling.x-k8s.io/pod-group": _Marker(PLUGINS),
@@ -60,11 +72,41 @@ MARKERS = {
         "", "gang.scheduling.koordinator.sh/min-available"
     ),
     "pod-group-name": _Marker(KAI),
+    "armadaproject.io/gangId": _Marker(
+        "", "armadaproject.io/gangCardinality", "armadaproject.io/gangNodeUniformityLabel"
+    ),
+    YUNIKORN_ROLE: _Marker("", YUNIKORN_ROLES),
+    "godel.bytedance.com/pod-group-name": _Marker(is_followed=False),
+    "grove.io/podgang": _Marker(is_followed=False),
 }
 """Labels or annotations whose value names a group. The first that a pod has counts."""
-_TERMS = (names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR)
+_TERMS = (
+    *(names.GROUP_MIN, names.GROUP_WITHIN, names.GROUP_NEAR),
+    *(names.GROUP_ROLE, names.ROLE_MIN, names.ROLE_SEGMENTS),
+)
 _KEYS = frozenset((*MARKERS, *_TERMS))
-_LABEL_KEY = re.compile(r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?\w([-\w.]{0,61}\w)?", re.ASCII)
+_WORKLOAD_REF = "spec.workloadRef"
+_ROLE_KEYS = (
+    *(names.GROUP_ROLE, foreign_roles.KAI_SUBGROUP),
+    *(foreign_roles.VOLCANO_TASK, YUNIKORN_ROLE),
+)
+_UNFOLLOWED_MARKS = (
+    foreign_roles.VOLCANO_TOPOLOGY,
+    "gang.scheduling.koordinator.sh/groups",
+    "gang.scheduling.koordinator.sh/network-topology-spec",
+    "yunikorn.apache.org/schedulingPolicyParameters",
+)
+_READ_FIELDS = frozenset(
+    {"minMember", "minResources", "schedulingPolicy", "schedulingConstraints"}
+    | {"minSubGroup", "subGroups", "topologyConstraint"}
+    | {"minTaskMember", "subGroupPolicy", "networkTopology"}
+)
+_OTHER_FIELDS = frozenset(
+    {"queue", "priority", "priorityClassName", "podGroupTemplateRef", "workloadRef"}
+    | {"markUnschedulable", "schedulingBackoff", "scheduleTimeoutSeconds"}
+    | {"parallelism", "completions", "backoffLimit"}
+)
+"""Those of a PodGroup that do not say which of its pods may start, or where."""
 
 
 class Membership(Struct, frozen=True, cache_hash=True):
@@ -77,6 +119,12 @@ class Membership(Struct, frozen=True, cache_hash=True):
     minimum: int | None = None
     within: str = ""
     near: str = ""
+    role: str = ""
+    roles: tuple[Role, ...] = ()
+    """The minimums that it gives to its own role, or to several."""
+    cut: Cut | None = None
+    unfollowed: tuple[str, ...] = ()
+    """Other systems' terms on the pod that gpuctl does not follow."""
 
     @property
     def minimum_key(self) -> str:
@@ -85,11 +133,13 @@ class Membership(Struct, frozen=True, cache_hash=True):
         return MARKERS.get(self.marker, _Marker()).minimum_key
 
 
-class PodGroup(Struct, frozen=True):
+class PodGroup(Struct, frozen=True, cache_hash=True):
     """Another scheduler's object, as far as gpuctl follows it."""
 
     minimum: int = 1
-    within: str = ""
+    tree: Tree = Tree()
+    resources: Resources = (0, 0, 0)
+    """What its members must add up to, for it to start."""
     problem: str = ""
     created: str | None = None
 
@@ -100,7 +150,7 @@ _shared = functools.lru_cache(maxsize=4096)(Membership)  # members share one
 def may_be_member(pod: Pod) -> bool:
     labels, annotations = pod.metadata.labels, pod.metadata.annotations
     unmarked = _KEYS.isdisjoint(labels) and _KEYS.isdisjoint(annotations)
-    return pod.spec.scheduling_group is not None or not unmarked
+    return not (unmarked and pod.spec.scheduling_group is None and pod.spec.workload_ref is None)
 
 
 def read_membership(pod: Pod) -> Membership | None:
@@ -111,20 +161,69 @@ def read_membership(pod: Pod) -> Membership | None:
     native = pod.spec.scheduling_group.pod_group_name if pod.spec.scheduling_group else ""
     marks = {**labels, **annotations}
     key = next((each for each in MARKERS if marks.get(each)), "")
-    if not (key or native):
+    name = (labels.get(key) or annotations[key]) if key else native
+    if key == YUNIKORN_ROLE:
+        name = foreign_roles.yunikorn_application(labels, annotations)
+    if not name:
         if stray := next((each for each in _TERMS if each in marks), None):
             raise InputError(f"{stray} needs a group; add the label {names.GROUP_LABEL}: NAME")
+        if (reference := pod.spec.workload_ref) and reference.name:
+            return _shared(reference.name, _WORKLOAD_REF, minimum=1, unfollowed=(_WORKLOAD_REF,))
         return None
     marker = MARKERS[key] if key else _Marker(NATIVE)
-    stated = next((each for each in (names.GROUP_MIN, marker.minimum_key) if each in marks), None)
-    return _shared(
-        (labels.get(key) or annotations[key]) if key else native,
+    stated = _first(marks, names.GROUP_MIN, marker.minimum_key)
+    minimum = read_minimum(stated, marks[stated]) if stated not in ("", YUNIKORN_ROLES) else None
+    within = _first(marks, names.GROUP_WITHIN, marker.within_key)
+    role = marks.get(_first(marks, *_ROLE_KEYS)) or foreign_roles.kueue_role(marks)
+    roles = read_role_minimums(marks, role)
+    if stated == YUNIKORN_ROLES and not roles:
+        role = marks[YUNIKORN_ROLE]
+        roles = foreign_roles.yunikorn_roles(marks[stated], role)
+    cut, unfollowed = _read_cut(marks, labels)
+    unfollowed += tuple(each for each in _UNFOLLOWED_MARKS if each in marks)
+    if not (marker.is_followed or minimum or roles):
+        minimum, unfollowed = 1, (key, *unfollowed)
+    found = _shared(
+        name,
         key or "spec.schedulingGroup",
         marker.api_group,
-        _minimum(stated, marks[stated]) if stated else None,
-        _label_key(marks, names.GROUP_WITHIN),
-        _label_key(marks, names.GROUP_NEAR),
+        minimum,
+        read_label_key(within, marks.get(within)),
+        read_label_key(names.GROUP_NEAR, marks.get(names.GROUP_NEAR)),
+        role,
+        roles,
+        cut,
+        unfollowed,
     )
+    _check_divisible(found)
+    return found
+
+
+def _first(marks: Mapping[str, str], *keys: str) -> str:
+    return next((each for each in keys if each in marks), "")
+
+
+def _read_cut(
+    marks: Mapping[str, str], labels: Mapping[str, str]
+) -> tuple[Cut | None, tuple[str, ...]]:
+    if cut := read_segments(marks, labels):
+        return cut, ()
+    if _first(marks, *foreign_roles.KUEUE_TOPOLOGY):
+        return foreign_roles.kueue_cut(marks, labels)
+    return foreign_roles.kai_cut(marks, labels)
+
+
+def _check_divisible(said: Membership) -> None:
+    """A minimum is a whole number of the largest segments."""
+    if said.cut is None or not (outer := said.cut.levels[0]).is_whole:
+        return
+    for role in said.roles:
+        if role.name == said.role and (
+            why := indivisible(names.ROLE_MIN, role.minimum, outer.size)
+        ):
+            raise InputError(why)
+    if not said.role and (why := indivisible(said.minimum_key, said.minimum or 0, outer.size)):
+        raise InputError(f"{why}, or give these pods a {names.GROUP_ROLE} if the group has others")
 
 
 def read_pod_group(raw: Loose) -> PodGroup:
@@ -133,15 +232,34 @@ def read_pod_group(raw: Loose) -> PodGroup:
     gang = _mapping(_mapping(spec, "schedulingPolicy"), "gang")
     field, value = ("minCount", gang.get("minCount")) if gang else ("minMember", None)
     value = spec.get("minMember") if value is None else value
-    topology = _mapping(spec, "schedulingConstraints").get("topology")
-    first = topology[0] if isinstance(topology, list) and topology else None
-    within = first.get("key") if isinstance(first, dict) else None
     try:
-        minimum = _minimum(field, str(value)) if value not in (None, 0) else 1
+        minimum = read_minimum(field, str(value)) if value not in (None, 0) else 1
+        tree, resources = _read_tree(spec), foreign_roles.least_resources(spec)
     except InputError as error:
         return PodGroup(problem=str(error))
-    within = within if isinstance(within, str) else ""
-    return PodGroup(minimum, within, created=raw.metadata.creation_timestamp)
+    if spec.get("subGroups"):  # KAI then goes by these alone
+        minimum = 1
+    return PodGroup(minimum, tree, resources, created=raw.metadata.creation_timestamp)
+
+
+def _read_tree(spec: Json) -> Tree:
+    kai, volcano = foreign_roles.kai_tree(spec), foreign_roles.volcano_tree(spec)
+    topology = _mapping(spec, "schedulingConstraints").get("topology")
+    first, *more = topology if isinstance(topology, list) and topology else [None]
+    within = first.get("key") if isinstance(first, dict) else None
+    known = _READ_FIELDS | _OTHER_FIELDS
+    others = [k for k, v in spec.items() if k not in known and v and v != "preemptible"]
+    if more:
+        others.append("schedulingConstraints.topology beyond the first")
+    if spec.get("minResources") and not any(foreign_roles.least_resources(spec)):
+        others.append("minResources")
+    return Tree(
+        kai.roles or volcano.roles,
+        kai.least_parts,
+        within if isinstance(within, str) else kai.within,
+        kai.near,
+        (*volcano.unfollowed, *others[:8]),
+    )
 
 
 def marked_as(pod: Pod) -> str:
@@ -152,23 +270,3 @@ def marked_as(pod: Pod) -> str:
 
 def _mapping(parent: Json, key: str) -> Json:
     return found if isinstance(found := parent.get(key), dict) else {}
-
-
-def _minimum(key: str, written: str) -> int:
-    text = written.strip()
-    if not (text.isascii() and text.isdigit() and text.strip("0")):
-        fix = 'write how many pods must start together, as a whole number such as "16"'
-        raise InputError(f"{key} is {quoted(written)}; {fix}")
-    if len(text) > 18 or int(text) > MAX_MEMBERS:
-        raise InputError(
-            f"{key} is {quoted(written)}, past the limit of {MAX_MEMBERS:,} pods; split the group"
-        )
-    return int(text)
-
-
-def _label_key(marks: Mapping[str, str], key: str) -> str:
-    written = marks.get(key)
-    if written is not None and not _LABEL_KEY.fullmatch(written.strip()):
-        fix = "write the key of one node label, such as topology.kubernetes.io/zone"
-        raise InputError(f"{key} is {quoted(written)}; {fix}")
-    return (written or "").strip()

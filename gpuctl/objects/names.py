@@ -31,6 +31,9 @@ GROUP_WITHIN = f"{PREFIX}group-within"
 GROUP_NEAR = f"{PREFIX}group-near"
 
 GROUP_LABEL = f"{PREFIX}group"
+GROUP_ROLE = f"{PREFIX}group-role"
+ROLE_MIN = f"{PREFIX}role-min"
+ROLE_SEGMENTS = f"{PREFIX}role-segments"
 
 # Annotations that gpuctl writes on a pod.
 ALLOCATION = f"{PREFIX}allocation"

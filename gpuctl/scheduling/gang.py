@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,8 +17,10 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.core.policies.spread import Spread
+from gpuctl.scheduling.arranging import Arranging
 from gpuctl.scheduling.choose import Shunned, choose
 from gpuctl.scheduling.domains import Domains, largest_first
+from gpuctl.scheduling.quorum import Quorum, Tally
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
@@ -46,13 +49,7 @@ class Packer:
         self._placements_left = _SEARCH_PLACEMENTS
         self._unknown: dict[str, tuple[Unknown, ...]] = {}
         self._kinds = {each.uid: Workload((each,)).kind(state.rules) for each in self._ordered}
-        first = self._ordered[0]
-        self.is_plain = (
-            len(set(self._kinds.values())) == 1
-            and state.rules.signature(first.uid, locality=False) is None
-            and all(ask.exclusive or ask.count == 1 for ask in first.shape.asks)
-            and len(first.shape.asks) <= 1
-        )
+        self.is_plain = len(set(self._kinds.values())) == 1 and self._is_simple(self._ordered[0])
         """Whether the members are so alike that no order or choice fits more than another."""
 
     def pack(self, nodes: Candidates | None) -> Plan | None:
@@ -71,9 +68,11 @@ class Packer:
         """The largest part of the workload that was found to fit."""
         scopes = Domains(self._state, self._workload, nodes).roomiest_first()
         tries = (scope for scope, _ in zip(scopes, range(8), strict=False))
-        return max(
-            (self._greedy(self._ordered, each, None, 0) for each in tries), key=len, default=[]
-        )
+        if self._workload.quorum is None:
+            found = (self._greedy(self._ordered, each, None, 0) for each in tries)
+        else:
+            found = (Arranging(self._state, self._workload, self.put).most(each) for each in tries)
+        return max(found, key=len, default=[])
 
     def put(
         self,
@@ -100,6 +99,8 @@ class Packer:
         return Booking.of(request, found) if found else None
 
     def _fill(self, scope: Candidates | None, least: int) -> list[Booking]:
+        if self._workload.quorum is not None:
+            return self._fill_parts(self._workload.quorum, scope, least)
         best = self._greedy(self._ordered, scope, None, least)
         if len(best) >= least or (self.is_plain and not self._workload.offered):
             return best
@@ -110,6 +111,67 @@ class Packer:
         if len(self._ordered) > _SEARCHED_MEMBERS:
             return best
         return self._search(self._ordered, scope, least) or best
+
+    def _fill_parts(self, quorum: Quorum, scope: Candidates | None, least: int) -> list[Booking]:
+        """Role by role and segment by segment, and if that fails, pod by pod."""
+        state, workload = self._state, replace(self._workload, needed=least)
+        alike = {
+            (each.shape, each.constraints, state.rules.signature(each.uid, locality=False))
+            for each in self._ordered
+        }
+        is_plain = len(alike) == 1 and self._is_simple(self._ordered[0]) and not workload.offered
+        is_plain = is_plain and quorum.is_uniform(each.uid for each in self._ordered)
+        for policy in (None,) if is_plain else (None, BINPACK, _SPREAD):
+            if found := Arranging(state, workload, partial(self.put, policy=policy)).fill(scope):
+                return found
+        if is_plain or len(self._ordered) > _SEARCHED_MEMBERS:
+            return []
+        order = sorted(self._ordered, key=lambda each: quorum.order(each.uid))
+        hoped = quorum.tally_with(each.uid for each in order)
+        return self._search_parts(workload, order, scope, hoped, [])
+
+    def _search_parts(
+        self,
+        workload: Workload,
+        left: Sequence[Request],
+        scope: Candidates | None,
+        hoped: Tally,
+        placed: list[Booking],
+    ) -> list[Booking]:
+        """As `_search`. `hoped` counts the members that are placed, and those that are left."""
+        if enough := workload.startable(placed):
+            return list(enough)
+        if not (left and hoped.is_met) or len(placed) + len(left) < workload.least:
+            return []
+        assert workload.quorum is not None
+        first, paths = left[0], workload.quorum.paths
+        for booking in self._places(first, scope) if hoped.is_useful(paths[first.uid]) else ():
+            with self._state.ledger.trial():
+                self._state.ledger.book(booking)
+                if found := self._search_parts(
+                    workload, left[1:], scope, hoped, [*placed, booking]
+                ):
+                    return found
+        if self._placements_left < 0:
+            return []
+        # To place its twin in its stead would be the same again.
+        twin, hoped, rest = (paths[first.uid], self._kinds[first.uid]), hoped.copy(), []
+        for each in left:
+            if each is first or (
+                not workload.offered and (paths[each.uid], self._kinds[each.uid]) == twin
+            ):
+                hoped.add(paths[each.uid], -1)
+            else:
+                rest.append(each)
+        return self._search_parts(workload, rest, scope, hoped, placed)
+
+    def _is_simple(self, request: Request) -> bool:
+        """Whether no choice of cards for it leaves room for more of its like than another."""
+        return (
+            self._state.rules.signature(request.uid, locality=False) is None
+            and all(ask.exclusive or ask.count == 1 for ask in request.shape.asks)
+            and len(request.shape.asks) <= 1
+        )
 
     def _greedy(
         self, order: Sequence[Request], scope: Candidates | None, policy: Policy | None, least: int
@@ -147,6 +209,8 @@ class Packer:
         """Places that differ in more than names."""
         shunned, seen = defaultdict[str, set[str]](set), set[Hashable]()
         ruled = self._state.rules.signature(request.uid, locality=False) is not None
+        if (quorum := self._workload.quorum) is not None:
+            ruled |= quorum.is_nested
         for _ in range(_PLACES_PER_MEMBER):
             self._placements_left -= 1
             if self._placements_left < 0 or not (

@@ -1,42 +1,29 @@
 """Who is in each group, and how many more members must be placed together."""
 
 import contextlib
-import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-
-from msgspec import Struct
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 from gpuctl.errors import InputError
 from gpuctl.objects import names
-from gpuctl.objects.groups import KAI, MAX_MEMBERS, VOLCANO, Membership, PodGroup, read_membership
+from gpuctl.objects.foreign_roles import Resources
+from gpuctl.objects.groups import MAX_MEMBERS, Membership, PodGroup, read_membership
 from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.parts import Roster, Seat
 from gpuctl.scheduling.pods import PodState, Stop
-from gpuctl.scheduling.rules import Unknown
+from gpuctl.scheduling.quorum import Quorum
+from gpuctl.scheduling.terms import Terms, agree, members_for, resources_of
 from gpuctl.scheduling.workloads import Workload
-from gpuctl.text import listed
 
 STARTED, EVICTING = "started", "evicting"
 """What `serve` notes on the bound members, so that its successor knows."""
-POD_GROUPS = Unknown("pod group", "kubectl get podgroups -A -o json")
 
 _JOB_SET = "jobset.sigs.k8s.io/jobset-uid"
 _STAGE_GAP_S = 600.0
 
 Key = tuple[str, str]
 """A namespace and a name."""
-
-
-class Terms(Struct, frozen=True):
-    """What a group's members, and its PodGroup, agree on."""
-
-    minimum: int = 1
-    within: str = ""
-    near: str = ""
-    problem: str = ""
-    """Why no member can be placed until somebody acts, with the fix."""
-    unknown: tuple[Unknown, ...] = ()
 
 
 class Group:
@@ -61,10 +48,16 @@ class Group:
         self.short_since_s: float | None = None
         """Since when it has been broken, if it is."""
         self.finished = 0
-        """How many have succeeded, as far as anybody has looked."""
+        self.ended: tuple[Seat, ...] = ()
+        """How many have succeeded, as far as anybody has looked, and in which parts."""
         self.marks: Counter[str] = Counter()
         self.said: Counter[Membership] = Counter()
-        self._filed: dict[str, tuple[dict[str, PodState], Membership, str]] = {}
+        self._filed: dict[str, tuple[dict[str, PodState], Membership, str, Resources]] = {}
+        self._sizes: Counter[Resources] = Counter()
+        self._roster: Roster | None = None
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def name(self) -> str:
@@ -79,16 +72,50 @@ class Group:
     def stated(self) -> PodGroup | None:
         return self._groups.pod_groups.get(self.key)
 
+    def set_ended(self, seats: tuple[Seat, ...]) -> None:
+        """Say which of its members have succeeded."""
+        self.ended, self.finished, self._roster = seats, len(seats), None
+
     @property
     def terms(self) -> Terms:
         said = tuple(each for each, count in self.said.items() if count)
         stated, members = self.stated, len(self.members)
-        return _terms(said, stated, self._groups.complete, members == 1, members > 2 * MAX_MEMBERS)
+        for_resources: tuple[float, float] = 0, 0
+        if stated and any(stated.resources) and members >= stated.minimum and not self.finished:
+            for_resources = members_for(stated.resources, tuple(self._sizes.items()))
+        return agree(
+            said,
+            stated,
+            complete=self._groups.complete,
+            alone=members == 1,
+            huge=members > 2 * MAX_MEMBERS,
+            is_new=not (self.placed or self.finished),
+            for_resources=for_resources,
+        )
+
+    @property
+    def roster(self) -> Roster | None:
+        """Its members by role and segment. None if it has neither, so that one count says all."""
+        terms = self.terms
+        if not terms.has_parts:
+            self._roster = None
+        elif self._roster is None or self._roster.terms != terms:
+            self._roster = Roster(terms, self.ended)
+            for pod in self.members.values():
+                self._seat(pod)
+        return self._roster
 
     @property
     def lacking(self) -> int:
-        """By how many the members that count fall short of the minimum."""
+        """By how many the members that count fall short of the minimum, at the least."""
+        if roster := self.roster:
+            return roster.tally.fewest()
         return max(self.terms.minimum - len(self.placed) - len(self.hosts), 0)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it lacks any, even if those that have succeeded are counted."""
+        return not roster.tally.is_met if (roster := self.roster) else self.lacking > self.finished
 
     @property
     def needed(self) -> int:
@@ -97,44 +124,121 @@ class Group:
         A group that has run gets back whatever replacements it has.
         """
         lacking, there = self.lacking, len(self.held) + len(self.waiting)
-        enough = (self.started and self.placed) or there + self.finished >= lacking
-        return min(lacking, there) if enough else lacking
+        if (roster := self.roster) is None:
+            enough = (self.started and self.placed) or there + self.finished >= lacking
+            return min(lacking, there) if enough else lacking
+        if self._is_past_mending(roster):
+            return min(lacking, len(roster.replacements((*self.held, *self.waiting))))
+        more = roster.tally_with(self.held).fewest() if self.held else lacking
+        return len(self.held) + more if more else min(lacking, len(self.held))
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether it could start, or go on, if there were cards for all of its members."""
+        if (roster := self.roster) is None:
+            return len(self.held) + len(self.waiting) >= self.needed
+        return self._is_whole_with_all(roster) or bool(self.started and self.placed)
 
     @property
     def is_broken(self) -> bool:
         """Whether it holds cards although it is below its minimum, with members waiting."""
-        return bool(self.placed and (self.waiting or self.held)) and self.lacking > self.finished
+        return bool(self.placed and (self.waiting or self.held)) and self.is_short
 
     @property
     def surplus(self) -> int:
-        """How many of its running GPU members it can do without."""
+        """How many of its running GPU members are beyond its minimum. Roles may need them."""
         terms = self.terms
         counted = len(self.placed) + len(self.hosts) + self.finished
         return 0 if terms.problem else max(min(counted - terms.minimum, len(self.placed)), 0)
+
+    def can_spare(self, uids: Collection[str]) -> bool:
+        """Whether it keeps its minimum without these members, and the rest of their segments."""
+        if not all(uid in self.placed for uid in uids):
+            return False
+        return roster.can_spare(uids) if (roster := self.roster) else len(uids) <= self.surplus
+
+    def is_surplus(self, uid: str) -> bool:
+        """Whether it is among the first victims, since the others run on without it."""
+        if self.roster is None:
+            return bool(self.surplus) and len(self.placed) > 1 and self.members[uid].uses_gpu
+        return len(self.placed) > 1 and self.can_spare((uid,))
+
+    def losing(self, uids: Collection[str]) -> tuple[list[list[str]], list[str]]:
+        """Who goes if these members do: the sets that it can spare, and else its minimum too."""
+        roster = self.roster
+        if self.can_spare(uids):
+            return (roster.going_with(uids) if roster else [[uid] for uid in uids]), []
+        members = [uid for uid, pod in (self.hosts | self.placed).items() if pod.held]
+        if roster:
+            spare = roster.spare_sets(self.placed)
+        else:
+            spare = [[uid] for uid in members[len(members) - self.surplus :]]
+        going = {uid for each in spare for uid in each}
+        return spare, [uid for uid in members if uid not in going]
 
     @property
     def is_gang(self) -> bool:
         """Whether its members are of no use without each other, and so are evicted together."""
         terms = self.terms
-        return len(self.members) > 1 and (terms.minimum > 1 or bool(terms.problem))
+        return len(self.members) > 1 and bool(terms.minimum > 1 or terms.problem or terms.has_parts)
 
     @property
     def gathers(self) -> bool:
         """Whether its waiting members are planned together, and not one by one as they come."""
         terms = self.terms
-        return bool(terms.problem or terms.within or terms.near) or (
-            terms.minimum > 1 and self.lacking > 0
-        )
+        if terms.problem or terms.within or terms.near or terms.is_nested:
+            return True
+        if roster := self.roster:
+            return not roster.tally.is_met
+        return terms.minimum > 1 and self.lacking > 0
+
+    def bonds(self, uid: str) -> tuple[tuple[Hashable, str], ...]:
+        """Each set of members that this one is in, and the node label that they share, if any."""
+        roster = self.roster
+        parts = (part for part in roster.paths[uid][1:] if part.within) if roster else ()
+        return (self.key, self.terms.within), *(((self.key, p.key), p.within) for p in parts)
+
+    def startable(self, uids: Collection[str]) -> Collection[str]:
+        """Those of these members that may be bound now, if no others are."""
+        roster = self.roster
+        if roster is None or (not roster.tally.is_met and self._is_past_mending(roster)):
+            return uids if len(uids) >= self.needed else ()
+        return roster.quorum(()).startable(uids) if len(uids) >= self.lacking else ()
 
     def workload(self) -> Workload | None:
         """Its members that wait, in their order of arrival, if there are enough of them."""
-        terms, needed = self.terms, max(self.needed - len(self.held), 1)
-        if terms.problem or len(self.waiting) < needed:
+        terms, roster, quorum = self.terms, self.roster, None
+        if terms.problem or not self.waiting:
             return None
-        waiting = (pod.request for uid, pod in self.members.items() if uid in self.waiting)
+        uids = [uid for uid in self.members if uid in self.waiting]
+        if roster and self._is_past_mending(roster):
+            uids = roster.replacements(uids)
+        elif roster:
+            quorum = self._quorum(roster)
+            uids = quorum.startable(uids)
+        needed = max(quorum.tally.fewest() if quorum else self.needed - len(self.held), 1)
+        if len(uids) < needed:
+            return None
+        requests = tuple(filter(None, (self.waiting[uid].request for uid in uids)))
         beside = (pod.booking for each in (self.placed, self.held) for pod in each.values())
         nodes = frozenset(booking.node for booking in beside if booking)
-        return Workload(tuple(filter(None, waiting)), needed, terms.within, terms.near, nodes)
+        return Workload(requests, needed, terms.within, terms.near, nodes, quorum=quorum)
+
+    def _quorum(self, roster: Roster) -> Quorum:
+        bookings = (pod.booking for each in (self.placed, self.held) for pod in each.values())
+        return roster.quorum(self.held, filter(None, bookings))
+
+    def _is_whole_with_all(self, roster: Roster) -> bool:
+        return roster.tally.is_met or roster.tally_with((*self.held, *self.waiting)).is_met
+
+    def _is_past_mending(self, roster: Roster) -> bool:
+        """Whether it has run, and too few of its members exist to bring it back to its minimum."""
+        return bool(self.started and self.placed) and not self._is_whole_with_all(roster)
+
+    def _seat(self, pod: PodState) -> None:
+        if self._roster is not None and pod.group is not None:
+            counts = pod.uid in self.placed or pod.uid in self.hosts
+            self._roster.add(pod.uid, Seat(pod.group, pod.labels, pod.owner_name), counts=counts)
 
     def file(self, pod: PodState, membership: Membership) -> None:
         self._unfile(pod.uid)
@@ -149,11 +253,15 @@ class Group:
         else:
             place = self.held if pod.reservation and pod.reservation.is_ready else self.waiting
         place[pod.uid] = self.members[pod.uid] = pod
-        self._filed[pod.uid] = place, membership, mark
-        self.marks[mark] += not pod.terminating
-        self.said[membership] += not pod.terminating
+        self._seat(pod)
         if pod.terminating:  # its successors may well say something else
-            self._filed[pod.uid] = place, _NOTHING, "gone"
+            self._filed[pod.uid] = place, _NOTHING, "gone", _NO_RESOURCES
+            return
+        size = resources_of(request) if membership.api_group and request else _NO_RESOURCES
+        self._filed[pod.uid] = place, membership, mark, size
+        self.marks[mark] += 1
+        self.said[membership] += 1
+        self._sizes[size] += 1
 
     def remove(self, uid: str) -> None:
         self._unfile(uid)
@@ -162,14 +270,18 @@ class Group:
 
     def _unfile(self, uid: str) -> None:
         if filed := self._filed.pop(uid, None):
-            place, membership, mark = filed
+            place, membership, mark, size = filed
             del place[uid]
+            if self._roster is not None:
+                self._roster.remove(uid)
             if membership is not _NOTHING:
                 self.marks[mark] -= 1
                 self.said[membership] -= 1
+                self._sizes[size] -= 1
 
 
 _NOTHING = Membership("")
+_NO_RESOURCES = 0, 0, 0
 
 
 class Groups:
@@ -214,6 +326,7 @@ class Groups:
         """Take over what does not follow from the pods."""
         self.pod_groups, self.complete = dict(other.pod_groups), other.complete
         for key, group in self.by_key.items():
+            group.set_ended(other.by_key[key].ended)
             group.finished = other.by_key[key].finished
             group.short_since_s = other.by_key[key].short_since_s
 
@@ -226,10 +339,16 @@ def count_finished(groups: Mapping[Key, Group], succeeded: Iterable[Pod]) -> Non
             if membership := read_membership(pod):
                 ended[pod.namespace, membership.name].append(pod)
     for key, group in groups.items():
-        group.finished = _count_own(group, ended[key]) if group.members else 0
+        own = _own(group, ended[key]) if group.members else []
+        group.set_ended(tuple(map(_seat_of, own)))
 
 
-def _count_own(group: Group, ended: list[Pod]) -> int:
+def _seat_of(pod: Pod) -> Seat:
+    owner = next((each.name for each in pod.metadata.owner_references), "")
+    return Seat(read_membership(pod) or _NOTHING, pod.metadata.labels, owner)
+
+
+def _own(group: Group, ended: list[Pod]) -> list[Pod]:
     members = group.members.values()
     owners, job_sets = {p.owner_name for p in members}, {p.labels.get(_JOB_SET) for p in members}
     oldest_s = min(epoch_s(pod.created) or 0 for pod in members)
@@ -255,7 +374,7 @@ def _count_own(group: Group, ended: list[Pod]) -> int:
             return _created_s(pod) >= stated_s
         return oldest_s - _finished_s(pod) <= _STAGE_GAP_S
 
-    return len(ended) - len(others) + sum(map(is_earlier_stage, others))
+    return [pod for pod in ended if is_own(pod) or is_earlier_stage(pod)]
 
 
 def _names_gpu(pod: Pod) -> bool:
@@ -275,40 +394,3 @@ def _finished_s(pod: Pod) -> float:
 def _is_gated(pod: PodState) -> bool:
     constraints = pod.request.constraints if pod.request else None
     return constraints is not None and bool(constraints.gates)
-
-
-@functools.lru_cache(maxsize=4096)
-def _terms(
-    said: tuple[Membership, ...], stated: PodGroup | None, complete: bool, alone: bool, huge: bool
-) -> Terms:
-    if huge:
-        return Terms(problem=f"it has more than {2 * MAX_MEMBERS:,} pods; split it")
-    minimums = {each.minimum for each in said if each.minimum is not None}
-    withins, nears = {each.within for each in said} - {""}, {each.near for each in said} - {""}
-    first = said[0] if said else _NOTHING
-    for key, values in (
-        (first.minimum_key, [str(each) for each in sorted(minimums)]),
-        (names.GROUP_WITHIN, sorted(withins)),
-        (names.GROUP_NEAR, sorted(nears)),
-    ):
-        if len(values) > 1:
-            problem = f"its members disagree on {key} ({listed(values, 4)}); give all one value"
-            return Terms(problem=problem)
-    within, near = next(iter(withins), ""), next(iter(nears), "")
-    if minimums:
-        return Terms(minimums.pop(), within, near)
-    if not first.api_group:
-        if within or near or not said:
-            return Terms(1, within, near)
-        fix = f"give each a {first.minimum_key}"
-        return Terms(problem=f"no member says how many must start together; {fix}")
-    if stated is not None:
-        problem = stated.problem and f"in its PodGroup, {stated.problem}"
-        return Terms(stated.minimum, within or stated.within, near, problem)
-    if complete:
-        fix = f'create it, or add the annotation {names.GROUP_MIN}: "N" to each member'
-        return Terms(problem=f"its PodGroup does not exist; {fix}")
-    if alone and first.api_group in (VOLCANO, KAI):
-        return Terms(1, within, near, unknown=(POD_GROUPS,))  # these give every pod a group
-    problem = f"its PodGroup is missing from the input; add `{POD_GROUPS.command}`"
-    return Terms(problem=problem, unknown=(POD_GROUPS,))

@@ -129,7 +129,7 @@ class _Buyer:
         room = supply.headroom - sum(name == pool.name for name, _ in self._new.values())
         added: list[str] = []
         with self._ledger.trial() as trial:
-            for name in self._names(pool.name, workload.least):
+            for name in self._names(pool.name, workload.core.least):
                 self._ledger.set_node(supply.node(name, zone))
                 added.append(name)
                 if len(added) == 1 and (why := self._unfit(workload, name)):

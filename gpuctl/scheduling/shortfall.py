@@ -1,7 +1,7 @@
 """Why a group or a workload waits, in figures: how many fit, and what the rest would take."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -14,13 +14,15 @@ from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.refusal import Code, Refusal, Refused
-from gpuctl.core.model.request import HostNeeds, Shape
+from gpuctl.core.model.request import HostNeeds, Request, Shape
 from gpuctl.objects.gpuqueues import CARD, cards
 from gpuctl.scheduling.admit import judge, over_limit
 from gpuctl.scheduling.domains import Domains
 from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.groups import Group
+from gpuctl.scheduling.parts import Roster
 from gpuctl.scheduling.pods import Problem
+from gpuctl.scheduling.quorum import Part, Quorum
 from gpuctl.scheduling.quotas import Line, least_cost
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.workloads import Workload
@@ -70,6 +72,7 @@ class Shortfall(Struct, frozen=True):
 def shortfall(
     state: ClusterState, workload: Workload, nodes: Candidates | None = None
 ) -> Shortfall:
+    never, workload = never_fits(state, workload, nodes), workload.core
     packer = Packer(state, workload)
     fitting = packer.most(nodes)
     placed = {booking.uid for booking in fitting}
@@ -105,7 +108,7 @@ def shortfall(
         costs_of_rest,
         tuple(sorted(named or (models - {""} if len(models) <= 2 else ()))),
         None if isinstance(outcome, Placement) else outcome,
-        never_fits(state, workload, nodes),
+        never,
     )
 
 
@@ -117,6 +120,8 @@ def never_fits(state: ClusterState, workload: Workload, nodes: Candidates | None
         place = f"no {workload.within} holds" if workload.within else "the nodes hold"
         limit = "more than " if workload.within else "at most "
         return f"it can never fit: even when empty, {place} {limit}{most:,} of its GPU pods"
+    if workload.quorum and (why := _part_never_fits(empty, workload, workload.quorum, nodes)):
+        return f"it can never fit: even when empty, {why}"
     if queue is not None:
         offers = [list(state.queues.offers(request)) for request in workload.requests]
         lines = {line: state.queues.quota(line).limit for each in offers for _, line, _ in each}
@@ -126,6 +131,28 @@ def never_fits(state: ClusterState, workload: Workload, nodes: Candidates | None
         ):
             return f"it can never fit: it is larger than the limit of the queue {queue.name}"
     return ""
+
+
+def _part_never_fits(
+    empty: ClusterState, workload: Workload, quorum: Quorum, nodes: Candidates | None
+) -> str:
+    """A role or a segment that no domain holds, if the group cannot start without such ones."""
+    by_part, hopeless, why = defaultdict[Part, list[Request]](list), set[str](), ""
+    for request in workload.requests:
+        for part in quorum.paths[request.uid][1:]:
+            by_part[part].append(request)
+    most: dict[Hashable, int] = {}
+    for part, requests in by_part.items():
+        kind = part.within, tuple((each.shape, each.constraints) for each in requests)
+        if kind not in most:
+            most[kind] = Domains(empty, Workload(tuple(requests), 0, part.within), nodes).most()
+        needs_all = workload.least == len(workload.requests)
+        if most[kind] < (len(requests) if needs_all else quorum.tally.fewest(part)):
+            hopeless.update(each.uid for each in requests)
+            place = f"no {part.within} holds more than" if part.within else "the nodes hold at most"
+            why = why or f"{place} {counted(most[kind], 'pod')} of {part.name}"
+    others = [each.uid for each in workload.requests if each.uid not in hopeless]
+    return "" if quorum.startable(others) else why
 
 
 def why_group_waits(
@@ -139,12 +166,16 @@ def why_group_waits(
         reason = _too_few(group)
     else:
         short = shortfall(state, workload, nodes)
-        already = max(terms.minimum - workload.least, 0)
+        already = max(terms.minimum - short.needed, 0) if group.lacking or not group.roster else 0
         said = [f"{short.fit + already:,} of {short.needed + already:,} fit", *short.lack]
+        if group.roster and (needs := _parts_needed(group.roster)):
+            said.append(needs)
         if short.refused is not None:
             said.append(f"the next pod: {messages.describe_node(short.refused.nearest)}")
         reason = "; ".join((*said, *standings(state, workload, names_queues)))
         code = Code.QUEUE if short.at_limit else code
+    if terms.unfollowed:
+        reason += f"; not followed: {', '.join(terms.unfollowed)}"
     return Problem(code.label, f"waits for its group {group.name}: {reason}")
 
 
@@ -175,9 +206,29 @@ def usable_models(
     return {k.model: cost for k in kinds if (cost := least_cost(shape, k)) is not None}
 
 
+def _parts_needed(roster: Roster) -> str:
+    """The terms beyond the group's own minimum that are not met."""
+    tally = roster.tally
+    roles = [
+        part for part in tally.parts_of(tally.root) if part.counts and not tally.is_whole(part)
+    ]
+    said = [f"{max(part.minimum, tally.fewest(part)):,} of {part.name}" for part in roles]
+    if tally.is_met or not said:
+        return "its segments start whole" if roster.terms.is_nested else ""
+    missing = tally.root.least_parts - tally.whole_parts[tally.root]
+    choice = f"{missing:,} of these: " if 0 < missing < len(roles) else ""
+    return f"it must have {choice}{listed(said, 4)}" if missing > 0 else ""
+
+
 def _too_few(group: Group) -> str:
     there, minimum = len(group.members) - len(group.absent), group.terms.minimum
     said = f"{there:,} of {counted(minimum, 'member')} exist"
+    if roster := group.roster:
+        tally = roster.tally_with((*group.held, *group.waiting))
+        if part := tally.first_short(roster.paths[uid] for uid in group.waiting):
+            said = (
+                f"{tally.present[part]:,} of {counted(part.minimum, 'member')} of {part.name} exist"
+            )
     if uncounted := sorted(pod.name for pod in group.absent.values()):
         why = "no node can take it" if group.barred >= group.absent.keys() else _UNCOUNTED
         return f"{said}, without {listed(uncounted, 3)} ({why})"

@@ -132,7 +132,7 @@ class Tenants:
         if pod is None or pod.held != booking:
             return _NOBODY
         group = self._groups.of(pod.uid)
-        is_surplus = bool(group and group.surplus and len(group.placed) > 1 and pod.uses_gpu)
+        is_surplus = group is not None and group.is_surplus(pod.uid)
         stake = self.stake(pod, is_surplus=is_surplus)
         line = next(iter(self._queues.costs(booking)), None)
         return (

@@ -1,30 +1,34 @@
 """Finding room for a whole workload by evictions, whatever entitles it to them.
 
-A group's surplus members go singly, its minimum goes whole, and no queue loses its guarantee.
+A group's surplus members go singly or by segments, and its minimum goes whole. No queue loses its
+guarantee.
 """
 
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 from msgspec.structs import replace
 
-from gpuctl.core.allocator.least_loss import GONE, Choice, Harm, least_loss
+from gpuctl.core.allocator.holdings import PART, ROW
+from gpuctl.core.allocator.least_loss import GONE, STAYS, Choice, Harm, least_loss
 from gpuctl.core.allocator.placement import Candidates, named_rows
 from gpuctl.core.allocator.preemption import Preemption, Victims
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking, Placement
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.request import Request
+from gpuctl.objects.gpuqueues import CARD
 from gpuctl.scheduling.admit import admit
+from gpuctl.scheduling.arranging import Arranging
 from gpuctl.scheduling.choose import bounded
 from gpuctl.scheduling.domains import Domains, largest_first
 from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.quotas import Bound, Line
+from gpuctl.scheduling.quotas import Bound, Line, least_cost
 from gpuctl.scheduling.ranks import as_seen_by
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState
@@ -34,14 +38,14 @@ from gpuctl.scheduling.workloads import Plan, Workload
 LOWEST = -(2.0**40)
 """The tier of a victim that has nothing more to lose, below that of any priority."""
 _STEPS, _STEPS_PER_MEMBER = 20_000, 1_000
-_DOMAINS_COMPARED = 6
+_DOMAINS_COMPARED, _DOMAINS_TRIED = 6, 16
 _PRUNING_PLACEMENTS = 2048
 
 
 def units(state: ClusterState, victims: Iterable[Booking]) -> list[list[Booking]]:
     """The victims and all that must go with them, in the sets that go together.
 
-    Single pods come first, a group's surplus among them, and then the minimums.
+    Single pods come first, a group's surplus pods and segments among them, and then the minimums.
     """
     singles, by_group = list[list[Booking]](), dict[Group, dict[str, Booking]]()
     for victim in victims:
@@ -50,17 +54,23 @@ def units(state: ClusterState, victims: Iterable[Booking]) -> list[list[Booking]
             by_group.setdefault(group, {})[victim.uid] = victim
         else:
             singles.append([victim])
-    minimums = []
+    minimums: list[list[Booking]] = []
     for group, chosen in by_group.items():
-        surplus = group.surplus
-        if len(chosen) <= surplus and group.placed.keys() >= chosen.keys():
-            singles += [[each] for each in chosen.values()]
-            continue
-        members = [pod.held for pod in (*group.hosts.values(), *group.placed.values()) if pod.held]
-        singles += [[each] for each in members[len(members) - surplus :]]
-        if minimum := members[: len(members) - surplus]:
-            minimums.append(minimum)
+        spare, minimum = group.losing(chosen)
+        for sets, found in ((spare, singles), ([minimum] if minimum else [], minimums)):
+            for uids in sets:
+                held = (chosen.get(uid) or group.members[uid].held for uid in uids)
+                found.append(list(filter(None, held)))
     return singles + minimums
+
+
+def _ended_groups(state: ClusterState, sets: Sequence[Sequence[Booking]]) -> set[Group]:
+    """Those that lose their minimum with these sets, and not only a segment."""
+    lost = defaultdict[Group, list[str]](list)
+    for unit in sets:
+        if (group := state.groups.of(unit[0].uid)) and (len(unit) > 1 or group.roster):
+            lost[group] += (each.uid for each in unit)
+    return {group for group, uids in lost.items() if not (group.roster and group.can_spare(uids))}
 
 
 def spares_guarantees(
@@ -98,7 +108,7 @@ class Clearing:
 
     def __init__(self, state: ClusterState, workload: Workload, bound: Bound) -> None:
         self.state, self.workload, self.now_s = state, workload, state.wall_s()
-        self.budget = WorkBudget(_STEPS + _STEPS_PER_MEMBER * workload.least)
+        self.budget = WorkBudget(_STEPS + _STEPS_PER_MEMBER * workload.core.least)
         self.running = state.queues.running.copy()
         self.own_group = state.groups.of(workload.requests[0].uid)
         self._bound = bound
@@ -124,13 +134,13 @@ class Clearing:
     def harm(self, victims: Iterable[Booking]) -> Harm:
         state, tenants, top, loss = self.state, self.state.tenants, GONE, 0.0
         sets = units(state, victims)
-        whole = {state.groups.of(unit[0].uid) for unit in sets if len(unit) > 1}
+        whole = _ended_groups(state, sets)
         for victim in (victim for unit in sets for victim in unit):
             pod, group = state.pods[victim.uid], state.groups.of(victim.uid)
             if pod.leaving:
                 top, loss = max(top, LOWEST), loss + RESTART_S
                 continue
-            is_surplus = bool(group and group.surplus and len(group.placed) > 1 and pod.uses_gpu)
+            is_surplus = group is not None and group.is_surplus(pod.uid)
             stake = tenants.stake(pod, is_surplus=is_surplus and group not in whole)
             top = max(top, tier(victim.priority, stake))
             loss += (
@@ -189,21 +199,49 @@ class Clearing:
     def _in(self, scope: Candidates | None) -> Plan | None:
         state, workload, self._evicted = self.state, self.workload, []
         packer = None if workload.is_single else Packer(state, workload, self._bound)
-        bookings: list[Booking] = []
         unknown: dict[str, tuple[Unknown, ...]] = {}
-        with state.ledger.trial():
-            # Nobody is evicted for a member that the group can start without.
-            for request in sorted(smallest(workload), key=largest_first):
-                verdict = state.rules.judge(request.uid)
-                booking = packer.put(request, scope) if packer else None
-                if booking is None and verdict.refusal is None:
-                    booking = self._evict_for(request, workload.nodes_for(request, scope))
-                if booking is None:
-                    return None
-                state.ledger.book(booking)
-                bookings.append(booking)
-                unknown |= {request.uid: verdict.unknown} if verdict.unknown else {}
-        return Plan(tuple(bookings), tuple(self._evicted), unknown)
+        evicted_before: dict[str, int] = {}
+
+        def put(request: Request, nodes: Candidates | None) -> Booking | None:
+            verdict, evicted_before[request.uid] = (
+                state.rules.judge(request.uid),
+                len(self._evicted),
+            )
+            booking = packer.put(request, nodes) if packer else None
+            if booking is None and verdict.refusal is None:
+                booking = self._evict_for(request, workload.nodes_for(request, nodes))
+            if booking and verdict.unknown:
+                unknown[request.uid] = verdict.unknown
+            return booking
+
+        def undo(uid: str) -> None:
+            del self._evicted[evicted_before[uid] :]
+            unknown.pop(uid, None)
+
+        # Nobody is evicted for a member that the group can start without.
+        if workload.quorum is not None and packer is not None:
+            bookings = Arranging(state, workload, put, undo, self._easiest).fill(scope, more=False)
+        else:
+            bookings = []
+            with state.ledger.trial():
+                for request in sorted(smallest(workload), key=largest_first):
+                    if (booking := put(request, scope)) is None:
+                        return None
+                    state.ledger.book(booking)
+                    bookings.append(booking)
+        return Plan(tuple(bookings), tuple(self._evicted), unknown) if bookings else None
+
+    def _easiest(self, part: Workload, nodes: Candidates | None) -> Iterator[Candidates | None]:
+        """The domains for a role or a segment, those with the least to lose first."""
+        state, figures = self.state, self.state.tenants.figures()
+        columns, tiers = state.tenants.holdings.columns, self.tiers(figures)
+        may_go = (tiers < STAYS) & (columns[ROW] >= 0)
+        costs = (least_cost(part.requests[0].shape, kind) for kind in state.queues.kinds())
+        cards_each = min(filter(None, costs), default=CARD) / CARD
+        gains = (figures.cards * columns[PART])[may_go] / cards_each
+        rows = columns[ROW][may_go].astype(np.int64)
+        domains = Domains(state, part, nodes).easiest_first(part.least, rows, tiers[may_go], gains)
+        return islice(domains, _DOMAINS_TRIED)
 
     def _evict_for(self, request: Request, nodes: Sequence[str] | None) -> Booking | None:
         found: list[Preemption | None] = []
@@ -222,7 +260,7 @@ class Clearing:
         """Spare the victims that a later member's have made needless, the dearest first."""
         state, chosen = self.state, {booking.uid for booking in plan.bookings}
         requests = tuple(each for each in self.workload.requests if each.uid in chosen)
-        workload = replace(self.workload, requests=requests, needed=0)
+        workload = self.workload.only(requests)
         nodes = Candidates(dict.fromkeys(each.node for each in (*plan.bookings, *plan.evictions)))
         gone = [pod.uid for node in nodes for pod in state.on(node) if self.is_gone(pod)]
         dearest = sorted(units(state, plan.evictions), key=self.harm, reverse=True)
@@ -240,7 +278,8 @@ class Clearing:
 
 def smallest(workload: Workload) -> list[Request]:
     """The members that it needs, if it can do without some."""
-    return sorted(workload.requests, key=largest_first, reverse=True)[: workload.least]
+    core = workload.core
+    return sorted(core.requests, key=largest_first, reverse=True)[: core.least]
 
 
 def within_budgets(state: ClusterState, victims: Collection[Booking]) -> bool:

@@ -1,14 +1,17 @@
 """What the scheduler is asked to place, and what it answers. A plan changes nothing by itself."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
+from gpuctl.scheduling.quorum import Quorum
 from gpuctl.scheduling.reservations import Level, Rank
 from gpuctl.scheduling.rules import Rules, Unknown
+from gpuctl.scheduling.selection import Selection
 
 
 class Workload(Struct, frozen=True):
@@ -16,7 +19,7 @@ class Workload(Struct, frozen=True):
 
     requests: tuple[Request, ...]
     needed: int = 0
-    """So many suffice, and as many more as fit are placed. 0 means all."""
+    """So many suffice, if the `quorum` agrees, and as many more as fit are placed. 0 means all."""
     within: str = ""
     near: str = ""
     """The node labels of `gpuctl.io/group-within` and `gpuctl.io/group-near`."""
@@ -28,10 +31,30 @@ class Workload(Struct, frozen=True):
     """It may take the room of reservations that rank below this."""
     seen: int = 0
     """How many pods had been seen before its newest."""
+    quorum: Quorum | None = None
+    """Which of its pods are enough, if its group has roles or segments."""
 
     @property
     def least(self) -> int:
         return self.needed or len(self.requests)
+
+    @property
+    def core(self) -> "Workload":
+        """The same, cut down so that any `least` of its pods are enough."""
+        if self.quorum is None or self.least == len(self.requests):
+            return self
+        return self.only(Selection(self.quorum, self.requests).least())
+
+    def only(self, requests: Sequence[Request]) -> "Workload":
+        """These of its pods, all of which must be placed."""
+        return replace(self, requests=tuple(requests), needed=0)
+
+    def startable(self, bookings: Sequence[Booking]) -> Sequence[Booking]:
+        """Those that are of use if no other pod of it gets a place: none, if they are too few."""
+        if self.quorum is not None:
+            useful = set(self.quorum.startable([each.uid for each in bookings]))
+            bookings = [each for each in bookings if each.uid in useful]
+        return bookings if len(bookings) >= self.least else ()
 
     @property
     def is_single(self) -> bool:
@@ -59,7 +82,10 @@ class Workload(Struct, frozen=True):
             (each.shape, each.constraints, each.priority, rules.signature(each.uid))
             for each in self.requests
         )
-        return pods if self.is_single else (pods, self.needed, self.near, *self.offered.items())
+        if self.is_single:
+            return pods
+        parts = self.quorum and tuple(self.quorum.paths[each.uid] for each in self.requests)
+        return pods, self.needed, self.near, parts, *self.offered.items()
 
 
 class Plan(Struct, frozen=True):

@@ -58,6 +58,11 @@ RIGHT = {
     "head-cannot-start-a": (8, {"group": 2, "host-cpu": 1}, ""),
     "starving-pod-a": (8, {"placed": 73}, ""),
     "hidden-request-a": (8, {"placed": 3}, "Model ml/chat-8b"),
+    "role-minimum-a": (6, {"group": 8}, ""),
+    "other-minimum-a": (12, {"group": 4}, ""),
+    "gang-topology-a": (16, {"bound": 2, "group": 2}, ""),
+    "declared-gang-a": (8, {"group": 3}, ""),
+    "gang-marker-a": (6, {"placed": 1, "group": 4}, ""),
 }
 
 # For `plan`: the cost an hour now and planned, and the nodes that it removes.

@@ -16,6 +16,7 @@ from tests.simulation.api_server import BUDGETS, is_ready, is_stopping, phase
 from tests.testbed import specs
 
 TRACKING = "batch.kubernetes.io/job-tracking"
+POD_INDEX, JOB_INDEX = "apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index"
 
 
 class Workload:
@@ -50,15 +51,17 @@ class Workload:
         for pod in list(self.pods.values()):
             self.api.terminate(pod, min(pod["spec"]["terminationGracePeriodSeconds"], 45))
 
-    async def create(self, name, owner=None, **metadata):
+    async def create(self, name, owner=None, index=None, **metadata):
         terms, ask = self.terms, dict(self.ask)
         written = {"labels": {}, "annotations": {}}
         if self.minimum:
             within = {"within": terms["within"]} if "within" in terms else {}
-            written = specs.member(self.name, self.minimum, **within)
+            written = specs.member(terms.get("group", self.name), self.minimum, **within)
+            self._add_parts(written, index)
         written["labels"] |= {"app": self.name, "pod-template-hash": f"v{self.version}"}
-        if self.kind == "StatefulSet":
-            written["labels"]["apps.kubernetes.io/pod-index"] = name.rpartition("-")[2]
+        if index is not None:
+            written["labels"][POD_INDEX if self.kind == "StatefulSet" else JOB_INDEX] = str(index)
+        written["annotations"] |= terms.get("annotations", {})
         if "mig" in ask:
             written["annotations"]["gpuctl.io/mig"] = ask.pop("mig")
         pod = specs.pod(name, namespace=self.namespace, cpu="1", **ask, **written)
@@ -72,6 +75,16 @@ class Workload:
             metadata["ownerReferences"] = [reference]
         pod["metadata"] |= metadata
         await self.world.create(pod, self)
+
+    def _add_parts(self, written, index):
+        """`roles` has each role's minimum. Unless it names a `role`, its pods take turns."""
+        if roles := self.terms.get("roles"):
+            role = self.terms.get("role") or list(roles)[index % len(roles)]
+            written["labels"]["gpuctl.io/group-role"] = role
+            minimums = ",".join(f"{name}={minimum}" for name, minimum in roles.items())
+            written["annotations"]["gpuctl.io/role-min"] = minimums
+        if "segments" in self.terms:
+            written["annotations"]["gpuctl.io/role-segments"] = self.terms["segments"]
 
     def _update_budget(self):
         if "budget" not in self.terms or self.is_removed:
@@ -131,9 +144,9 @@ class StatefulSet(Workload):
     kind = "StatefulSet"
 
     async def sync(self):
-        for name in (f"{self.name}-{number}" for number in range(self.replicas)):
-            if name not in self.pods:
-                await self.create(name)
+        for index in range(self.replicas):
+            if (name := f"{self.name}-{index}") not in self.pods:
+                await self.create(name, index=index)
         live = self.live()
         old = [
             p for p in live if p["metadata"]["labels"]["pod-template-hash"] != f"v{self.version}"
@@ -152,16 +165,22 @@ class Job(Workload):
         self.completions, self.runs_s = completions, runs_s
         self.succeeded, self.failed = set(), set()
         """The UIDs of the pods that it has counted."""
+        self._done = set()  # their indexes. It is an Indexed Job if it has segments
 
     def see(self, pod, gone):
         super().see(pod, gone)
         if TRACKING in pod["metadata"].get("finalizers", ()) and not self.is_removed:
             if phase(pod) == "Succeeded":
                 self.succeeded.add(pod["metadata"]["uid"])
+                self._done.add(pod["metadata"]["labels"].get(JOB_INDEX))
             elif gone or is_stopping(pod):
                 self.failed.add(pod["metadata"]["uid"])
 
     async def sync(self):
         wanted = min(self.replicas, self.completions - len(self.succeeded))
+        taken = self._done | {pod["metadata"]["labels"].get(JOB_INDEX) for pod in self.live()}
+        free = (index for index in itertools.count() if str(index) not in taken)
         for _ in range(wanted - len(self.live())):
-            await self.create(f"{self.name}-{next(self._numbers)}", finalizers=[TRACKING])
+            name = f"{self.name}-{next(self._numbers)}"
+            index = next(free) if "segments" in self.terms else None
+            await self.create(name, index=index, finalizers=[TRACKING])

@@ -20,6 +20,9 @@ def storm_service(workload: Workload) -> Iterator[Replicas]:
     copies, roles = workload.size(spec["replicas"].number(1)), role_set["roles"].elements()
     minimum, parts, numbers = _minimum(role_set["schedulingStrategy"]), [], []
     is_in_place = spec["updateStrategy"]["type"].text() == "InPlaceUpdate"
+    tasks = role_set["schedulingStrategy"]["volcanoSchedulingStrategy"]["minTaskMember"]
+    least = {name: tasks[name].number(0) for name in tasks.mapping()}
+    least = least if sum(least.values()) <= minimum else {}  # as in Volcano
     for role in roles:
         name, replicas = role["name"].text(), role["replicas"].number(0)
         size = max(role["podGroupSize"].number(1), 1)
@@ -33,15 +36,13 @@ def storm_service(workload: Workload) -> Iterator[Replicas]:
         if own := _minimum(role["schedulingStrategy"]):
             pods.gang = Gang(pods.stem, own, size if size > 1 else replicas)
         else:
-            pods.gang = Gang(workload.name, minimum, replicas * size)
+            pods.gang = Gang(workload.name, minimum, replicas * size, name if least else "", least)
         if is_in_place and rolling.needed_surge(role["updateStrategy"], replicas, _NO_SURGE):
             rolling.surge_by([pods], [copies * size])
         parts.append(pods)
         numbers.append(replicas * size)
     if not is_in_place and rolling.needed_surge(spec["updateStrategy"], copies, _NO_SURGE):
         rolling.surge_by(parts, numbers)
-    if role_set["schedulingStrategy"]["volcanoSchedulingStrategy"]["minTaskMember"]:
-        workload.notes.append("has a minimum for each role, of which only the sum is judged")
     if role_set["topologyPolicy"]:
         workload.notes.append("has a topologyPolicy, which is not modelled")
     yield from parts

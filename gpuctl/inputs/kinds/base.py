@@ -10,7 +10,10 @@ import msgspec
 from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
 from gpuctl.inputs.gpu_mentions import gpu_request_in
+from gpuctl.objects import names
+from gpuctl.objects.foreign_roles import VOLCANO_TOPOLOGY
 from gpuctl.objects.meta import Json, Metadata
+from gpuctl.objects.roles import ANY_NODES
 from gpuctl.text import quoted
 
 T = TypeVar("T")
@@ -65,6 +68,33 @@ class Gang(NamedTuple):
     minimum: int
     size: int | None = None
     """If given, each so many pods of a part join a gang of their own, numbered from 0."""
+    role: str = ""
+    minimums: Mapping[str, int] = {}
+    """Of all of its roles."""
+    within: str = ""
+    near: str = ""
+    segment: int = 0
+    """If given, each so many of the role's pods start whole."""
+    has_network_topology: bool = False
+    """Volcano's, which gpuctl does not follow."""
+
+    @property
+    def binds(self) -> bool:
+        """Whether its pods are placed otherwise than single ones."""
+        return self.minimum > 1 or bool(self.within or self.near or self.has_network_topology)
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        """Its terms, as its pods would state them."""
+        written = {
+            names.GROUP_MIN: str(max(self.minimum, 1)),
+            names.GROUP_WITHIN: self.within,
+            names.GROUP_NEAR: self.near,
+            names.ROLE_MIN: ",".join(f"{role}={least}" for role, least in self.minimums.items()),
+            names.ROLE_SEGMENTS: f"{ANY_NODES}={self.segment}" if self.segment > 1 else "",
+            VOLCANO_TOPOLOGY: "hard" if self.has_network_topology else "",
+        }
+        return {key: value for key, value in written.items() if value}
 
 
 @dataclass
@@ -84,6 +114,8 @@ class Replicas:
     node: str = ""
     """For a DaemonSet, the node that the pod is for."""
     gang: Gang | None = None
+    pod_set: str = ""
+    """Its name among the workload's templates, if there are several."""
     surge: "Surge | None" = None
     """Set if an update must start new pods before it may stop any old one."""
     settings: Any = None
@@ -115,6 +147,8 @@ class Workload:
     """The keys of its running pods' labels, which tell how the cluster runs it."""
     claim_templates: dict[str, Json] = field(default_factory=dict)
     """Set by the function: the spec of each DRA claim that its controller has a template of."""
+    gang: Gang | None = None
+    """Set by the function: the one gang that all of its pods are to form."""
     idle: str = ""
     """Set by the function: why it has no pods now although it will want them."""
     notes: list[str] = field(default_factory=list)

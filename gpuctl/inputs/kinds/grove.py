@@ -5,7 +5,9 @@ https://github.com/ai-dynamo/grove/tree/main/operator/api/core/v1alpha1
 
 from collections.abc import Iterator
 
+from gpuctl.errors import InputError
 from gpuctl.inputs.kinds.base import Field, Gang, Replicas, Workload, merged
+from gpuctl.objects.roles import MAX_MEMBERS
 
 GROUP = "grove.io"
 NAME, CLIQUE = "app.kubernetes.io/part-of", f"{GROUP}/podclique"
@@ -43,30 +45,40 @@ def _replica(
         for group in groups
     ]
     alone = {name: each for name, each in cliques.items() if not any(name in m for m in members)}
-    base = _minimum(alone) + sum(
-        _minimum(own) * min(group["minAvailable"].number(1), group["replicas"].number(1))
-        for group, own in zip(groups, members, strict=True)
-    )
-    yield from _pods(workload, stem, alone, stem, base)
+    based = [(stem, alone)]
+    for group, own in zip(groups, members, strict=True):
+        least = min(group["minAvailable"].number(1), group["replicas"].number(1)) if own else 0
+        if len(based) + least > MAX_MEMBERS:
+            limit = f"past the limit of {MAX_MEMBERS:,} pods; split it"
+            raise InputError(f"{group['minAvailable'].path} is {least:,}, {limit}")
+        based += [(f"{stem}-{group['name'].text()}-{index}", own) for index in range(least)]
+    base = _gang(stem, based)
+    yield from _pods(workload, stem, alone, base)
     for group, own in zip(groups, members, strict=True):
         for index in range(group["replicas"].number(1) if own else 0):
             prefix = f"{stem}-{group['name'].text()}-{index}"
-            if index < group["minAvailable"].number(1):
-                yield from _pods(workload, prefix, own, stem, base)
-            else:
-                yield from _pods(workload, prefix, own, prefix, _minimum(own))
+            is_based = index < group["minAvailable"].number(1)
+            yield from _pods(
+                workload, prefix, own, base if is_based else _gang(prefix, [(prefix, own)])
+            )
 
 
 def _size(clique: Field) -> int:
     return clique["spec"]["replicas"].number(1) or 1
 
 
-def _minimum(cliques: dict[str, Field]) -> int:
-    return sum(each["spec"]["minAvailable"].number(_size(each)) for each in cliques.values())
+def _gang(name: str, sets: list[tuple[str, dict[str, Field]]]) -> Gang:
+    """Each clique is a role, unless all of every one is needed anyway."""
+    cliques = {f"{prefix}-{own}": each for prefix, found in sets for own, each in found.items()}
+    least = {
+        role: each["spec"]["minAvailable"].number(_size(each)) for role, each in cliques.items()
+    }
+    is_elastic = any(least[role] < _size(each) for role, each in cliques.items())
+    return Gang(name, sum(least.values()), minimums=least if is_elastic else {})
 
 
 def _pods(
-    workload: Workload, prefix: str, cliques: dict[str, Field], gang: str, minimum: int
+    workload: Workload, prefix: str, cliques: dict[str, Field], gang: Gang
 ) -> Iterator[Replicas]:
     defaults = {"priorityClassName": workload.spec["template"]["priorityClassName"].value}
     for name, clique in cliques.items():
@@ -76,7 +88,5 @@ def _pods(
         }
         labels, stem = dict([MANAGED, (NAME, workload.name)]), f"{prefix}-{name}"
         pods = Replicas(stem, _size(clique), template, labels, {CLIQUE: stem})
-        pods.gang = Gang(gang, minimum)
-        if clique["spec"]["minAvailable"].number(pods.count) < min(pods.count, minimum):
-            workload.notes.append("has a minimum for each clique, of which only the sum is judged")
+        pods.gang = gang._replace(role=stem if gang.minimums else "")
         yield pods

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged
+from gpuctl.inputs.kinds import gangs
+from gpuctl.inputs.kinds.base import Field, Gang, Replicas, Workload, merged
 from gpuctl.inputs.kinds.sets import jobset
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json, Metadata
@@ -33,6 +34,14 @@ def job(workload: Workload) -> Iterator[Replicas]:
             for name, role in roles.items()
         ]
     )
+    policy = spec["runPolicy"]["schedulingPolicy"]
+    scheduler = gangs.gang_scheduler([role["template"] for role in roles.values()])
+    if policy or scheduler:
+        elastic = spec["elasticPolicy"]["minReplicas"].number(0) if scheduler == gangs.KAI else 0
+        minimum = policy["minAvailable"].number(elastic or sum(sizes))
+        workload.gang = Gang(workload.name, minimum)
+        if policy["minResources"] and minimum < sum(sizes):
+            workload.notes.append("has `minResources`, which is followed only in its PodGroup")
     operator = "mpi-operator" if is_mpi else f"{workload.kind.lower()}-controller"
     for (name, role), size in zip(roles.items(), sizes, strict=True):
         labels = {NAME: workload.name, f"{_PREFIX}operator-name": operator}
@@ -45,6 +54,7 @@ def job(workload: Workload) -> Iterator[Replicas]:
             labels,
             {_PREFIX + ("job-role" if is_mpi else "replica-type"): name},
             lambda ordinal: {f"{_PREFIX}replica-index": str(ordinal)},
+            pod_set=name,
         )
 
 
@@ -85,7 +95,19 @@ def train_job(workload: Workload) -> Iterator[Replicas]:
     annotations = whole["metadata"]["annotations"].labels() | spec["annotations"].labels()
     metadata = Metadata(name=workload.name, namespace=workload.namespace, annotations=annotations)
     made = Field({"replicatedJobs": jobs}, whole["spec"].path)
-    return jobset(replace(workload, metadata=metadata, spec=made, scale=None))
+    parts = jobset(replace(workload, metadata=metadata, spec=made, scale=None))
+    return _as_gang(workload, parts, runtime["podGroupPolicy"])
+
+
+def _as_gang(workload: Workload, parts: Iterator[Replicas], policy: Field) -> Iterator[Replicas]:
+    """Under a `podGroupPolicy`, Trainer makes a PodGroup of all of the pods."""
+    size = 0
+    for part in parts:
+        size += part.count
+        yield part
+    if any(each is not None for each in policy.mapping().values()):
+        has_topology = bool(policy["volcano"]["networkTopology"])
+        workload.gang = Gang(workload.name, size, has_network_topology=has_topology)
 
 
 def _counts_gpus(runtime: Field, trainer: Field) -> bool:

@@ -5,11 +5,12 @@ https://github.com/ray-project/kuberay/blob/master/ray-operator/controllers/ray/
 
 from collections.abc import Iterator
 
-from gpuctl.inputs.kinds import rolling
-from gpuctl.inputs.kinds.base import Field, Replicas, Workload, merged
+from gpuctl.inputs.kinds import gangs, rolling
+from gpuctl.inputs.kinds.base import Field, Gang, Replicas, Workload, merged
 from gpuctl.objects import names
+from gpuctl.objects.foreign_roles import VOLCANO_TOPOLOGY
 
-CLUSTER = "ray.io/cluster"
+CLUSTER, _HEAD = "ray.io/cluster", "headgroup"
 _DEFAULT_LABELS = {
     "ray.io/is-ray-node": "yes",
     "app.kubernetes.io/name": "kuberay",
@@ -39,12 +40,41 @@ def service(workload: Workload) -> Iterator[Replicas]:
 def pods_of(workload: Workload, spec: Field) -> Iterator[Replicas]:
     """The head and the worker groups of one cluster."""
     workload.suspend_if(spec["suspend"])
-    yield _group(workload, spec["headGroupSpec"], "head", "headgroup", 1)
+    yield _group(workload, spec["headGroupSpec"], "head", _HEAD, 1)
     groups = spec["workerGroupSpecs"].elements()
     sizes = workload.sizes([(g["groupName"].text(), _desired(g), g["template"]) for g in groups])
     for group, size in zip(groups, sizes, strict=True):
         hosts = group["numOfHosts"].number(1)
         yield _group(workload, group, "worker", group["groupName"].text(), size * hosts)
+    workload.gang = _gang(workload, spec, sizes)
+
+
+def _gang(workload: Workload, spec: Field, sizes: list[int]) -> Gang | None:
+    """YuniKorn and KAI wait for each group's `minReplicas`, and Volcano does if Ray autoscales.
+
+    https://github.com/ray-project/kuberay/tree/master/ray-operator/controllers/ray/batchscheduler
+    """
+    labels, groups = workload.metadata.labels, spec["workerGroupSpecs"].elements()
+    scheduler = labels.get("ray.io/scheduler-name") or gangs.gang_scheduler(
+        [each["template"] for each in (spec["headGroupSpec"], *groups)]
+    )
+    systems = {key.partition("/")[0] for key in labels}
+    is_volcano = scheduler == "volcano" or "volcano.sh" in systems
+    is_kai = scheduler == gangs.KAI or "kai.scheduler" in systems
+    if not (is_volcano or is_kai or "ray.io/gang-scheduling-enabled" in labels):
+        return None
+    by_group = is_kai or scheduler == "yunikorn" or "yunikorn.apache.org" in systems
+    is_elastic = by_group or (is_volcano and bool(spec["enableInTreeAutoscaling"]))
+    least = {_HEAD: 1}
+    for group, size in zip(groups, sizes, strict=True):
+        replicas = min(group["minReplicas"].number(0), size) if is_elastic else size
+        least[group["groupName"].text("workers")] = replicas * group["numOfHosts"].number(1)
+    return Gang(
+        workload.name,
+        sum(least.values()),
+        minimums=least if by_group else {},
+        has_network_topology=VOLCANO_TOPOLOGY in labels,
+    )
 
 
 def _desired(group: Field) -> int:
@@ -70,5 +100,6 @@ def _group(workload: Workload, group: Field, node_type: str, name: str, count: i
         merged({"metadata": {"labels": defaults}}, group["template"].mapping()),
         group["labels"].labels() | {CLUSTER: workload.name},
         {"ray.io/node-type": node_type, "ray.io/group": name},
+        pod_set=name or "workers",
         settings=group["rayStartParams"].value,
     )

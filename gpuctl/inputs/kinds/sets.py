@@ -1,11 +1,12 @@
 """Sets of pods that work together: JobSet, LeaderWorkerSet and Volcano's Job."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gpuctl.inputs.kinds import rolling
-from gpuctl.inputs.kinds.base import Field, Replicas, Surge, Workload, merged, revision, sha1
+from gpuctl.inputs.kinds import gangs, rolling
+from gpuctl.inputs.kinds.base import Field, Gang, Replicas, Surge, Workload, merged, revision, sha1
 from gpuctl.inputs.kinds.builtin import REQUIRED, completion_index, job_pods, stateful
-from gpuctl.objects import names
+from gpuctl.objects.foreign_roles import KUEUE_OFFSET, KUEUE_SLICES, VOLCANO_TASK
 from gpuctl.objects.meta import Json
 
 VOLCANO, VOLCANO_NAME = "batch.volcano.sh", "volcano.sh/job-name"
@@ -35,6 +36,7 @@ def jobset(workload: Workload) -> Iterator[Replicas]:
         for index in range(size):
             pods = job_pods(f"{workload.name}-{part}-{index}", job["spec"])
             key = sha1(f"{workload.namespace}/{pods.stem}")
+            pods.pod_set = part
             pods.role = {f"{_JOBSET}replicatedjob-name": part, f"{_JOBSET}job-index": str(index)}
             pods.labels = {
                 **pods.labels,
@@ -82,29 +84,63 @@ def _groups(workload: Workload, name: str, indexes: range, group: Field) -> Iter
 
     https://github.com/kubernetes-sigs/lws/blob/main/pkg/webhooks/pod_webhook.go
     """
-    annotations = workload.metadata.annotations
-    topology = annotations.get(f"{_LWS}exclusive-topology")
-    if f"{_LWS}subgroup-exclusive-topology" in annotations:
-        workload.notes.append("keeps subgroups in one topology domain, which is not modelled")
+    topology = workload.metadata.annotations.get(f"{_LWS}exclusive-topology")
     size, hashed = group["size"].number(1), revision(group.mapping())
+    templates = group["leaderTemplate"] or group["workerTemplate"], group["workerTemplate"]
+    is_gang = (
+        gangs.gang_scheduler(templates) and workload.spec["startupPolicy"].value != "LeaderReady"
+    )
     for index in indexes:
-        key = sha1(f"{workload.namespace}/{name}-{index}")
+        stem = f"{name}-{index}"
+        key = sha1(f"{workload.namespace}/{stem}")
         labels = {f"{_LWS}group-key": key, f"{_LWS}template-revision-hash": hashed}
         role = {LWS_NAME: name, f"{_LWS}group-index": str(index)}
         leading, working = (
             _exclusive(each, topology, f"{_LWS}group-key", key) if topology else each.mapping()
-            for each in (
-                group["leaderTemplate"] or group["workerTemplate"],
-                group["workerTemplate"],
-            )
+            for each in templates
         )
         leader = Replicas(name, 1, leading, labels, role | {f"{_LWS}worker-index": "0"})
-        workers = Replicas(f"{name}-{index}", max(size - 1, 0), working, labels, role)
+        workers = Replicas(stem, max(size - 1, 0), working, labels, role)
         leader.first_ordinal, workers.first_ordinal = index, 1
         workers.ordinal_labels = lambda ordinal: {f"{_LWS}worker-index": str(ordinal)}
-        yield stateful(leader, group)
-        if workers.count:
-            yield stateful(workers, group)
+        if group["leaderTemplate"]:
+            leader.pod_set, workers.pod_set = "leader", "worker"
+            if KUEUE_SLICES & templates[1]["metadata"]["annotations"].mapping().keys():
+                offset = {"metadata": {"annotations": {KUEUE_OFFSET: "1"}}}
+                workers.template = merged(offset, working)
+        parts = [each for each in _subgroups(workload, group, leader, workers) if each.count]
+        gangs.declare(workload, parts, Gang(stem, size) if is_gang else None, stem)
+        for each in parts:
+            yield stateful(each, group)
+
+
+def _subgroups(
+    workload: Workload, group: Field, leader: Replicas, workers: Replicas
+) -> Iterator[Replicas]:
+    """A group's pods, with the terms that give each subgroup a domain, if it asks for that."""
+    topology = workload.metadata.annotations.get(f"{_LWS}subgroup-exclusive-topology")
+    policy = group["subGroupPolicy"]
+    if not (topology and (size := policy["subGroupSize"].number(0))):
+        yield from (leader, workers)
+        return
+
+    def within(pods: Replicas, number: int) -> Replicas:
+        key = sha1(f"{workers.stem}/{number}")
+        template = Field(pods.template, group.path)
+        return replace(
+            pods,
+            template=_exclusive(template, topology, f"{_LWS}subgroup-key", key),
+            labels={**pods.labels, f"{_LWS}subgroup-key": key},
+            role={**pods.role, f"{_LWS}subgroup-index": str(number)},
+        )
+
+    yield leader if policy["subGroupPolicyType"].value == "LeaderExcluded" else within(leader, 0)
+    # Where the workers alone fill the subgroups, the leader is one more in the first.
+    shift = int(workers.count % size == 0 and (workers.count + 1) % size != 0)
+    for number in range((workers.count - shift) // size + 1 if workers.count else 0):
+        first = max(number * size + shift, 1)
+        last = min((number + 1) * size + shift - 1, workers.count)
+        yield replace(within(workers, number), first_ordinal=first, count=last - first + 1)
 
 
 def _exclusive(
@@ -145,16 +181,37 @@ def volcano(workload: Workload) -> Iterator[Replicas]:
         "volcano.sh/queue-name": spec["queue"].text("default"),
     }
     defaults: Json = {"spec": {"priorityClassName": spec["priorityClassName"].value}}
-    if (minimum := spec["minAvailable"].number(sum(sizes))) > 1:
-        # The second stands in for the PodGroup that Volcano's controller would make.
-        marks = {"scheduling.k8s.io/group-name": workload.name, names.GROUP_MIN: str(minimum)}
-        defaults["metadata"] = {"annotations": marks}
+    least = {
+        n: _task_minimum(task, size) for (n, task), size in zip(tasks.items(), sizes, strict=True)
+    }
+    minimum = spec["minAvailable"].number(0) or sum(least.values())
+    partitions = [task["partitionPolicy"] for task in tasks.values()]
+    gang = Gang(
+        workload.name,
+        minimum,
+        # As in Volcano, the tasks' minimums hold only if the job's is at least their sum.
+        minimums=least if sum(least.values()) <= minimum else {},
+        has_network_topology=any(each["networkTopology"] for each in (spec, *partitions)),
+    )
     for (name, task), size in zip(tasks.items(), sizes, strict=True):
+        segment = task["partitionPolicy"]["partitionSize"].number(0)
+        counts = least[name], size, minimum if len(tasks) == 1 else 0
+        if segment and any(each % segment for each in counts):
+            workload.notes.append(f"splits a partition of {name}, so its policy is not followed")
+            segment = 0
         yield Replicas(
             f"{workload.name}-{name}",
             size,
             merged(defaults, task["template"].mapping()),
             labels,
-            {"volcano.sh/task-spec": name},
+            {VOLCANO_TASK: name},
             lambda ordinal: {"volcano.sh/task-index": str(ordinal)},
+            gang=gang._replace(segment=segment),
         )
+
+
+def _task_minimum(task: Field, size: int) -> int:
+    """https://github.com/volcano-sh/volcano/blob/master/pkg/webhooks/admission/jobs/mutate"""
+    policy = task["partitionPolicy"]
+    whole = policy["minPartitions"].number(0) * policy["partitionSize"].number(0)
+    return min(task["minAvailable"].number(whole or size), size)

@@ -10,7 +10,7 @@ from gpuctl.core.model.inventory import Node
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.gpu_mentions import gpu_request_in
-from gpuctl.inputs.kinds import BY_NAME
+from gpuctl.inputs.kinds import BY_NAME, gangs
 from gpuctl.inputs.kinds.base import Field, Replicas, Workload
 from gpuctl.inputs.workloads import updates
 from gpuctl.inputs.workloads.making import add_pods, template_like, template_of
@@ -25,6 +25,8 @@ MAX_REPLICAS = 100_000
 """Over all workloads."""
 
 _NAMED = 8
+_ONE_GANG = ("CronJob", "Deployment", "StatefulSet", "RayCluster", "RayService")
+"""With the kinds that end, those whose pods form one gang if they form any."""
 
 
 def expand(dump: Dump, scale: Mapping[str, int], extra_nodes: Sequence[Node] = ()) -> None:
@@ -118,6 +120,8 @@ class _Expansion:
             workload.nodes = lambda: self._extra_nodes
         workload.pod_labels = {name for pod in live for name in pod.metadata.labels}
         parts = self._parts(key, kind.pods(workload))
+        if kind.ends or kind.kind in _ONE_GANG:
+            gangs.declare(workload, parts, workload.gang, workload.name)
         owned, strangers = _match(parts, live)
         changed = bool(live) and not is_stored and self._update(key, parts, owned)
         is_daemon = kind.kind == "DaemonSet"
@@ -134,7 +138,11 @@ class _Expansion:
             self._note(key, f"{workload.idle}, and its pods are shown as if it ran now")
         if not is_daemon:  # a pod of no part may be a helper, such as a RayJob's submitter
             self._remove(pod for pod in strangers if _has_gpus(pod) or size == 0)
+        # The pods that run bear their controller's marks, so new ones would wait for them in vain.
+        begun = {p.gang.name for p, own in zip(parts, owned, strict=True) if own and p.gang}
         for part, present in zip(parts, owned, strict=True):
+            if part.gang and part.gang.size is None and part.gang.name in begun:
+                part.gang = None
             self._resize(key, part, present, template_of(part, _named(key)))
         if size is None and not live and not item.metadata.owner_references:
             if with_gpus and not all(part.count for part in with_gpus):

@@ -51,14 +51,16 @@ def add_pods(
     owners = (Owner(BY_NAME[kind].kind if kind in BY_NAME else kind, name, controller=True),)
     position, ordinal = dump.arrival.setdefault(key, len(dump.arrival)), replicas.first_ordinal
     claims = [typed(each.value, Claim, each.path) for each in replicas.claim_templates]
-    gang, annotations = replicas.gang, template.metadata.annotations
-    if gang and gang.minimum > 1:
-        annotations = annotations | {names.GROUP_MIN: str(gang.minimum)}
+    gang = replicas.gang if replicas.gang and replicas.gang.binds else None
+    annotations = template.metadata.annotations
+    if gang:
+        annotations = gang.annotations | annotations
+        labels = {names.GROUP_ROLE: gang.role} | labels if gang.role else labels
     for _ in range(number):
         stem = f"{namespace}/{replicas.stem}"
         while (taken := dump.pods.get(f"{stem}-{ordinal}")) and not taken.terminal:
             ordinal += 1
-        if gang and gang.minimum > 1:
+        if gang:
             name = f"{gang.name}-{ordinal // gang.size}" if gang.size else gang.name
             labels = labels | {names.GROUP_LABEL: name}
         own = replicas.ordinal_labels

@@ -81,7 +81,8 @@ def fit_at(
                 ledger.book(booking)
                 placed.append(booking)
                 unknown |= {request.uid: verdict.unknown} if verdict.unknown else {}
-    return Plan(tuple(placed), (), unknown) if len(placed) >= workload.least else None
+    enough = workload.startable(placed)
+    return Plan(tuple(enough), (), unknown) if enough else None
 
 
 def _anywhere(state: ClusterState, workload: Workload, nodes: Candidates | None) -> Plan | None:
@@ -89,5 +90,5 @@ def _anywhere(state: ClusterState, workload: Workload, nodes: Candidates | None)
     if workload.is_entitled and not workload.is_single:
         if plan := admit(state, workload, nodes, Bound.GUARANTEE):
             return plan
-        workload = replace(workload, requests=tuple(smallest(workload)), needed=0)
+        workload = workload.only(smallest(workload))
     return admit(state, workload, nodes)

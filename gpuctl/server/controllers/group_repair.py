@@ -5,6 +5,7 @@ such mark was cut short. The cycle tries to finish it, and after a minute it is 
 """
 
 from gpuctl.kube import paths
+from gpuctl.kube.events import pod_reference
 from gpuctl.objects import names
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.decisions import Cause, Victim
@@ -27,6 +28,7 @@ class GroupRepair:
         self._short: dict[Group, tuple[float, int]] = {}  # since when, with how many placed
         self._looked: dict[Group, tuple[float, frozenset[str]]] = {}  # when, and at which members
         self._groups: dict[str, Group] = {}
+        self._told: dict[Group, dict[str, list[str]]] = {}  # by member, of which terms
         self._queue = executor.queue("group-repair", self._reconcile, workers=4)
         state.pod_listeners.append(self._follow)
         state.rule_listeners.append(self._look_at_all)
@@ -46,10 +48,15 @@ class GroupRepair:
         if not (group.placed or group.waiting or group.marks[EVICTING]):
             self._short.pop(group, None)
             self._looked.pop(group, None)
+            self._told.pop(group, None)
             return None
+        await self._name_unfollowed(group)
         if not group.lacking:
             self._short.pop(group, None)
-            return await self._mark_started(group)
+            # The rest of a waiting member's segment may have succeeded.
+            is_stuck = group.terms.is_nested and group.waiting and group.workload() is None
+            again_s = await self._count_finished(group) if is_stuck else None
+            return await self._mark_started(group) or again_s
         if group.marks[EVICTING]:
             running = [pod for pod in group.members.values() if pod.runs]
             return await self._evict(running, "Part of its group was evicted.")
@@ -67,6 +74,18 @@ class GroupRepair:
         why = f"Its group was still {group.lacking} short of its minimum after {UNDO_S:g} s."
         return await self._evict(list(group.placed.values()), why)
 
+    async def _name_unfollowed(self, group: Group) -> None:
+        """A member that starts has no reason for waiting in which to say so."""
+        if not (terms := group.terms.unfollowed):
+            return
+        message = f"gpuctl does not follow these terms of its group: {', '.join(terms)}."
+        pods = [pod for pod in group.members.values() if pod.uses_gpu]
+        told, self._told[group] = self._told.get(group, {}), {pod.uid: terms for pod in pods}
+        for pod in pods:
+            if told.get(pod.uid) != terms:
+                about = pod_reference(pod.namespace, pod.name, pod.uid)
+                await self._executor.events.emit(about, "GroupTermNotFollowed", message)
+
     def _is_ours(self, group: Group) -> bool:
         """Another scheduler may have started it, long ago, and some of its members have ended."""
         own = any(each.marker == names.GROUP_LABEL for each in +group.said)
@@ -74,7 +93,10 @@ class GroupRepair:
 
     async def _mark_started(self, group: Group) -> float | None:
         minimum, bound = group.terms.minimum, [pod for pod in group.placed.values() if pod.bound]
-        if minimum <= 1 or len(bound) + len(group.hosts) < minimum:
+        if roster := group.roster:
+            if not roster.can_spare([uid for uid, pod in group.placed.items() if not pod.bound]):
+                return None
+        elif minimum <= 1 or len(bound) + len(group.hosts) < minimum:
             return None
         if group.marks[EVICTING] and any(pod.leaving for pod in group.members.values()):
             return _LOOKUP_S
@@ -87,7 +109,7 @@ class GroupRepair:
     async def _count_finished(self, group: Group) -> float | None:
         """The watch leaves out pods that have succeeded, and they count. Returns when to look."""
         state, now_s = self._state, self._state.now_s()
-        too_few = len(group.waiting) + len(group.held) < group.lacking
+        too_few = len(group.waiting) + len(group.held) < group.lacking or not group.has_enough
         at_s, members = self._looked.get(group, (now_s - _LOOKUP_S, None))
         if (group.started and group.placed and not group.waiting) or not (too_few or group.placed):
             return None

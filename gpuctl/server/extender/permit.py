@@ -8,7 +8,8 @@ when enough have is the first Binding written.
 import asyncio
 import contextlib
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -46,9 +47,11 @@ class _Attempt:
     seen: set[str] = field(default_factory=set)
     passed: set[str] = field(default_factory=set)
     """The members that have come to filter, and those that have come to bind."""
-    verdict: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when it is let through or given up."""
+    verdicts: dict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
+    """By member, set when it is let through or the attempt is given up."""
+    cleared: set[str] = field(default_factory=set)
     is_open: bool = False
+    """Whether the minimum has been let through. A further segment still waits to be whole."""
 
 
 @dataclass
@@ -124,8 +127,8 @@ class Permit:
             self._come_forward(pod, attempt.passed)
             self._open(group, attempt)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(attempt.verdict.wait(), BARRIER_S)
-        if not (attempt and attempt.is_open and _is_held(pod, node)):
+                await asyncio.wait_for(attempt.verdicts[pod.uid].wait(), BARRIER_S)
+        if not (attempt and pod.uid in attempt.cleared and _is_held(pod, node)):
             pod.tried = True
             raise RunError(
                 f"{pod.key} waits for its group {group.name}, which is not ready to bind"
@@ -140,14 +143,20 @@ class Permit:
 
     def _open(self, group: Group, attempt: _Attempt) -> None:
         """Let the binds through, if enough have come and all of their cards are still good."""
-        if attempt.is_open or len(attempt.passed) < group.needed or group.terms.problem:
-            return
-        stale = [uid for uid, pod in group.held.items() if not self._is_sound(pod)]
-        for uid in stale:
-            self._state.forget(uid)
-        if not stale:
+        if attempt.is_open and not group.terms.is_nested:
+            ready: Collection[str] = attempt.passed
+        else:
+            ready = () if group.terms.problem else group.startable(attempt.passed)
+        if ready and not attempt.is_open:
+            stale = [uid for uid, pod in group.held.items() if not self._is_sound(pod)]
+            for uid in stale:
+                self._state.forget(uid)
+            if stale:
+                return
             attempt.is_open, attempt.reservation.rank = True, Rank(Level.BINDING)
-            attempt.verdict.set()
+        for uid in set(ready) - attempt.cleared:
+            attempt.cleared.add(uid)
+            attempt.verdicts[uid].set()
 
     def _is_sound(self, pod: PodState) -> bool:
         state, request, booking = self._state, pod.request, pod.booking
@@ -161,7 +170,7 @@ class Permit:
     def _reason(self, group: Group, wait: _Wait) -> Problem:
         """Kept for a while: it is dear to work out, and each new wording costs a write."""
         state, now_s = self._state, self._state.wall_s()
-        members = group.needed <= len(group.waiting) + len(group.held), group.terms
+        members = group.has_enough, group.terms
         if not wait.reason or now_s - wait.reason[0] > _REWORD_S or wait.reason[1] != members:
             workload, pods = workload_of(state, group), list(group.waiting.values())
             with as_seen_by(state, workload) if workload else contextlib.nullcontext():
@@ -186,9 +195,13 @@ class Permit:
                 continue
             if not attempt.reservation.bookings:
                 del self._attempts[each]
-                attempt.verdict.set()
+                for verdict in attempt.verdicts.values():
+                    verdict.set()
             elif pod.uid not in each.held:
                 attempt.passed.discard(pod.uid)
+                if pod.uid in attempt.cleared:
+                    attempt.cleared.remove(pod.uid)
+                    del attempt.verdicts[pod.uid]
                 if pod.uid not in each.placed:
                     self._queue.add(each)
         if _is_gathered(pod) and (group is None or pod.uid not in group.held):
@@ -198,8 +211,7 @@ class Permit:
         """A member has dropped out. The cycle finds cards for another, if there is one."""
         if (attempt := self._attempts.get(group)) is None:
             return
-        is_short = len(group.held) + len(group.waiting) < group.needed
-        if (is_short or group.terms.problem) and not group.placed:
+        if (group.terms.problem or not group.has_enough) and not group.placed:
             self._state.cancel(attempt.reservation)
         else:
             self._open(group, attempt)
