@@ -26,6 +26,9 @@ _AUTHORED = (
     names.GROUP_MIN,
     names.GROUP_WITHIN,
     names.GROUP_NEAR,
+    names.GROUP_ROLE,
+    names.ROLE_MIN,
+    names.ROLE_SEGMENTS,
 )
 
 

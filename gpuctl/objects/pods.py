@@ -122,6 +122,12 @@ class SchedulingGroup(Wire):
     pod_group_name: str = ""
 
 
+class WorkloadRef(Wire):
+    """What Kubernetes 1.35 has in place of a `SchedulingGroup`."""
+
+    name: str = ""
+
+
 class PodSpec(Wire):
     """`spec`."""
 
@@ -138,6 +144,7 @@ class PodSpec(Wire):
     topology_spread_constraints: tuple[Spread, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
     scheduling_group: SchedulingGroup | None = None
+    workload_ref: WorkloadRef | None = None
     priority: int | None = None
     priority_class_name: str = ""
     preemption_policy: str = ""

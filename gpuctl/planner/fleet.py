@@ -196,7 +196,8 @@ class Fleet:
         found, promised = dict[str, Urgency](), Counter[Line]()
         for unit, workload in sorted(line, key=lambda each: order_of(state, *each)[:-1]):
             if workload.is_entitled:
-                if owed := state.queues.owed(workload.requests, workload.least, promised):
+                core = workload.core
+                if owed := state.queues.owed(core.requests, core.least, promised):
                     promised.update(owed)
                 else:
                     workload = replace(workload, rank=workload.rank._replace(level=Level.ORDINARY))

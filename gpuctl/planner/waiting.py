@@ -28,7 +28,7 @@ def place_waiting(
     started = set()
     for gang in {id(each): each for each in gangs.values()}.values():
         uids = [request.uid for request in gang.requests]
-        if sum(uid in sim.placed for uid in uids) < gang.least:
+        if not _has_started(gang, [uid for uid in uids if uid in sim.placed]):
             sim.withdraw(uids)
         else:
             started.update(uids)
@@ -56,6 +56,18 @@ def place_waiting(
         )
         rules = sim.state.rules
         waiting = [u for u in waiting if u not in sim.placed and rules.signature(u) is not None]
+        waiting = [u for u in waiting if not (u in started and _has_segments(gangs[u]))]
+
+
+def _has_started(gang: Workload, placed: list[str]) -> bool:
+    """Whether the rest may follow one by one, which the pods of a segment may not."""
+    if _has_segments(gang):
+        return len(placed) == len(gang.requests)
+    return bool(gang.quorum.startable(placed)) if gang.quorum else len(placed) >= gang.least
+
+
+def _has_segments(gang: Workload) -> bool:
+    return gang.quorum is not None and gang.quorum.is_nested
 
 
 def _place_pod(sim: Simulation, provisioner: Provisioner | None, uid: str, pods_left: int) -> bool:
@@ -112,8 +124,8 @@ class _GroupPacking:
             if not (more := self._with_more_nodes(provisioner, fitting)):
                 break
             fitting = more
-        if len(fitting) >= gang.least:
-            return fitting
+        if enough := gang.startable(fitting):
+            return list(enough)
         plan = self._packer(gang).pack(self._nodes()) if gang.least < len(gang.requests) else None
         return list(plan.bookings) if plan else []
 

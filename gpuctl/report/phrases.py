@@ -117,6 +117,8 @@ def condition(rules: Iterable[str]) -> str:
 
 
 def settled_by(unknown: Json) -> str:
+    if not unknown["command"]:
+        return f"Not followed: {unknown['rule']}. gpuctl places the pods as if it were not there."
     return f"Not known: {unknown['rule']}. The output of `{unknown['command']}` would settle it."
 
 

@@ -52,7 +52,8 @@ def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
         return None
     pods = pods_of(unit)
     level = Level.REPAIR if is_under_repair(state, unit) else Level.ORDINARY
-    if state.queues.owed(workload.requests, workload.least):
+    core = workload.core
+    if state.queues.owed(core.requests, core.least):
         level = Level.GUARANTEE
     return replace(
         workload,

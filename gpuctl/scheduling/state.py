@@ -411,7 +411,7 @@ class ClusterState:
             self.groups.follow(pod, pod.group if uid in self.pods else None)
             group = self.groups.of(uid)
             member = group if pod.uses_gpu and not pod.terminating and not pod.stop else None
-            self.rules.set_member(uid, (member.key, member.terms.within) if member else None)
+            self.rules.set_member(uid, member.bonds(uid) if member else None)
             for each in filter(None, {old: None, group: None}):
                 self._time_group(each)
                 self.tenants.touch_group(each)

@@ -156,7 +156,7 @@ class Reasons:
             workload = workload_of(state, group)
             plan = workload and admit(state, workload, self._nodes)
             places = {b.uid: Placement(b.node, b.grants) for b in (plan.bookings if plan else ())}
-            spare = not group.lacking and not group.terms.problem
+            spare = not (group.lacking or group.terms.problem or group.terms.is_nested)
             problem = None if plan or spare else why_group_waits(state, group, self._nodes)
             if plan and not spare:
                 problem = Problem(Code.GROUP.label, f"its group {group.name} can start without it")

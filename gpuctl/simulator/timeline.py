@@ -121,9 +121,10 @@ class Timeline:
             if queues.of(other.namespace) is queues.of(pod.namespace) and not is_counted:
                 unit = unit_of(state, other)
                 if unit not in seen and (earlier := workload_of(state, unit)):
-                    owed.update(queues.owed(earlier.requests, earlier.least, owed) or {})
+                    core = earlier.core
+                    owed.update(queues.owed(core.requests, core.least, owed) or {})
                 seen.add(unit)
-        if queues.owed(own.requests, own.least, owed):
+        if queues.owed(own.core.requests, own.core.least, owed):
             self.entitled.update(request.uid for request in own.requests)
 
     def _start(self, start: Start) -> None:

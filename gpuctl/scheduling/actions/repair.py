@@ -75,8 +75,10 @@ class BrokenGroups:
 
 def _is_being_mended(group: Group) -> bool:
     """Whether the room that it lacks is free, or is being vacated for it."""
-    reservations = [pod.reservation for pod in (*group.waiting.values(), *group.held.values())]
-    sure = [r for r in reservations if r and r.reason is not Reason.KEPT and r.due_s is None]
+    reserved = ((uid, pod.reservation) for uid, pod in (group.waiting | group.held).items())
+    sure = [uid for uid, r in reserved if r and r.reason is not Reason.KEPT and r.due_s is None]
+    if roster := group.roster:
+        return roster.tally_with(sure).is_met
     return len(sure) >= group.lacking - group.finished
 
 

@@ -1,4 +1,4 @@
-"""`gpuctl.io/group-within`: once a member has a node, the others go where it has that label."""
+"""Once a member of a group or a segment has a node, the others go where it has their label."""
 
 from collections.abc import Hashable
 
@@ -8,23 +8,26 @@ from gpuctl.scheduling.rules.nodes import Nodes
 from gpuctl.scheduling.rules.tallies import Holders
 from gpuctl.scheduling.rules.verdict import Findings
 
+Bond = tuple[Hashable, str]
+"""A group, a role or a segment, and the node label that its members must share, if any."""
+
 
 class Locality:
     """Follows the GPU members of groups. Members with no GPU neither fix a domain nor obey it."""
 
     def __init__(self, nodes: Nodes) -> None:
         self._nodes = nodes
-        self.members: dict[str, tuple[Hashable, str]] = {}
-        """By pod UID: its group, and the label that the group must share, if any."""
+        self.members: dict[str, tuple[Bond, ...]] = {}
+        """By pod UID."""
         self._booked: Holders[Hashable] = Holders(nodes)
 
     def change(self, booking: Booking, step: int) -> None:
-        if member := self.members.get(booking.uid):
-            self._booked.change(member[0], booking.uid, booking.node, step)
+        for fellows, _ in self.members.get(booking.uid, ()):
+            self._booked.change(fellows, booking.uid, booking.node, step)
 
-    def binds(self, uid: str) -> tuple[Hashable, str] | None:
-        member = self.members.get(uid)
-        return member if member and member[1] else None
+    def binds(self, uid: str) -> tuple[Bond, ...]:
+        bonds = self.members.get(uid)
+        return tuple(each for each in bonds if each[1]) if bonds else ()
 
     def judge(self, found: Findings, group: Hashable, key: str) -> None:
         absent = self._nodes.label(key).absent

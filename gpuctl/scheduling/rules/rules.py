@@ -18,7 +18,7 @@ from gpuctl.scheduling.rules.catalog import Catalog
 from gpuctl.scheduling.rules.claims import Claims
 from gpuctl.scheduling.rules.creations import Creations
 from gpuctl.scheduling.rules.facts import Exclusive, Facts, Mounts, PeerRules, Term, read_facts
-from gpuctl.scheduling.rules.locality import Locality
+from gpuctl.scheduling.rules.locality import Bond, Locality
 from gpuctl.scheduling.rules.nodes import Column, Nodes
 from gpuctl.scheduling.rules.peers import Peers, Query, selects
 from gpuctl.scheduling.rules.spread import judge_spread
@@ -145,8 +145,8 @@ class Rules:
             self._devices.pop(uid, None)
             del self._pods[uid]
 
-    def set_member(self, uid: str, member: tuple[Hashable, str] | None) -> None:
-        """Give a GPU pod's group, and the label that its members must share, which may be blank."""
+    def set_member(self, uid: str, member: tuple[Bond, ...] | None) -> None:
+        """Give a GPU pod's group and segments, each with the label that its members must share."""
         locality, booking = self._locality, self._ledger.booking(uid)
         if locality.members.get(uid) != member:
             if booking:
@@ -216,8 +216,8 @@ class Rules:
         if pod.peers:
             self._judge_peers(found, pod, pod.peers)
         self._repellers.judge(found, repelling)
-        if within:
-            self._locality.judge(found, *within)
+        for bond in within:
+            self._locality.judge(found, *bond)
         if pod.mounts:
             self._judge_mounts(found, uid, pod, pod.mounts)
         if devices:
@@ -291,7 +291,7 @@ class Rules:
         held = pod.mounts.exclusives if pod.mounts else ()
         ports = (each.holds for each in held if not set(each.holds).isdisjoint(each.shuns))
         return Layout(
-            tuple(sorted(keys.union(within[1:] if within else ()))),
+            tuple(sorted(keys.union(key for _, key in within))),
             next(filter(on_itself, own.anti_affinity), None) or next(ports, None),
             next(((rule.term, rule.max_skew) for rule in own.spread if on_itself(rule.term)), None),
         )

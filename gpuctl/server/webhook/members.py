@@ -5,6 +5,8 @@ from gpuctl.objects import names
 from gpuctl.objects.groups import read_membership
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.groups import Groups
+from gpuctl.scheduling.terms import disagreements
+from gpuctl.text import listed
 
 
 def check_member(groups: Groups, namespace: str, pod: Pod) -> list[str]:
@@ -25,7 +27,14 @@ def check_member(groups: Groups, namespace: str, pod: Pod) -> list[str]:
                     f'{key} is "{own}", but other members of the group {new.name} have "{theirs}"; '
                     "give all one value, or give this group another name"
                 )
-    if any(each.minimum or each.within or each.near for each in (new, *others)):
+        for key, values in disagreements((other, new)) if new.roles or new.cut else ():
+            raise InputError(
+                f"it and other members of the group {new.name} disagree on {key} "
+                f"({listed(values, 4)}); give all one value, or give this group another name"
+            )
+    if new.unfollowed:
+        return [f"gpuctl does not follow {', '.join(new.unfollowed)}"]
+    if any(e.minimum or e.within or e.near or e.roles or e.cut for e in (new, *others)):
         return []
     if not new.api_group:
         return [f"it waits until a member of the group {new.name} has a {new.minimum_key}"]
