@@ -1,7 +1,8 @@
 """One moment of a cluster, from the API server's JSON alone. It shares no code with gpuctl.
 
-It knows pods of one container, and groups of equal pods. Where it says that something fits, it has
-found the cards. It may miss an arrangement, but never invents one.
+It knows pods of one container, and groups of equal pods with roles or one level of
+segments. Where it says that something fits, it has found the cards. It may miss an arrangement, but
+never invents one.
 """
 
 import functools
@@ -12,6 +13,7 @@ from tests.testbed import auditor
 
 _UNITS = {"Gi": 1024, "Mi": 1, "m": 0.001, "k": 1000}
 EPSILON = 1e-4
+_INDEXES = "apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index"
 
 
 @functools.cache
@@ -60,6 +62,14 @@ class Tenant:
         self.group = group and (self.namespace, group)
         self.minimum = int(annotations.get("gpuctl.io/group-min", 1))
         self.within = annotations.get("gpuctl.io/group-within")
+        self.role = self.labels.get("gpuctl.io/group-role")
+        pairs = (each.split("=") for each in annotations.get("gpuctl.io/role-min", "").split(","))
+        self.roles = {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2}
+        self.segment, self.segment_size = None, 1
+        if segments := annotations.get("gpuctl.io/role-segments"):
+            self.segment_label, _, size = segments.split(",")[0].partition("=")
+            index = next(int(self.labels[key]) for key in _INDEXES if key in self.labels)
+            self.segment, self.segment_size = (self.group, self.role, index // int(size)), int(size)
         self.devices = [d for devices in auditor.record_of(raw).values() for d in devices]
         limits = {k: amount(v) for k, v in spec["containers"][0]["resources"]["limits"].items()}
         self.cards, self.profile = int(limits["gpuctl.io/gpu"]), annotations.get("gpuctl.io/mig")
@@ -102,13 +112,47 @@ def _span(piece):
 class Need:
     """A waiting pod, or the members that a group lacks."""
 
-    def __init__(self, key, pods, count, beside=()):
+    def __init__(self, key, pods, count, beside=(), segments=()):
+        self.segments = segments
+        """The waiting pods of each segment that it is to make whole."""
         self.key, self.pods, self.count, self.beside = key, pods, count, beside
         self.first = pods[0]
         self.since_s = sorted(pod.created_s for pod in pods)[count - 1]
 
     def __str__(self):
         return f"the group {self.key[1]}" if isinstance(self.key, tuple) else self.first.name
+
+
+def _has_gpu(raw):
+    limits = raw["spec"]["containers"][0].get("resources", {}).get("limits")
+    return "gpuctl.io/gpu" in (limits or ())
+
+
+def _whole(members):
+    """Without those whose segment is short."""
+    sizes = Counter(pod.segment for pod in members)
+    return [pod for pod in members if sizes[pod.segment] >= pod.segment_size]
+
+
+def _lacking(pod, counted):
+    """How many more its group needs, if these members count."""
+    by_role = Counter(each.role for each in _whole(counted))
+    for_roles = sum(max(minimum - by_role[role], 0) for role, minimum in pod.roles.items())
+    return max(pod.minimum - by_role.total(), for_roles)
+
+
+def _segments_needed(key, pods, counted, beside):
+    """The segments that bring a group to its minimum, or else its next one. Begun ones first."""
+    by_segment, present = defaultdict(list), Counter(pod.segment for pod in counted)
+    for pod in pods:
+        by_segment[pod.segment].append(pod)
+    size, lacking = pods[0].segment_size, _lacking(pods[0], counted)
+    ready = [own for each, own in by_segment.items() if present[each] + len(own) == size]
+    wanted = max(-(-lacking // size), 1)
+    if len(chosen := sorted(ready, key=len)[:wanted]) < wanted:
+        return None
+    members = [pod for own in chosen for pod in own]
+    return Need(key if lacking > 0 else members[0].uid, members, len(members), beside, chosen)
 
 
 class Moment:
@@ -126,9 +170,7 @@ class Moment:
 
     @functools.cached_property
     def pods(self):
-        live = filter(auditor.is_live, self.by_kind["Pod"])
-        limits = ((p, p["spec"]["containers"][0].get("resources", {}).get("limits")) for p in live)
-        return [self._read(pod) for pod, asks in limits if "gpuctl.io/gpu" in (asks or ())]
+        return [self._read(p) for p in self.by_kind["Pod"] if auditor.is_live(p) and _has_gpu(p)]
 
     @functools.cached_property
     def nodes(self):
@@ -177,11 +219,13 @@ class Moment:
 
     @functools.cached_property
     def succeeded(self):
-        ended = (p for p in self.by_kind["Pod"] if p.get("status", {}).get("phase") == "Succeeded")
-        metadata = (pod["metadata"] for pod in ended)
-        return Counter(
-            (m["namespace"], m.get("labels", {}).get("gpuctl.io/group")) for m in metadata
-        )
+        """By group."""
+        found = defaultdict(list)
+        for raw in self.by_kind["Pod"]:
+            is_member = "gpuctl.io/group" in raw["metadata"].get("labels", {})
+            if is_member and raw.get("status", {}).get("phase") == "Succeeded" and _has_gpu(raw):
+                found[self._read(raw).group].append(self._read(raw))
+        return found
 
     @functools.cached_property
     def needs(self):
@@ -192,10 +236,15 @@ class Moment:
                 groups[pod.group or pod.uid].append(pod)
         for key, pods in groups.items():
             beside = self.members.get(key, [])
-            lacking = pods[0].minimum - len(beside) - self.succeeded[key]
+            counted = [*beside, *self.succeeded[key]]
+            if pods[0].segment:
+                need = _segments_needed(key, pods, counted, beside)
+                found |= {need.key: need} if need else {}
+                continue
+            lacking = _lacking(pods[0], counted)
             if pods[0].group and lacking <= 0:
                 found |= {pod.uid: Need(pod.uid, [pod], 1, beside) for pod in pods[:1]}
-            elif lacking <= len(pods):
+            elif _lacking(pods[0], [*counted, *pods]) <= 0:
                 found[key] = Need(key, pods, lacking, beside)
         return found
 
@@ -205,7 +254,12 @@ class Moment:
 
     def is_short(self, group):
         running = self.members.get(group)
-        return bool(running) and len(running) + self.succeeded[group] < running[0].minimum
+        return bool(running) and _lacking(running[0], [*running, *self.succeeded[group]]) > 0
+
+    def is_useful(self, pod):
+        """Whether it runs, with its group at its minimum and its segment whole."""
+        counted = [*self.members.get(pod.group, ()), *self.succeeded[pod.group]]
+        return pod.uid in {each.uid for each in _whole(counted)} and not self.is_short(pod.group)
 
     def has_budget(self, pod):
         return any(
@@ -277,13 +331,31 @@ class Moment:
                 room[self._domain(pod, node)] += 1
                 for share in shares[: pod.cards]:
                     on_card[share["uuid"]].append(share)
+        if need.segments:
+            return self._holds_segments(need, room)
         fixed = {self._domain(pod, each.node) for each in need.beside}
         fixed |= {self._domain(pod, p.node) for p in self.pods if p.node and p.group == pod.group}
         domains = [d for d in room if not pod.within or (d and fixed <= {d})]
         return any(room[domain] >= need.count for domain in domains)
 
+    def _holds_segments(self, need, room):
+        for pods in need.segments:
+            fellows = [p for p in self.pods if p.node and p.segment == pods[0].segment]
+            fixed = {self._domain(pods[0], each.node) for each in fellows}
+            domains = [d for d in room if d and fixed <= {d} and room[d] >= len(pods)]
+            if not domains:
+                return False
+            room[domains[0]] -= len(pods)
+        return True
+
     def _domain(self, pod, node):
-        return self.nodes.get(node, {}).get("metadata", {}).get("labels", {}).get(pod.within)
+        label = pod.segment_label if pod.segment else pod.within
+        return self.nodes.get(node, {}).get("metadata", {}).get("labels", {}).get(label)
+
+    def is_astray(self, pod):
+        """Whether the rest of its segment runs in another domain."""
+        fellows = (each for each in self.members[pod.group] if each.segment == pod.segment)
+        return len({self._domain(pod, each.node) for each in fellows} - {None}) > 1
 
     def fits_by_evicting(self, need, may_go):
         """Whether it fits without some pods that `may_go`, with no other queue's guarantee cut."""
@@ -294,7 +366,9 @@ class Moment:
                 if pod in gone or (pod.group and pod.group == need.first.group):
                     continue
                 left = [each for each in self.members.get(pod.group, ()) if each not in gone]
-                unit = left if 0 < len(left) <= pod.minimum else [pod]
+                unit = [e for e in left if e.segment == pod.segment] if pod.segment else [pod]
+                if left and _lacking(pod, [each for each in left if each not in unit]) > 0:
+                    unit = left
                 if all(map(may_go, unit)) and self._spares(own, [*gone, *unit], pod.namespace):
                     gone += unit
             if self.fits(need, gone):

@@ -36,7 +36,7 @@ class Oracle:
         self._times, self._moments, self._tenants = [], [], {}
         self._changes, self._outages, self._hindrances = [0.0], [], []
         self._evictions, self._unjudged, self._events, self._accused = [], [], {}, set()
-        self._bound, self._predictions = {}, []
+        self._bound, self._predictions, self._in_parts = {}, [], []
 
     def broken(self, promise, at_s, words, once=None):
         if (once or words) not in self._accused:
@@ -111,6 +111,7 @@ class Oracle:
                 self._check_broken(now_s, group)
         self._unjudged = [each for each in self._unjudged if not self._check_eviction(now_s, each)]
         self._check_stillness(now_s)
+        self._in_parts = [each for each in self._in_parts if not self._check_start(now_s, *each)]
         for at_s, pod in self._predictions:
             is_due = now_s - at_s > _TURN_S and self._was_still(at_s - _TURN_S, now_s)
             is_stopping = any(each.ends_s for each in moment.pods)
@@ -228,6 +229,10 @@ class Oracle:
     def _check_binding(self, at_s, moment, pod):
         if not pod.devices:
             self.broken(1, at_s, f"{pod.name} is bound with no record")
+        if pod.segment and moment.is_astray(pod):
+            self.broken(5, at_s, f"{pod.name} is bound outside the domain of its segment")
+        if pod.segment or pod.roles:
+            self._in_parts.append((at_s, pod))
         if (queue := moment.queues.get(pod.namespace)) is None:
             return
         now_s, lately = self._epoch_s + at_s + _BLUR_S, self._lately(at_s)
@@ -235,6 +240,17 @@ class Oracle:
         used = moment.used(pod.namespace, now_s) - moment.held(set(back))
         if used > queue["limit"] + EPSILON:
             self.broken(3, at_s, f"{pod.name} takes its queue to {used:g} cards, past its limit")
+
+    def _check_start(self, now_s, at_s, pod):
+        """A member that is no replacement starts with its roles and its segment whole."""
+        if now_s < at_s + _TURN_S:
+            return False
+        before = self._between(at_s - _BLUR_S, at_s)[0][1].members.get(pod.group, ())
+        is_first = not any(each.segment == pod.segment for each in before)
+        is_whole = any(then.is_useful(pod) for _, then in self._between(at_s, now_s))
+        if is_first and not is_whole and self._was_still(at_s, now_s, pod.namespace):
+            self.broken(5, at_s, f"{pod.name} was bound without the rest of its segment or roles")
+        return True
 
     def _check_eviction(self, now_s, eviction):
         """Returns whether it has been judged. Its event comes a moment after it."""
@@ -289,6 +305,10 @@ class Oracle:
             self._check_move(eviction)
         if reason not in _FOR_ROOM:
             return
+        members = self._moments[-1].members.get(pod.group, ()) if pod.segment else ()
+        left = {each.uid for each in members if each.segment == pod.segment}
+        if left & {each.uid for each in before.running} and self._was_still(at_s, at_s + 1):
+            self.broken(5, at_s, f"{pod.name} was evicted without the rest of its segment")
         if all(
             self._is_hindered(need.first.namespace, at_s - 1, at_s, surely=True) for need in needs
         ):
@@ -297,8 +317,9 @@ class Oracle:
             outranks = all(need.first.priority < pod.priority for need in needs)
             if outranks or before.is_exempt(pod):
                 self.broken(2, at_s, f"{pod.name} is in no queue, and was exempt from this reclaim")
-        if queue is None or (pod.group and before.is_short(pod.group)):
-            return  # the rest of a group follows its first victim
+        is_ruined = before.is_short(pod.group) or (pod.segment and not before.is_useful(pod))
+        if queue is None or is_ruined:
+            return  # the rest of a group or a segment follows its first victim
         ran_s = at_s - self._bound.get(pod.uid, (at_s,))[0]
         if reason == "Reclaimed" and ran_s + _BLUR_S < queue["minRuntimeSeconds"]:
             self.broken(2, at_s, f"{pod.name} was reclaimed after only {ran_s:.0f} s")

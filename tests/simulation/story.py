@@ -40,6 +40,7 @@ def tell(seed):
         draw.trouble()
     if policy := draw.maybe(0.6, "binpack", "binpack", "spread"):
         draw.settings["policy"] = policy
+    draw.parts(random.Random(f"parts {seed}"))
     return Story(draw.settings, tuple(sorted(draw.steps, key=lambda step: step.at_s)))
 
 
@@ -64,6 +65,7 @@ def _shorter(story):
 
 
 _OPTIONAL = {"priority", "budget", "grace_s", "hangs", "within", "never", "min_runtime_s", "limit"}
+_OPTIONAL |= {"roles", "segments"}
 
 
 class _Draw:
@@ -145,6 +147,19 @@ class _Draw:
             self.add(at_s, "add_stateful_set", replicas=size, minimum=minimum, **common)
         else:
             self.add(at_s, "add_pod", **common)
+
+    def parts(self, rng):
+        """Give some of the groups roles or segments, from a stream of chance of their own."""
+        for terms in (step.arguments for step in self.steps):
+            minimum, size = terms.get("minimum"), terms.get("size") or terms.get("replicas")
+            if not minimum or "within" in terms or rng.random() < 0.8:
+                continue
+            steps = [each for each in (2, 3) if not (minimum % each or size % each)]
+            if steps and (minimum == size or rng.random() < 0.6):
+                label = rng.choice(["rack", "rack", "kubernetes.io/hostname"])
+                terms["segments"] = f"{label}={rng.choice(steps)}"
+            elif minimum < size:
+                terms["roles"] = rng.choice([{"a": 1, "b": 1}, {"a": 0, "b": 2}])
 
     def trouble(self):
         rng = self.rng
