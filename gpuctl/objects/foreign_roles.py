@@ -135,20 +135,19 @@ class _Policy(Wire):
 
 
 class _Volcano(Wire):
-    min_member: int = 0
     min_task_member: dict[str, _Count] = {}
     sub_group_policy: tuple[_Policy, ...] = ()
     network_topology: Json | None = None
 
 
-def volcano_tree(spec: Json) -> Tree:
+def volcano_tree(spec: Json, min_member: int) -> Tree:
     """As in Volcano, the tasks' minimums hold only if `minMember` is at least their sum.
 
     https://github.com/volcano-sh/volcano/blob/master/pkg/scheduler/api/job_info.go
     """
     volcano, unfollowed = typed(spec, _Volcano, "spec"), []
     tasks = volcano.min_task_member
-    tasks = tasks if sum(tasks.values()) <= volcano.min_member else {}
+    tasks = tasks if sum(tasks.values()) <= min_member else {}
     roles = {name: Role(name, minimum) for name, minimum in tasks.items()}
     for number, policy in enumerate(volcano.sub_group_policy):
         written = policy.label_selector or LabelSelector()

@@ -234,7 +234,7 @@ def read_pod_group(raw: Loose) -> PodGroup:
     value = spec.get("minMember") if value is None else value
     try:
         minimum = read_minimum(field, str(value)) if value not in (None, 0) else 1
-        tree, resources = _read_tree(spec), foreign_roles.least_resources(spec)
+        tree, resources = _read_tree(spec, minimum), foreign_roles.least_resources(spec)
     except InputError as error:
         return PodGroup(problem=str(error))
     if spec.get("subGroups"):  # KAI then goes by these alone
@@ -242,8 +242,8 @@ def read_pod_group(raw: Loose) -> PodGroup:
     return PodGroup(minimum, tree, resources, created=raw.metadata.creation_timestamp)
 
 
-def _read_tree(spec: Json) -> Tree:
-    kai, volcano = foreign_roles.kai_tree(spec), foreign_roles.volcano_tree(spec)
+def _read_tree(spec: Json, minimum: int) -> Tree:
+    kai, volcano = foreign_roles.kai_tree(spec), foreign_roles.volcano_tree(spec, minimum)
     topology = _mapping(spec, "schedulingConstraints").get("topology")
     first, *more = topology if isinstance(topology, list) and topology else [None]
     within = first.get("key") if isinstance(first, dict) else None

@@ -157,7 +157,7 @@ def _with_pod_group(
     is_new: bool,
 ) -> Terms:
     tree, minimum = stated.tree, own_minimum or stated.minimum
-    unfollowed = list(tree.unfollowed)
+    unfollowed = [f"terms ({stated.problem})"] if stated.problem else list(tree.unfollowed)
     implied = least_members(tree.roles, tree.least_parts)[""]
     if tree.roles and (terms.roles or (own_minimum and implied > own_minimum)):
         unfollowed.append("roles, which gpuctl's annotations outrank")

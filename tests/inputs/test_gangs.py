@@ -223,6 +223,24 @@ def test_a_manifests_topology_holds():
         assert codes(simulate(objects=[*racks(a=2, b=2), each])) == ["group"] * 3
 
 
+def test_a_deployments_replicas_need_not_share_a_domain():
+    metadata = {"annotations": {"kai.scheduler/topology-required-placement": "rack"}}
+    written = manifest("apps/v1", "Deployment", metadata, replicas=3, template=template(IN_A_RACK))
+    assert codes(simulate(objects=[*racks(a=1, b=1), written])).count("placed") == 2
+
+
+def test_groves_cliques_each_keep_their_minimum():
+    def clique(name, gpus):
+        spec = {"replicas": 3, "minAvailable": 1, "podSpec": pod("", gpu=gpus)["spec"]}
+        return {"name": name, "spec": spec}
+
+    cliques = {"cliques": [clique("small", 1), clique("large", 4)]}
+    written = manifest("grove.io/v1alpha1", "PodCliqueSet", replicas=1, template=cliques)
+    assert placed_by_role(simulate(objects=[*racks(a=4), written])) == {}
+    placed = placed_by_role(simulate(objects=[*racks(a=5), written]))
+    assert placed == {"m-0-small": 1, "m-0-large": 1}
+
+
 def test_a_volcano_jobs_partitions_start_whole_and_its_topology_is_named():
     policy = {"partitionSize": 2, "minPartitions": 1, "networkTopology": {"mode": "hard"}}
     report = simulate(objects=[*racks(a=5), volcano_job(replicas=6, partitionPolicy=policy)])

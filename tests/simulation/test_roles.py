@@ -128,6 +128,17 @@ async def test_nodes_are_bought_for_whole_segments():
 
 
 @on_virtual_time
+async def test_pods_are_moved_to_give_a_segment_one_node():
+    async with staged({"consolidate": True, "policy": "spread"}, a=2, b=2) as world:
+        pods(world, "web", "default", 2)
+        await world.wait(5)
+        assert len(set(world.ready().values())) == 2
+        workers(world, 2, 2, segments="kubernetes.io/hostname=2")
+        await world.wait(300)
+        assert (racks_of(world), len(world.ready("web"))) in (("aa", 2), ("bb", 2))
+
+
+@on_virtual_time
 async def test_a_term_that_is_not_followed_is_told_in_an_event():
     async with staged(a=2) as world:
         marks = {"gang.scheduling.koordinator.sh/groups": '["default/other"]'}

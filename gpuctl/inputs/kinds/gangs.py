@@ -12,7 +12,7 @@ _SCHEDULERS = (KAI, "volcano", "scheduler-plugins-scheduler", "koord-scheduler")
 # https://github.com/volcano-sh/volcano/blob/master/pkg/controllers/podgroup/pg_controller_handler.go
 # https://github.com/kai-scheduler/KAI-Scheduler/tree/main/pkg/podgrouper/podgrouper/plugins/constants
 _MINIMUMS = ("scheduling.volcano.sh/group-min-member", "kai.scheduler/batch-min-member")
-_KAI_PLACEMENT = "kai.scheduler/topology-{}-placement"
+_KAI_PLACEMENTS = [f"kai.scheduler/topology-{each}-placement" for each in ("required", "preferred")]
 _KUEUE_PARTIAL = "kueue.x-k8s.io/job-min-parallelism"
 
 
@@ -32,19 +32,19 @@ def declare(workload: Workload, parts: Sequence[Replicas], gang: Gang | None, na
     if any(part.gang for part in parts) or any(MARKERS.keys() & each for each in marks):
         return
     annotations, size = workload.metadata.annotations, sum(part.count for part in parts)
-    has_sets = any(key in each for each in marks for key in KUEUE_TOPOLOGY)
+    # Kueue and KAI place a Deployment's pods one by one.
+    is_one = workload.kind != "Deployment"
+    has_sets = is_one and any(key in each for each in marks for key in KUEUE_TOPOLOGY)
     keys = (*_MINIMUMS, *([_KUEUE_PARTIAL] if has_sets else ()))
-    if key := next((each for each in keys if each in annotations), ""):
+    if key := next((each for each in keys if annotations.get(each, "0") != "0"), ""):
         gang = Gang(name, read_minimum(f"{workload.spec.path}: {key}", annotations[key]))
-    elif has_sets and workload.kind != "Deployment":  # whose pods Kueue admits one by one
+    elif has_sets:
         gang = Gang(name, size)
-    within, near = (
-        annotations.get(_KAI_PLACEMENT.format(e), "") for e in ("required", "preferred")
-    )
-    if within or near:
+    within, near = (annotations.get(each, "") for each in _KAI_PLACEMENTS)
+    if is_one and (within or near):
         gang = (gang or Gang(name, 1))._replace(within=within, near=near)
-    for part, own in zip(parts, marks, strict=True) if gang else ():
-        assert gang is not None
-        is_named = has_sets or gang.minimums
-        role = str(own.get(KUEUE_SET) or part.pod_set or "main") if is_named else ""
-        part.gang = gang._replace(role=role)
+    if gang is None:
+        return
+    for part, own in zip(parts, marks, strict=True):
+        role = str(own.get(KUEUE_SET) or part.pod_set or "main")
+        part.gang = gang._replace(role=role if has_sets or gang.minimums else "")
