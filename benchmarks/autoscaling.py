@@ -101,7 +101,7 @@ def replay(arrivals, scaling, policy="binpack"):
         return simulate(Question([str(path)], policy, replay=True, scaling=scaling))[0]["replay"]
 
 
-def main(trace, days, seed):
+def main(trace, days, seed, most_rows):
     arrivals, pools = list(pods(trace, days, seed)), read_pools([POOL])
     whole = [(100, *times) for _, *times in arrivals]
     bound = bound_hours(arrivals)
@@ -113,7 +113,7 @@ def main(trace, days, seed):
         ("pools alone", arrivals, Scaling(pools)),
         ("an autoscaler that sees totals", arrivals, Scaling(pools, autoscaler=ByTotals)),
         ("whole cards, no sharing", whole, Scaling(pools)),
-    ):
+    )[:most_rows]:
         found = replay(asked, *how)
         waits_s, hours = found["waitSeconds"], found["nodeHours"]
         evictions = round(found["evictions"] / len(asked), 3)
@@ -137,4 +137,5 @@ if __name__ == "__main__":
     parser.add_argument("trace", help="openb_pod_list_default.csv")
     parser.add_argument("--days", type=float, default=7)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--rows", dest="most_rows", type=int, help="make only the first so many")
     main(**vars(parser.parse_args()))
