@@ -35,7 +35,7 @@ class Scenes:
         run = self._run
         for scene in (self.reclaim, self.rollout, self.drain, self.dead_node, self.budgets):
             is_over, began_s = scene(), time.monotonic()
-            run.witness.oracle.changed(run.witness.now_s())
+            run.witness.changed()
             eventually(is_over, scene.__name__, limit_s=GUARANTEE_S + 300, every_s=1)
             yield scene.__doc__, round(time.monotonic() - began_s)
             run.heal()
@@ -126,7 +126,7 @@ class Scenes:
     def _end_job(self, path):
         if failed := self._cluster.get(path)["status"].get("failed"):
             self._run.violations.add(f"{path} has counted {failed} failures")
-        self._run.witness.oracle.changed(self._run.witness.now_s())
+        self._run.witness.changed()
         self._cluster.call("DELETE", path, {"propagationPolicy": "Background"})
 
 

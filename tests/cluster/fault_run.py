@@ -168,14 +168,15 @@ class Run:
 
     def strike(self, fault, *arguments):
         self.struck[fault.__name__] += 1
-        self.witness.oracle.changed(began_s := self.witness.now_s())
+        self.witness.changed()
+        began_s = self.witness.now_s()
         if fault in self.OUTAGES:
             self._out_since_s = began_s
         self.strikes.append((began_s, fault.__name__, fault(self, *arguments)))
 
     def heal(self):
         if self._out_since_s is not None:
-            self.witness.oracle.outage(self._out_since_s, self.witness.now_s() + _TAKEOVER_S)
+            self.witness.outage(self._out_since_s, self.witness.now_s() + _TAKEOVER_S)
         if self.dead:
             self.cluster.sh("start", f"node-{self.dead}")
         if self.cordoned:

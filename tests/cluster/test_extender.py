@@ -260,6 +260,8 @@ def test_the_preempt_verb_takes_its_victims_from_one_card(cluster, serve):
                 f"asker-{number}", memory="16Gi", priorityClassName="urgent", schedulerName="nobody"
             )
         )
+        # Nobody is evicted for a pod that the watch has not shown.
+        eventually(lambda: serve.metric("gpuctl_pending_pods", reason="untried") == 1)
         reply = call(
             serve,
             "preempt",

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from functools import partial
 from typing import NamedTuple
 
 import urllib3
@@ -32,11 +33,12 @@ class Change(NamedTuple):
 
 
 class Witness:
-    """Watches while it is entered. Tell `oracle` of outages, by the time of `now_s`."""
+    """Watches while it is entered. Times are those of `now_s`."""
 
     def __init__(self, cluster, longest_job_s):
         self._cluster, self._epoch_s, self._changes = cluster, time.time(), []
-        self.oracle = Oracle(longest_job_s, self._epoch_s)
+        self._oracle = Oracle(longest_job_s, self._epoch_s)
+        self._doings = []  # when each began, and what to tell the oracle then
         self.drained = set()
         """The UIDs of the pods that somebody other than gpuctl has asked to leave."""
         self.evictions = []
@@ -58,6 +60,13 @@ class Witness:
     def now_s(self):
         return time.time() - self._epoch_s
 
+    def changed(self):
+        """The run changes demand or the cluster now."""
+        self._doings.append((now_s := self.now_s(), partial(self._oracle.changed, now_s)))
+
+    def outage(self, from_s, until_s):
+        self._doings.append((from_s, partial(self._oracle.outage, from_s, until_s)))
+
     def history(self):
         """In etcd's order. A change happened no later than any later one was heard of."""
         changes, latest_s = sorted(self._changes, key=lambda each: each.version), float("inf")
@@ -68,14 +77,23 @@ class Witness:
 
     def verdict(self):
         """The promises that were broken. Call it once, after the run."""
-        oracle, history, objects, judged_s = self.oracle, self.history(), {}, 0
+        oracle, history, objects, judged_s = self._oracle, self.history(), {}, 0
+        doings = sorted(self._doings, key=lambda each: each[0], reverse=True)
         victims = self._victims(history)
+
+        def reach(time_s):
+            """The oracle must hear of nothing before its time."""
+            while doings and doings[-1][0] <= time_s:
+                doings.pop()[1]()
+            return time_s
+
         oracle.observe(0, [])
         for _, at_s, raw, is_gone in history:
             if raw["kind"] == "Event":
                 continue
             while judged_s + _JUDGE_EVERY_S < at_s:
-                oracle.judge(judged_s := judged_s + _JUDGE_EVERY_S)
+                oracle.judge(reach(judged_s := judged_s + _JUDGE_EVERY_S))
+            reach(at_s)
             before = objects.pop(uid := raw["metadata"]["uid"], None)
             if uid in victims and before and _is_running(before):
                 if is_gone or not _is_running(raw):
@@ -87,7 +105,7 @@ class Witness:
             if not is_gone:
                 objects[uid] = raw
             oracle.observe(at_s, list(objects.values()))
-        oracle.judge(max(self._ended_s, history[-1].at_s))
+        oracle.judge(reach(max(self._ended_s, history[-1].at_s)))
         return oracle.violations
 
     def _victims(self, history):
@@ -97,7 +115,7 @@ class Witness:
             uid = raw["metadata"]["uid"]
             if raw["kind"] == "Event" and raw.get("reason") in _EVICTION_EVENTS:
                 events[raw["involvedObject"]["uid"]] = raw["reason"]
-                self.oracle.event(at_s, raw["involvedObject"]["uid"], raw["reason"])
+                self._oracle.event(at_s, raw["involvedObject"]["uid"], raw["reason"])
             elif raw["kind"] == "PodDisruptionBudget":
                 budgets[uid] = None if is_gone else raw
             elif raw["kind"] == "Pod":
