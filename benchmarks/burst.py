@@ -35,10 +35,16 @@ def queue(cluster, pods):
 def pods_per_second(cluster, config, count):
     """From the first bind to the last."""
     path = f"{paths.pods('default')}?watch=true&fieldSelector=spec.nodeName!="
+    bound_s = {}  # by UID
     with ThreadPoolExecutor(1) as pool:
         pool.submit(cluster.restart_scheduler, config)
-        times = [time.perf_counter() for _ in zip(range(count), cluster.lines(path), strict=False)]
-    return (count - 1) / (times[-1] - times[0])
+        while len(bound_s) < count:  # a busy API server ends a watch early
+            for line in cluster.lines(path):
+                if uid := line.partition(b'"uid":"')[2][:36]:
+                    bound_s.setdefault(uid, time.perf_counter())
+                if len(bound_s) == count:
+                    break
+    return (count - 1) / (max(bound_s.values()) - min(bound_s.values()))
 
 
 def furnish(cluster, nodes, count):
