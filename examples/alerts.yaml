@@ -12,6 +12,30 @@ groups:
     for: 5m
     labels: {severity: critical}
     annotations: {summary: A card is promised more than it has. Run gpuctl audit.}
+  - alert: GpuctlGuaranteeNotMet
+    expr: max by (queue) (gpuctl_guarantee_wait_seconds) > 600
+    for: 3m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.queue }} waits within its guarantee. See kubectl get gpuqueues."
+  - alert: GpuctlQueueOverLimit
+    expr: >-
+      max by (queue) (gpuctl_queue_cards{kind="used"})
+      > max by (queue) (gpuctl_queue_cards{kind="limit"})
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.queue }} is over its limit. It was lowered, or a rollout has stalled."
+  - alert: GpuctlEvictedInVain
+    expr: sum(increase(gpuctl_unused_rooms_total[1h])) > 0
+    labels: {severity: warning}
+    annotations: {summary: Pods were evicted for one that did not start. Run gpuctl status.}
+  - alert: GpuctlGroupBroken
+    expr: max by (namespace) (gpuctl_groups{state="broken"}) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: A group in {{ $labels.namespace }} holds cards below its minimum. Run gpuctl explain.
   - alert: GpuctlNodeBlocked
     expr: max(gpuctl_unsettled_pods) > 0
     for: 10m

@@ -1,24 +1,21 @@
 """`gpuctl cordon`, `uncordon` and `drain`."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from gpuctl.cli import sources
+from gpuctl.cli.durations import duration_s
 from gpuctl.cli.options import settings_options
 from gpuctl.config.common import AccessSettings
-from gpuctl.text import quoted
 
 if TYPE_CHECKING:
     from gpuctl.kube.client import Client
     from gpuctl.operations.progress import Say
 
 F = TypeVar("F", bound=Callable[..., Any])
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([smhd])")
 
 _reason = click.option("--reason", default="", help="Why, for whoever looks next.")
 dry_run_option = click.option(
@@ -46,14 +43,6 @@ def selector_option(command: F) -> F:
 def require_some_nodes(named: tuple[str, ...], selector: str) -> None:
     if bool(named) == bool(selector.strip()):
         raise click.UsageError("give either the nodes' names or -l SELECTOR")
-
-
-def _duration_s(_: click.Context, __: click.Parameter, written: str) -> float:
-    if written != "0" and (not written.strip() or _DURATION_PART.sub("", written).strip()):
-        raise click.BadParameter(
-            f"{quoted(written)}; write a time with its unit, such as 90m or 4h"
-        )
-    return sum(float(number) * _UNITS_S[unit] for number, unit in _DURATION_PART.findall(written))
 
 
 def _cards(command: F) -> F:
@@ -95,7 +84,7 @@ def uncordon(node: str, gpus: tuple[str, ...], **flags: Any) -> None:
     "wait_for_jobs_s",
     metavar="DURATION",
     default="0",
-    callback=_duration_s,
+    callback=duration_s(),
     help="First let pods that end by themselves run for this long, such as 4h.",
 )
 @click.option(

@@ -31,6 +31,7 @@ def explain(
     """
     from gpuctl.diagnose import explain as diagnosis
     from gpuctl.diagnose import jobs
+    from gpuctl.diagnose.line import line_of_job
     from gpuctl.diagnose.scale_up import scale_up
     from gpuctl.inputs.snapshots import snapshot_of
     from gpuctl.report import explanation
@@ -39,11 +40,14 @@ def explain(
     written = pod.removeprefix("pod/").removeprefix("pods/").rpartition("/")[0]
     dump = sources.read(files, flags, own_namespace=namespace or written)
     snapshot, policy = snapshot_of(dump), sources.chosen_policy(policy, flags["config"])
+    if settings := sources.serve_settings(flags["config"]):
+        snapshot.state.shares.half_life_s = settings.fair_share_half_life_seconds
     try:
         entry = diagnosis.find_pod(snapshot, pod, namespace)
     except diagnosis.NoSuchPodError:
         if job := jobs.find_job(dump, snapshot, pod, namespace):
             answer, pods = jobs.explain_job(snapshot, job, policy), job.pods
+            answer |= line_of_job(snapshot, job.pods)
         elif not files and (refused := _uncreated(flags, pod, namespace)):
             answer, pods = refused, []
         else:
@@ -52,7 +56,6 @@ def explain(
     else:
         answer, render = diagnosis.explain(snapshot, entry, policy), explanation.render
         pods = [entry]
-    settings = sources.serve_settings(flags["config"])
     pools, tolerated = (settings.pools, settings.tolerate_taints) if settings else ((), ())
     if said := scale_up(snapshot, pods, pools, tolerated):
         answer["scaleUp"] = said

@@ -8,24 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gpuctl.cli.durations import duration_s
 from gpuctl.text import quoted
 
 if TYPE_CHECKING:
     from gpuctl.inputs.history.prometheus import Prometheus
 
 F = TypeVar("F", bound=Callable[..., Any])
-_UNITS_S = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_PART = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([mhdw])")
 _USUAL_S, _SHORTEST_S, _LONGEST_S = 30 * 86400, 600, 400 * 86400
-
-
-def _duration_s(_: click.Context, __: click.Parameter, written: str | None) -> float | None:
-    if written is None:
-        return None
-    seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _PART.findall(written))
-    if _PART.sub("", written).strip() or not _SHORTEST_S <= seconds <= _LONGEST_S:
-        raise click.BadParameter(f"{quoted(written)}; write a time from 10m to 400d, such as 30d")
-    return seconds
 
 
 def _time_s(_: click.Context, __: click.Parameter, written: str | None) -> float | None:
@@ -51,7 +41,7 @@ _OPTIONS = (
         "--since",
         "since_s",
         metavar="TIME",
-        callback=_duration_s,
+        callback=duration_s("write a time from 10m to 400d, such as 30d", _SHORTEST_S, _LONGEST_S),
         help="The period's length.  [default: 30d]",
     ),
     click.option(

@@ -58,6 +58,12 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
 @safety.allow_option
 @click.option("--replay", is_flag=True, help="Follow a trace's creation and deletion times.")
 @click.option(
+    "--against",
+    metavar="FILE",
+    type=click.Path(),
+    help="Replay under the GpuQueues of this file too, and compare each team's lot.",
+)
+@click.option(
     "--node-start",
     "node_start_s",
     metavar="SECONDS",
@@ -75,7 +81,8 @@ def simulate(
     """Rebuild the ledger from dumps, place what is waiting, and report.
 
     A FILE is the output of `kubectl get nodes,gpunodes,pods -A -o json`, any other JSON or YAML of
-    nodes, pods and workloads, a trace CSV, a folder of these, or - for standard input.
+    nodes, pods and workloads, a trace CSV, an export of Slurm's sacct, a folder of these, or -
+    for standard input.
     """
     from gpuctl.cli.sources import chosen_policy, serve_settings
     from gpuctl.simulator import main
@@ -84,7 +91,9 @@ def simulate(
         raise click.UsageError("Give a FILE, such as the output of `kubectl get pods -A -o json`.")
     load_policy_plugins()
     asked["policy"] = chosen_policy(asked["policy"], config)
-    if asked["replay"] and (settings := serve_settings(config)) and settings.pools:
+    if settings := serve_settings(config):
+        asked["half_life_s"] = settings.fair_share_half_life_seconds
+    if asked["replay"] and settings and settings.pools:
         from gpuctl.objects.pools import read_pools
         from gpuctl.simulator.autoscaling import Scaling
 

@@ -40,6 +40,19 @@ def view_options(command: F) -> F:
     return by(form(command))
 
 
+def show_idle(report: dict[str, Any], snapshot: "Snapshot", form: str) -> None:
+    from gpuctl.report import grids, spreadsheet, terminal
+
+    if form in ("json", "html"):
+        show_report(report, snapshot, "card", form)
+        return
+    if form == "csv":
+        output.show(spreadsheet.render(grids.idle(report)))
+    else:
+        output.show("\n".join(terminal.table(grids.idle(report))[1:]) or "No pod is idle so long.")
+    output.warn(report["warnings"], 20)
+
+
 def show_report(report: dict[str, Any], snapshot: "Snapshot", by: str, form: str) -> None:
     from gpuctl.report import grids, holdings
 

@@ -34,6 +34,14 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
             "does. 0 gates none.",
         ),
     ] = 100
+    fair_share_half_life_seconds: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=366 * 86400,
+            description="How fast a queue's past use stops counting. 0 keeps no history.",
+        ),
+    ] = 86400.0
     replica_name: Annotated[
         str,
         Meta(

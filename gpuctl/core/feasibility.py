@@ -115,7 +115,7 @@ class AskFit:
     def fitting(self, rows: Rows) -> Bools:
         """The cards that have room for the ask now."""
         if self.ask.mig is None:
-            fits = self._bar_mib[rows.kinds] <= rows.free_mib
+            fits = self._bar_mib.take(rows.kinds) <= rows.free_mib
             fits &= rows.room >= self.ask.compute
         else:
             fits = (self.codes[rows.kinds] == Code.FITS) & (rows.room >= 0)

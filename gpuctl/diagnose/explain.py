@@ -6,6 +6,7 @@ from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.refusal import Refusal, Refused
 from gpuctl.core.model.request import Request
 from gpuctl.diagnose import doubts
+from gpuctl.diagnose.line import place_in_line
 from gpuctl.diagnose.mistakes import mistakes, untranslated
 from gpuctl.diagnose.remedies import smaller_requests
 from gpuctl.errors import InputError
@@ -56,18 +57,31 @@ def explain(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     if booking := entry.booking:
         answer["where"] = encode_place(snapshot.ledger, booking)
         answer["obstacle"] = doubts.obstacle(snapshot, entry)
-    held, problem = snapshot.gpupods.get(entry.uid), snapshot.problem_of(entry)
+    problem = snapshot.problem_of(entry)
     return {
         "version": VERSION,
         "namespace": entry.namespace,
         "name": entry.name,
         "state": snapshot.state_of(entry),
         "code": problem.code if problem else None,
-        "reason": problem.reason if problem else (held and held.message) or None,
+        "reason": problem.reason if problem else _trouble(snapshot, entry),
         **answer,
         **encode_unknown(snapshot.outcome(entry).unknown),
         "warnings": snapshot.warnings,
     }
+
+
+def _trouble(snapshot: Snapshot, entry: PodState) -> str | None:
+    """What is wrong with a bound pod's cards, and what its agent says."""
+    node = snapshot.ledger.node(entry.bound.node) if entry.bound else None
+    own = {grant.uuid for grant in entry.bound.grants} if entry.bound else set()
+    failed = (
+        card for card in (node.cards if node else ()) if card.uuid in own and not card.healthy
+    )
+    said = [f"GPU {card.index} has failed: {card.fault or 'it is unhealthy'}." for card in failed]
+    if (held := snapshot.gpupods.get(entry.uid)) and held.message:
+        said.append(held.message)
+    return " ".join(said) or None
 
 
 def _diagnose(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
@@ -79,10 +93,12 @@ def _diagnose(snapshot: Snapshot, entry: PodState, policy_name: str) -> Json:
     run.run(until=[entry])
     if entry.booking or (after := outcome.refusal) is None:
         return {}
+    line = place_in_line(snapshot.state, entry)
     if today is None and isinstance(last := run.reasons.judge(entry), Refused):
         nearest = _nearest(snapshot, last.nearest)
     outcome.refusal = run.reasons.with_remark(entry, today) if today else doubts.behind(after)
-    return {"nearest": nearest, **_remedies(run, entry, translated)} if nearest else {}
+    found = {"nearest": nearest, **_remedies(run, entry, translated)} if nearest else {}
+    return found | {"line": line} if line else found
 
 
 def _remedies(run: DryRun, entry: PodState, translated: Request | None) -> Json:

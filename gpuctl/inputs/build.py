@@ -1,6 +1,7 @@
 """From a dump to a snapshot: its objects are replayed into the scheduler's state, in order."""
 
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -245,7 +246,9 @@ class _Builder:
     def _add_trace(self) -> None:
         for number, row in enumerate(self._dump.trace.rows):
             uid = f"row {number}"  # a trace that was resampled repeats its names
-            pod = PodState(uid, row.namespace, row.name, group=row.group)
+            pod = PodState(uid, row.namespace, row.name, group=row.group, guest=row.guest)
+            pod.user, pod.deadline_s = row.user, row.deadline_s or math.inf
+            pod.preempts = not row.guest
             if row.shape is None:
                 pod.problem = Problem(INVALID_REQUEST, row.problem)
             else:

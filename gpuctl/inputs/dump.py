@@ -19,6 +19,7 @@ from gpuctl.inputs.files.csv_table import is_csv
 from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
 from gpuctl.inputs.gpu_mentions import MAY_MENTION, gpu_request_in
 from gpuctl.inputs.kinds import BY_NAME, REFERRED_KINDS, find_kind, kubeai, nim
+from gpuctl.inputs.sacct import is_sacct, read_sacct
 from gpuctl.inputs.trace import Trace, is_trace, read_trace
 from gpuctl.kube.decoding import decode
 from gpuctl.objects import dialects, names
@@ -292,7 +293,9 @@ def _is_meant(content: bytes) -> bool:
 
 
 def _read_text(dump: Dump, content: bytes, label: str, skipped: list[str] | None = None) -> None:
-    if is_csv(content) and not is_kubectl_text(content):
+    if is_sacct(content):
+        read_sacct(content, label, dump.trace, dump.warnings)
+    elif is_csv(content) and not is_kubectl_text(content):
         read_trace(content, label, dump.trace, dump.warnings)
     else:
         for item in read_items(content, label, skipped):

@@ -1,10 +1,11 @@
-"""A dump's GpuQueues and PodGroups, and the members of its groups that have finished."""
+"""A dump's GpuQueues and PodGroups, its groups' finished members, and its idle pods."""
 
 from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects import gpuqueues, names
 from gpuctl.objects.groups import read_pod_group
+from gpuctl.objects.meta import epoch_s
 from gpuctl.scheduling.groups import count_finished
 from gpuctl.scheduling.queue_status import overcommitted
 
@@ -19,10 +20,14 @@ def add_sharing(dump: Dump, snapshot: Snapshot) -> None:
     if state.groups:
         succeeded = [pod for pod in dump.pods.values() if pod.status.phase == "Succeeded"]
         count_finished(state.groups.by_key, succeeded)
-    _add_queues(dump, snapshot)
+    add_queues(dump, snapshot)
+    for raw in dump.custom[names.GROUP, "GpuPod"].values():
+        uid, since = raw.spec.get("podUID"), raw.status.get("idleSince")
+        if isinstance(since, str) and isinstance(uid, str) and uid in state.pods:
+            state.set_idle(uid, epoch_s(since))
 
 
-def _add_queues(dump: Dump, snapshot: Snapshot) -> None:
+def add_queues(dump: Dump, snapshot: Snapshot) -> None:
     """What a cluster has stored is treated as `serve` treats it. A manifest can still be mended."""
     stored, queues = dump.custom[names.GROUP, gpuqueues.KIND], []
 
@@ -39,8 +44,10 @@ def _add_queues(dump: Dump, snapshot: Snapshot) -> None:
             complain(name, str(error), "until then it is ignored")
     if queues:
         snapshot.state.set_queues(queues)
-    for name, problem in snapshot.state.queues.conflicts.items():
-        complain(name, problem, "until then it counts for the first")
+    for name, mistake in snapshot.state.queues.tree.mistakes.items():
+        complain(name, mistake.problem, f"until then {mistake.meanwhile}")
+    for name, raw in stored.items():
+        snapshot.state.shares.recall(name, gpuqueues.read_history(raw))
     if queues and any(node.cards for node in snapshot.ledger.nodes()):
         for name, problem in sorted(overcommitted(snapshot.state).items()):
             snapshot.warnings.append(f"{gpuqueues.KIND} {name}: {problem}")

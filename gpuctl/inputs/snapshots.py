@@ -38,6 +38,12 @@ def snapshot_of(
     snapshot.origin = _origin(dump)
     marks = ((name, node_mark(node.metadata.annotations)) for name, node in dump.nodes.items())
     snapshot.kept_nodes = {name: mark for name, mark in marks if mark}
+    for name, node in dump.nodes.items():
+        if any(taint.key == names.NO_CARDS_TAINT for taint in node.spec.taints):
+            snapshot.warnings.append(
+                f"{name} offered no cards in time, and is given up; run `gpuctl doctor` on it, or "
+                "delete it if its autoscaler does not"
+            )
     snapshot.budgets_listed = bool(dump.budgets)
     snapshot.installed = any(
         node.metadata.uid and names.GPU in node.status.capacity for node in dump.nodes.values()

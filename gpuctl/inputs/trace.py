@@ -20,7 +20,7 @@ from gpuctl.text import counted, quoted
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _OPTIONAL = ("gpu_spec", "creation_time", "deletion_time", "scheduled_time", "max_wait")
-_SHARING = ("namespace", "group", "group_min")
+_SHARING = ("namespace", "group", "group_min", "guest", "user", "deadline")
 _MOST_MIB = 2**36
 
 
@@ -37,6 +37,10 @@ class Row(Struct, gc=False):
     """After waiting so long, it leaves."""
     namespace: str = "default"
     group: Membership | None = None
+    guest: bool = False
+    user: str = ""
+    """The value of whichever label its queue takes for the user."""
+    deadline_s: int | None = None
 
 
 @dataclass
@@ -126,13 +130,26 @@ def _row(name: str, *cells: str) -> Row:
     created, deleted, scheduled, max_wait_s = map(_time_s, cells[5:9], _OPTIONAL[1:])
     began = created if scheduled is None else scheduled
     lifetime_s = None if deleted is None or began is None else max(deleted - began, 0)
-    namespace, group, minimum = cells[9:]
+    namespace, group, minimum, guest, user, deadline = cells[9:]
     if minimum and not group:
         raise InputError(f"group_min is {quoted(minimum)} but group is blank; name the group")
     least = whole(minimum, "group_min", MAX_MEMBERS) if minimum else None
     member = Membership(group, TRACE_COLUMN, minimum=least) if group else None
     shape = _shape(*cells[:5])
-    return Row(name, shape, "", created, lifetime_s, max_wait_s, namespace or "default", member)
+    row = Row(name, shape, "", created, lifetime_s, max_wait_s, namespace or "default", member)
+    if guest or user or deadline:
+        row.guest, row.user, row.deadline_s = _is_yes(guest), user, _time_s(deadline, "deadline")
+        if row.deadline_s:
+            row.lifetime_s = min(
+                row.deadline_s, row.deadline_s if lifetime_s is None else lifetime_s
+            )
+    return row
+
+
+def _is_yes(cell: str) -> bool:
+    if cell.lower() not in ("true", "1", "yes", "false", "0", "no", ""):
+        raise InputError(f"guest is {quoted(cell)}; write true or false")
+    return cell.lower() in ("true", "1", "yes")
 
 
 def _time_s(cell: str, column: str) -> int | None:

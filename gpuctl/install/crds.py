@@ -253,13 +253,36 @@ def _gpuqueues() -> Json:
         ),
     )
     name = {"type": "string", "maxLength": 63, "pattern": gpuqueues.NAMESPACE_PATTERN}
+    users = _object(
+        "The values of a pod label take equal turns.",
+        "label",
+        label=_field("string", "Such as hub.jupyter.org/username.")
+        | {"maxLength": 317, "pattern": gpuqueues.LABEL_KEY_PATTERN},
+        limit=cards("The most that each may use."),
+    )
+    idle = _object(
+        "What becomes of its pods that do not use their cards.",
+        "afterSeconds",
+        afterSeconds=_field("integer", "For how long a pod may be idle before it is warned.")
+        | {"minimum": 1, "maximum": gpuqueues.MAX_RUNTIME_S},
+        action=_field("string", "With Reclaim it then gives way to whoever waits. Default Warn.")
+        | {"enum": [gpuqueues.RECLAIM, gpuqueues.WARN]},
+    )
+    del users["x-kubernetes-preserve-unknown-fields"], idle["x-kubernetes-preserve-unknown-fields"]
     same = "(has(a.model) ? a.model : '') == (has(b.model) ? b.model : '')"
     spec = strict(
         _object(
             "What the team may use.",
-            "namespaces",
-            namespaces=_list("The team's. Each may be in one queue only.", name)
-            | {"minItems": 1, "maxItems": gpuqueues.MAX_NAMESPACES},
+            namespaces=_list("The team's. Each may be in one queue only. A parent has none.", name)
+            | {"maxItems": gpuqueues.MAX_NAMESPACES},
+            parent=_field("string", "The GpuQueue whose guarantee and limit include this one's.")
+            | {"maxLength": 253},
+            weight=_field("integer", "Its part of the idle cards, beside its siblings. Default 1.")
+            | {"minimum": 1, "maximum": gpuqueues.MAX_WEIGHT},
+            reclaim=_field("string", "How far it evicts borrowers. The default is Guarantee.")
+            | {"enum": [gpuqueues.GUARANTEE, gpuqueues.FAIR_SHARE]},
+            users=users,
+            idle=idle,
             minRuntimeSeconds=_amount("How long its pods run before they can be reclaimed.")
             | {"maximum": gpuqueues.MAX_RUNTIME_S},
             quotas=_list("One entry for each model.", quota) | {"maxItems": gpuqueues.MAX_QUOTAS},
@@ -275,17 +298,25 @@ def _gpuqueues() -> Json:
         "borrowed": _field("number", "Of those, the cards beyond its guarantee."),
         "waiting": _field("number", "Cards that its waiting pods ask for."),
     }
+    fair_share = _field("number", "Cards that it would hold if all went on asking as they do.")
     line = _object("One entry of spec.quotas.", model=model, limit=cards("Its limit."), **figures)
     status = _object(
         "What `gpuctl serve` observes.",
         **figures,
+        fairShare=fair_share,
+        history=_object("Its decayed past use, for the fair order after a failover."),
         waitingPods=_amount("Its GPU pods that have no node."),
         quotas=_list("The same figures by model.", line),
         warning=_field("string", "The message of a condition that is False."),
-        conditions=_list("Accepted: it is in force. Covered: its cards exist.", _condition()),
+        conditions=_list(
+            "Accepted: it is in force. Covered: its cards exist. Honoured: nothing blocks them.",
+            _condition(),
+        ),
     )
     schema = _object("A team's guarantee and limit.", "spec", spec=spec, status=status)
     columns = [_column(key.capitalize(), f".status.{key}", "number") for key in figures]
+    columns.append(_column("Fair share", ".status.fairShare", "number"))
+    columns += [_column("Parent", ".spec.parent"), _column("Weight", ".spec.weight", "integer")]
     return _definition(
         "GpuQueue", "Cluster", schema, [*columns, _column("Warning", ".status.warning")]
     )

@@ -122,9 +122,16 @@ def _priority(options: Options) -> Iterator[Json]:
 
 
 def _queues() -> Iterator[Json]:
-    """Keeps a namespace out of a second queue."""
-    kept = "oldObject != null && n in oldObject.spec.namespaces"
-    shared = f"object.spec.namespaces.filter(n, n in params.spec.namespaces && !({kept}))"
+    """Keeps a namespace out of a second queue, and refuses a parent that cannot be.
+
+    It sees the queues in pairs, so `serve` finds the rest: a longer cycle, or a missing parent.
+    """
+    own, old, other = (
+        f"{n}.spec.?namespaces.orValue([])" for n in ("object", "oldObject", "params")
+    )
+    shared = f"{own}.filter(n, n in {other} && !(oldObject != null && n in {old}))"
+    is_child = "object.spec.?parent.orValue('') == params.metadata.name"
+    is_parent = "params.spec.?parent.orValue('') == object.metadata.name"
     yield from cel.policy(
         "gpuctl-queues",
         [rule(each, "gpuqueues", group=names.GROUP) for each in ("CREATE", "UPDATE")],
@@ -136,7 +143,22 @@ def _queues() -> Iterator[Json]:
                 "expression": "size(variables.shared) == 0",
                 "messageExpression": "'the namespace ' + variables.shared[0] + ' is in the "
                 "GpuQueue ' + params.metadata.name + ' already; remove it from one of the two'",
-            }
+            },
+            {
+                "expression": f"!({is_child} && size({other}) > 0)",
+                "messageExpression": "'its parent ' + params.metadata.name + ' has namespaces; "
+                "move them to a child of their own first'",
+            },
+            {
+                "expression": f"!({is_parent} && size({own}) > 0)",
+                "messageExpression": "'it is the parent of ' + params.metadata.name + ', so it "
+                "can have no namespaces; move them to a child of their own'",
+            },
+            {
+                "expression": f"!({is_child} && {is_parent})",
+                "messageExpression": "'it and ' + params.metadata.name + ' are each the parent of "
+                "the other; remove parent from one'",
+            },
         ],
     )
 

@@ -54,7 +54,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule("", "pods/binding pods/eviction", "create"),
             _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
             _rule(names.GROUP, "gpuqueues/status", "patch"),
-            _rule(names.GROUP, "gpupods", "get"),
+            _rule(names.GROUP, "gpupods", _READ),
             *writes_claims,
             *checks_callers,
             _rule(

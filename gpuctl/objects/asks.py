@@ -22,6 +22,7 @@ _SHARE = (names.MEMORY, names.COMPUTE)
 _AUTHORED = (
     *_SHARE,
     *names.CARD_ANNOTATIONS,
+    names.GUEST,
     names.GROUP_LABEL,
     names.GROUP_MIN,
     names.GROUP_WITHIN,
@@ -115,6 +116,15 @@ def keeps_apart(pod: Pod) -> bool:
         fix = 'write "false" or remove it'
         raise InputError(f"annotation {names.REPLICAS_APART} is {quoted(value)}; {fix}")
     return value == "true" or (value is None and names.POLICY not in annotations)
+
+
+def is_guest(pod: Pod) -> bool:
+    """Whether the pod may run on cards that are kept for another. A label says so too."""
+    metadata = pod.metadata
+    value = metadata.annotations.get(names.GUEST, metadata.labels.get(names.GUEST))
+    if value not in (None, "true", "false"):
+        raise InputError(f'{names.GUEST} is {quoted(value)}; write "true" or remove it')
+    return value == "true"
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ from gpuctl.objects.pools import Pool
 ZONE = "topology.kubernetes.io/zone"
 PLACEHOLDER_ZONE = f"{names.PREFIX}placeholder-zone"
 STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuctl"
+KARPENTER_POOL = "karpenter.sh/nodepool"
 KEEP_NODE = {
     "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
     "karpenter.sh/do-not-disrupt": "true",

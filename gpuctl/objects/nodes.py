@@ -54,7 +54,8 @@ def read_host(node: NodeObject) -> Node:
         max_pods=amounts.pop("pods", UNLIMITED),
         other_resources=amounts if stated else None,
         labels=labels if node.metadata.uid else {HOSTNAME: node.metadata.name} | labels,
-        taints=node.spec.taints,
+        # `serve` takes that one off for any pod that it plans there.
+        taints=tuple(each for each in node.spec.taints if each.key != names.UNNEEDED_TAINT),
         cordoned=node.spec.unschedulable,
         ready=all(c.status == "True" for c in status.conditions if c.type == "Ready"),
     )

@@ -194,14 +194,14 @@ class Fleet:
             if workload := workload_of(state, unit):
                 line.append((unit, workload))
         found, promised = dict[str, Urgency](), Counter[Line]()
-        for unit, workload in sorted(line, key=lambda each: order_of(state, *each)[:-1]):
+        for unit, workload in sorted(line, key=lambda each: order_of(state, *each)[:3]):
             if workload.is_entitled:
                 core = workload.core
                 if owed := state.queues.owed(core.requests, core.least, promised):
                     promised.update(owed)
                 else:
                     workload = replace(workload, rank=workload.rank._replace(level=Level.ORDINARY))
-            place = tuple(-each for each in order_of(state, unit, workload)[:-1])
+            place = tuple(-each for each in order_of(state, unit, workload)[:3])
             found |= {request.uid: Urgency(False, place) for request in workload.requests}
         return found
 

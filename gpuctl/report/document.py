@@ -1,5 +1,6 @@
 """The JSON report. Its shape is a contract: fields may be added, and never changed or removed."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
@@ -37,7 +38,12 @@ def document(snapshot: Snapshot) -> Json:
                 measured_mib[gpupod.node, device.uuid] += device.used_memory_mib
     best = stranded.largest(ledger)
     pods = [_pod(snapshot, entry, cards) for entry in entries]
-    queues = [{"name": name} | status for name, status in sorted(statuses(snapshot.state).items())]
+    lineages = snapshot.state.queues.tree.lineages
+    queues = [
+        {"name": name, **status, "weight": lineages[name][0].weight}
+        | {"parent": next((each.name for each in lineages[name][1:]), None)}
+        for name, status in sorted(statuses(snapshot.state).items())
+    ]
     return {
         "version": VERSION,
         "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
@@ -218,6 +224,8 @@ def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Ca
         "reason": problem.reason if problem else None,
         "devices": devices,
     }
+    if (since_s := snapshot.state.tenants.idle_since_s(entry)) < math.inf:
+        pod["idleSeconds"] = max(round(snapshot.state.wall_s() - since_s), 0)
     if outcome.moved_from:
         pod["movedFrom"] = outcome.moved_from
     if outcome.victims:

@@ -15,7 +15,7 @@ def render(answer: Json) -> str:
     lines, said = wrap(f"{grids.key(answer)} {_verdict(answer)}"), answer["scheduler"]
     if said and not any(said["message"] in (answer[k] or "") for k in ("reason", "obstacle")):
         lines += wrap(f"Its scheduler says: {said['message']}")
-    lines += _scale_up(answer)
+    lines += [*_line(answer), *_scale_up(answer)]
     if nearest := answer["nearest"]:
         card = f" GPU {nearest['index']}" if nearest["index"] is not None else ""
         card += f" ({nearest['model']})" if nearest["model"] else ""
@@ -52,7 +52,7 @@ def render_job(answer: Json) -> str:
     unknown = (
         line for each in answer.get("unknown", ()) for line in wrap(phrases.settled_by(each))
     )
-    return "\n".join([*wrap(f"{name} {verdict}"), *_scale_up(answer), *unknown])
+    return "\n".join([*wrap(f"{name} {verdict}"), *_line(answer), *_scale_up(answer), *unknown])
 
 
 def own_warnings(answer: Json) -> list[str]:
@@ -63,6 +63,23 @@ def own_warnings(answer: Json) -> list[str]:
         if not _ABOUT_PODS.match(warning)
         or re.search(rf"{re.escape(grids.key(answer))}[,: ]|takes no GPU pods", warning)
     ]
+
+
+def _line(answer: Json) -> list[str]:
+    if (line := answer.get("line")) is None:
+        return []
+    said = []
+    if line["of"] > 1:
+        place = f"number {line['place']:,}" if line["place"] else "far back"
+        said.append(f"It is {place} in a line of {line['of']:,} for these cards.")
+    if ahead := line["ahead"]:
+        said.append(
+            f"Next is {ahead['name']}, whose recent use for its weight is {ahead['figure']:g} "
+            f"cards, against {ahead['ownFigure']:g} for {ahead['ownName']}."
+        )
+    if (wait_s := line["startsWithinSeconds"]) is not None:
+        said.append(f"By the running pods' deadlines, it fits within {phrases.duration(wait_s)}.")
+    return wrap(" ".join(said)) if said else []
 
 
 def _scale_up(answer: Json) -> list[str]:

@@ -76,7 +76,7 @@ def by_queue(report: Json) -> Grid:
     """What each line of each GpuQueue holds in the end, or how its pods fared in a replay."""
     if rows := report.get("replay", {}).get("queues"):
         header = ("queue", "pods", "started", "mean wait s", "within guarantee", "of them on time")
-        return Grid("By queue", header, [tuple(row.values()) for row in rows])
+        return Grid("By queue", (*header, "card-hours"), [tuple(row.values()) for row in rows])
     columns = ("model", "guaranteed", "limit", "used", "borrowed", "waiting")
     lines = (
         (queue["name"], line) for queue in report.get("queues", ()) for line in queue["quotas"]
@@ -84,6 +84,50 @@ def by_queue(report: Json) -> Grid:
     return Grid(
         "By queue, in cards", ("queue", *columns), [(n, *map(q.get, columns)) for n, q in lines]
     )
+
+
+def fair_shares(report: Json) -> Grid:
+    """The tree of queues. Each is written as its path from the top."""
+    queues = {} if "replay" in report else {each["name"]: each for each in report.get("queues", ())}
+
+    def path(queue: Json) -> tuple[str, ...]:
+        return (
+            (*path(queues[queue["parent"]]), queue["name"]) if queue["parent"] else (queue["name"],)
+        )
+
+    keys = ("weight", "guaranteed", "fairShare", "used", "waiting")
+    ordered = sorted(queues.values(), key=path) if len(queues) > 1 else []
+    rows = [("/".join(path(each)), *(each[key] for key in keys)) for each in ordered]
+    header = ("queue", "weight", "guaranteed", "fair share", "used", "waiting")
+    return Grid("Fair shares, in cards", header, rows)
+
+
+def idle(report: Json) -> Grid:
+    """The longest idle first. Each has its cost if the report has prices."""
+    pods = sorted(
+        (p for p in report["pods"] if "idleSeconds" in p), key=lambda p: -p["idleSeconds"]
+    )
+    is_priced = any("hourly" in each for each in pods)
+    rows: list[tuple[Cell, ...]] = []
+    for pod in pods:
+        hours, hourly = pod["idleSeconds"] / 3600, pod.get("hourly")
+        row = pod["namespace"], pod["name"], pod["node"], len(pod["devices"]), round(hours, 2)
+        costs = (None, None) if hourly is None else (Money(hourly), Money(round(hourly * hours, 2)))
+        rows.append((*row, *costs) if is_priced else row)
+    header = ("namespace", "pod", "node", "cards", "hours idle")
+    return Grid("Idle pods", (*header, "hourly", "cost so far") if is_priced else header, rows)
+
+
+def against(report: Json) -> Grid:
+    """How each team fares in a replay under the input's queues, and under the other set."""
+    found = report.get("replay", {}).get("against", {"teams": ()})
+    keys = ("gpuHours", "meanWaitSeconds", "p95WaitSeconds")
+    rows = [
+        (team["namespace"], *(team[side][key] for key in keys for side in ("given", "other")))
+        for team in found["teams"]
+    ]
+    header = ("namespace", "card-hours", "other", "mean wait s", "other", "p95 wait s", "other")
+    return Grid(f"By team, beside the queues of {found.get('file')}", header, rows)
 
 
 def by_namespace(report: Json) -> Grid:

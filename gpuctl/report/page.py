@@ -29,6 +29,10 @@ def render(report: Json, origin: Origin) -> str:
             grids.by_place(report, "pool"),
             grids.by_place(report, "zone"),
             grids.by_namespace(report),
+            grids.by_queue(report),
+            grids.fair_shares(report),
+            grids.against(report),
+            grids.idle(report),
         ],
         details=[
             grids.by_model(report),

@@ -42,7 +42,9 @@ def render(report: Json, *, everything: bool = False) -> str:
         lines += [*table(grids.by_model(report), most), "Add -o wide or -o html to see every card."]
     if not any(not node.get("inferred") for node in report["nodes"]) or everything:
         lines += table(grids.by_namespace(report), most)
-    lines += table(grids.by_queue(report), most)
+    lines += table(grids.idle(report), most)
+    for grid in (grids.by_queue(report), grids.fair_shares(report), grids.against(report)):
+        lines += table(grid, most)
     stuck = [(reason, pods, f" ({state})") for state, reason, pods in grids.stuck(report)]
     lines += reasons("Not placed", stuck, most)
     lines += not_known(report, most)

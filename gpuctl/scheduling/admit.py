@@ -77,7 +77,7 @@ def over_limit(state: ClusterState, line: Line, cost: int) -> str:
     queues = state.queues
     limit, used = queues.quota(line).limit or 0, cards(queues.used[line])
     return (
-        f"{line[0]} uses {used:,} of its {queues.words(line, limit)} and this needs "
+        f"{queues.name_of(line)} uses {used:,} of its {queues.words(line, limit)} and this needs "
         f"{cards(cost):,} more; wait for its pods to end, or raise the limit of that GpuQueue"
     )
 
@@ -95,7 +95,7 @@ def _place(
         costs = queues.costs(booking := Booking.of(request, outcome))
         full = [(line, costs[line]) for line in queues.passed(booking, Bound.LIMIT)]
     elif outcome.nearest.code.eviction_could_help and not queues.within(request, Bound.LIMIT):
-        full = [(line, cost) for _, line, cost in queues.offers(request)]
+        full = list(filter(None, queues.short(request, Bound.LIMIT).values()))
     else:
         full = []
     if full:

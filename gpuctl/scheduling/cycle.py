@@ -15,6 +15,7 @@ from gpuctl.objects.pools import Pool
 from gpuctl.scheduling.actions.evict import Evictor
 from gpuctl.scheduling.actions.fit import fit, fit_at
 from gpuctl.scheduling.actions.grow import Provisioner
+from gpuctl.scheduling.actions.idle import IdlePods
 from gpuctl.scheduling.actions.keep import Keeper
 from gpuctl.scheduling.actions.move import Consolidator
 from gpuctl.scheduling.actions.repair import BrokenGroups
@@ -25,9 +26,10 @@ from gpuctl.scheduling.misses import Misses
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import Order, Unit, displace, pods_of, workload_of
-from gpuctl.scheduling.reservations import FIRST, Level, Rank, Reason, Reservation
+from gpuctl.scheduling.ranks import Unit, displace, pods_of, workload_of, yielding
+from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.turns import Order, is_ahead
 from gpuctl.scheduling.workloads import Plan, Workload
 
 _AWAITED = (Reason.NOMINATED, Reason.GATHERED)
@@ -69,12 +71,20 @@ class Cycle:
         )
         self._broken = BrokenGroups(state, self.pending)
         self._keeper = Keeper(state, options.nodes, self._may_keep)
+        self._idle = IdlePods(state, self.pending, options.is_live)
         self.evictor = Evictor(
-            state, self.pending, self._broken, options.nodes, options.is_live, options.preempts
+            state,
+            self.pending,
+            self._broken,
+            self._idle,
+            options.nodes,
+            options.is_live,
+            options.preempts,
         )
         self._rules_version = state.rules.version
         self._started: dict[str, None] = {}  # nodes
         self._is_lent = False
+        self._awaited: set[str] = set()  # the UIDs of the pods that others wait `behind`
         for pod in state.pods.values():
             if pod.held is None:
                 self.pending.follow(pod)
@@ -107,8 +117,10 @@ class Cycle:
             self._reconsider_all()
         if self._options.pools and (start := self._steer()):
             return [start]
+        if state.idle and (warning := self._idle.step()):
+            return [warning]
         order = self.pending.peek()
-        is_due = order is not None and (before is None or order < before)
+        is_due = order is not None and (before is None or is_ahead(state.shares, order, before))
         if self._keeper.step(order if is_due else before):
             return ()
         if is_due:
@@ -118,7 +130,9 @@ class Cycle:
 
     def _attempt(self, unit: Unit, workload: Workload) -> Sequence[Decision]:
         state, pods = self._state, pods_of(unit)
-        own = next((pod.reservation for pod in pods if pod.reservation), None)
+        own = None
+        if state.reservations:
+            own = next((pod.reservation for pod in pods if pod.reservation), None)
         if self._options.is_live and self._is_early(unit, workload):
             return ()
         for pod in pods:
@@ -158,7 +172,9 @@ class Cycle:
         return workload
 
     def _start(self, unit: Unit, workload: Workload, plan: Plan, own: Reservation | None) -> Start:
-        rank, evicted_at = workload.rank._replace(turn=FIRST), own.evicted_at if own else None
+        rank, evicted_at = Rank(*workload.rank[:2]), own.evicted_at if own else None
+        if own is not None and own.rank.level is Level.HELD:
+            rank = min(rank, own.rank)
         self._state.cancel(own)
         if isinstance(unit, Group):
             self.pending.retry(unit)  # for the members that are left
@@ -167,7 +183,8 @@ class Cycle:
     def started(self, start: Start) -> None:
         """The driver has booked or reserved its cards."""
         if self._state.reservations:
-            displace(self._state, start.workload, start.plan.bookings)
+            lifted = yielding(self._state, start.workload, borrows=True)
+            displace(self._state, start.workload, start.plan.bookings, lifted)
 
     def _steer(self) -> Start | None:
         state = self._state
@@ -193,11 +210,17 @@ class Cycle:
 
     def _follow(self, pod: PodState) -> None:
         state = self._state
+        self._idle.follow(pod)
         self.pending.follow(pod)
+        if state.is_behind(pod):
+            self._awaited.add(pod.behind)
         if pod.group is not None:
             self._broken.follow(pod)
         if pod.uid not in state.pods:
             self._keeper.forget(pod)
+            if pod.uid in self._awaited:
+                self._awaited.remove(pod.uid)
+                self.pending.wake_all()
             if self._options.is_live:
                 bequeath(state, pod)
 
@@ -211,6 +234,7 @@ class Cycle:
             self._started[held.node] = None
             lines = state.queues.passed(held, Bound.CLAIM)
             self._is_lent |= any(state.queues.quota(line).guaranteed for line in lines)
+            self._is_lent |= bool(lines) and state.queues.tree.has_claims_beyond_leaves
 
     def _tell_of_starts(self) -> None:
         started, self._started = self._started, {}
@@ -231,6 +255,7 @@ class Cycle:
             self.pending.wake_all()
 
     def _reconsider_all(self) -> None:
+        self._idle.review()
         self.pending.wake_all()
         self._keeper.changed()
 

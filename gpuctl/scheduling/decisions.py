@@ -23,11 +23,21 @@ class Start(Struct, frozen=True):
 
 
 class Cause(enum.Enum):
-    """Why a pod is evicted. The values are the reasons of its event."""
+    """Why a pod is evicted."""
 
-    RECLAIMED = "Reclaimed"
-    PREEMPTED = "Preempted"
-    BROKEN = "GroupIncomplete"
+    RECLAIMED = enum.auto()
+    FAIR_SHARE = enum.auto()
+    GUEST = enum.auto()
+    IDLE = enum.auto()
+    PREEMPTED = enum.auto()
+    BROKEN = enum.auto()
+
+    @property
+    def reason(self) -> str:
+        """That of its event."""
+        return {Cause.PREEMPTED: "Preempted", Cause.BROKEN: "GroupIncomplete"}.get(
+            self, "Reclaimed"
+        )
 
 
 class Victim(Struct, frozen=True):
@@ -54,6 +64,14 @@ class Announce(Struct, frozen=True):
 
     pods: tuple[Booking, ...]
     by_s: float
+
+
+class WarnIdle(Struct, frozen=True):
+    """Tell a pod's owner that it has been idle for its queue's time."""
+
+    uid: str
+    since_s: float
+    may_go: bool
 
 
 class Ask(Struct, frozen=True):
@@ -83,4 +101,4 @@ class Migrate(Struct, frozen=True):
     reservation: Reservation | None = None
 
 
-Decision = Start | Evict | Announce | Ask | CutShort | Grow | Migrate
+Decision = Start | Evict | Announce | WarnIdle | Ask | CutShort | Grow | Migrate

@@ -18,6 +18,7 @@ _PASSING = (
     *(
         STARTUP_TAINT,
         names.REPACK_TAINT,
+        names.NO_CARDS_TAINT,
         "node.kubernetes.io/",
         "node.cloudprovider.kubernetes.io/",
     ),
@@ -29,6 +30,7 @@ _PASSING = (
     "status-taint.cluster-autoscaler.kubernetes.io/",
 )
 """Beginnings of the keys of taints that tell a node's present state, and not what it is for."""
+_STARTING = (STARTUP_TAINT, names.NO_CARDS_TAINT, *NOT_READY_KEYS)
 
 
 def as_new(source: Node, name: str, uuids: Mapping[str, str] | None = None) -> Node:
@@ -82,7 +84,7 @@ class Supply(Struct, frozen=True):
 
 def is_up(node: Node) -> bool:
     """Whether it has finished starting, so that its cards are on offer."""
-    starting = any(taint.key in (STARTUP_TAINT, *NOT_READY_KEYS) for taint in node.taints)
+    starting = any(taint.key in _STARTING for taint in node.taints)
     return bool(node.cards) and node.cards_ready and node.ready and not starting
 
 

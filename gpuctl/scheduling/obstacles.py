@@ -9,15 +9,34 @@ from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects import names
+from gpuctl.scheduling.admit import admit
 from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import as_seen_by
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import Clearing, spares_guarantees
 from gpuctl.scheduling.workloads import Workload
 from gpuctl.text import listed
 
+STALLED_ROLLOUT = (
+    "its rollout waits for cards that its own old replicas hold; set the Deployment's "
+    "strategy.rollingUpdate to maxSurge: 0 and maxUnavailable: 1"
+)
 _SCATTERED = "no cards that are free or borrowed would hold it"
+
+
+def waits_for_own_replicas(
+    state: ClusterState, workload: Workload, nodes: Candidates | None = None
+) -> bool:
+    """Whether it is a rollout's new pod, and would fit if the old ones, which stay, were gone."""
+    old = state.outgoing(workload.requests[0].uid)
+    if not old or not all(state.pods[uid].runs for uid in old):
+        return False
+    with as_seen_by(state, workload), state.ledger.trial():
+        for uid in old:
+            state.ledger.release(uid)
+        return admit(state, workload, nodes) is not None
 
 
 def why_unmet(state: ClusterState, workload: Workload, nodes: Candidates | None = None) -> str:

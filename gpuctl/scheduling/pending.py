@@ -14,13 +14,13 @@ from functools import partial
 
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.ranks import Order, Unit, order_of, pods_of, unit_of, workload_of
+from gpuctl.scheduling.ranks import Unit, order_of, pods_of, unit_of, workload_of
 from gpuctl.scheduling.reservations import Level
 from gpuctl.scheduling.sleepers import Reach, Sleepers
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.turns import LAST, Order, Turns
 from gpuctl.scheduling.workloads import Workload
 
-_LAST: Order = (True, Level.SPARE, 0, (math.inf, ""))
 _ANY_GAIN = Reach(Level.SPARE, 0, -math.inf)
 _Entry = tuple[Order, int, Unit]
 """It is stale unless the number is the unit's latest."""
@@ -48,12 +48,13 @@ class Pending:
         self._units: dict[str, Unit] = {}  # by pod UID
         self._changed: dict[Unit, None] = {}
         self._forced: set[Unit] = set()
-        self._awake: list[_Entry] = []
+        self._awake = Turns[Unit](state.shares)
         self._numbers, self._latest = itertools.count(), dict[Unit, int]()
         self._lines: dict[Hashable, _Line] = {}
         self._line_of: dict[Unit, _Line] = {}
         self._offered: list[_Line] = []  # awake, with their first not yet in the heap
         self._sleepers = Sleepers[_Line](state)
+        self._settled: dict[Unit, Workload] = {}  # awake pods that only `follow` can change
         self._next: tuple[_Entry, Workload] | None = None
         self.gain = self._sleepers.gain
 
@@ -99,8 +100,12 @@ class Pending:
 
     def heads(self) -> Iterator[Unit]:
         """The first of each sleeping line, in order."""
-        heads = filter(None, map(self._head, self._sleepers.all()))
-        return (unit for _, _, unit in sorted(heads))
+        turns = Turns[Unit](self._state.shares)
+        for head in filter(None, map(self._head, self._sleepers.all())):
+            turns.push(head)
+        while turns:
+            turns.pop(entry := turns.first())
+            yield entry[2]
 
     def peek(self) -> Order | None:
         """The place of the next workload to try. `take` gives it, if nothing has changed since."""
@@ -109,20 +114,22 @@ class Pending:
                 self._enter_changed()
             while self._offered:
                 self._offer_head(self._offered.pop())
+            first = self._awake.first() if self._awake else None
             # One that is woken may have lost its guarantee, and then others are ahead of it.
-            for line in self._sleepers.due(self._awake[0][0] if self._awake else _LAST):
+            for line in self._sleepers.due(first[0] if first else LAST):
                 self._wake(line)
             if self._changed or self._offered:
                 continue
-            if not self._awake:
+            if first is None:
                 return None
-            if self._is_next(self._awake[0]):
-                return self._awake[0][0]
+            if self._is_next(first):
+                return first[0]
 
     def take(self) -> tuple[Unit, Workload]:
         assert self._next is not None
-        (_, _, unit), workload = self._next
-        heapq.heappop(self._awake)
+        entry, workload = self._next
+        self._awake.pop(entry)
+        unit = entry[2]
         self._drop(unit)
         return unit, workload
 
@@ -176,6 +183,7 @@ class Pending:
         return is_taken
 
     def _enter(self, unit: Unit) -> None:
+        self._settled.pop(unit, None)
         workload, line = workload_of(self._state, unit), self._line_of.get(unit)
         if workload is None:
             self._wait_for_members(unit)
@@ -186,36 +194,41 @@ class Pending:
                 return
         self._leave_line(unit)
         self._push(unit, order_of(self._state, unit, workload))
+        if isinstance(unit, PodState) and not (unit.passed or self._state.queues.by_name):
+            self._settled[unit] = workload
 
     def _wait_for_members(self, unit: Unit) -> None:
         """A node that comes may let a member count that none could take before."""
         self._forced.discard(unit)
-        line = self._park(unit, _LAST, unit)
+        line = self._park(unit, LAST, unit)
         is_barred = isinstance(unit, Group) and bool(unit.barred)
-        self._sleepers.add(line, _LAST, None, _ANY_GAIN if is_barred else None)
+        self._sleepers.add(line, LAST, None, _ANY_GAIN if is_barred else None)
 
     def _is_next(self, entry: _Entry) -> bool:
         """Whether the top of the heap is to be tried. If not, it is taken off."""
         state, (order, number, unit) = self._state, entry
         if self._latest.get(unit) != number:
-            heapq.heappop(self._awake)
+            self._awake.pop(entry)
             return False
         if (line := self._line_of.get(unit)) is not None and line in self._sleepers:
-            heapq.heappop(self._awake)  # its line has gone back to sleep
+            self._awake.pop(entry)  # its line has gone back to sleep
             return False
-        if (workload := workload_of(state, unit)) is None:
-            heapq.heappop(self._awake)
-            self._wait_for_members(unit)
-            return False
-        if (now := order_of(state, unit, workload)) > order:
-            heapq.heappop(self._awake)
+        workload, now = self._settled.pop(unit, None), order
+        if workload is None or state.queues.by_name:
+            if (workload := workload_of(state, unit)) is None:
+                self._awake.pop(entry)
+                self._wait_for_members(unit)
+                return False
+            now = order_of(state, unit, workload)
+        if now > order or now.account != order.account:
+            self._awake.pop(entry)
             self._leave_line(unit)
             self._push(unit, now)
             return False
         if self._sleepers and line is None and unit not in self._forced:
             alike = self._lines.get(self._kind(unit, workload))
             if alike is not None and alike in self._sleepers and not self._has_news(unit, alike):
-                heapq.heappop(self._awake)
+                self._awake.pop(entry)
                 for pod in pods_of(unit):
                     state.observe(pod)
                 self._park(unit, now, alike.kind)
@@ -235,12 +248,22 @@ class Pending:
             return unit, workload.least, workload.rank, unit.terms, tried, members, passed
         if unit.reservation is not None:
             return unit, unit.reservation
-        queue, flags = state.queues.of(unit.namespace), (unit.tried, unit.gated, unit.watched)
-        return queue, flags, unit.preempts, unit.wasted, unit.obstacle, workload.kind(state.rules)
+        flags = unit.tried, unit.gated, unit.watched, unit.preempts, unit.wasted, unit.obstacle
+        lending = unit.guest, unit.deadline_s
+        # Under a limit, a rollout's new pods may have room that others like them have not.
+        owner = unit.owner_name if unit.service and state.queues.limits(unit.namespace) else ""
+        return (
+            state.account_of(unit),
+            flags,
+            lending,
+            owner,
+            unit.behind,
+            workload.kind(state.rules),
+        )
 
     def _push(self, unit: Unit, order: Order) -> None:
         number = self._latest[unit] = next(self._numbers)
-        heapq.heappush(self._awake, (order, number, unit))
+        self._awake.push((order, number, unit))
 
     def _park(self, unit: Unit, order: Order, kind: Hashable) -> _Line:
         self._leave_line(unit)
@@ -264,7 +287,7 @@ class Pending:
             order, number, unit = head
             if workload := workload_of(self._state, unit):
                 order = order_of(self._state, unit, workload)
-            heapq.heappush(self._awake, (order, number, unit))
+            self._awake.push((order, number, unit))
 
     def _head(self, line: _Line) -> _Entry | None:
         entries = line.entries
@@ -288,5 +311,6 @@ class Pending:
     def _drop(self, unit: Unit) -> None:
         self._latest.pop(unit, None)
         self._changed.pop(unit, None)
+        self._settled.pop(unit, None)
         self._forced.discard(unit)
         self._leave_line(unit)

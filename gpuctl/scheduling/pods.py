@@ -12,7 +12,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.errors import InputError
 from gpuctl.objects import names
-from gpuctl.objects.asks import keeps_apart
+from gpuctl.objects.asks import is_guest, keeps_apart
 from gpuctl.objects.groups import Membership, marked_as, read_membership
 from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
@@ -28,6 +28,7 @@ SOON_S = 570.0
 STUCK_S = 120.0
 """So long after its grace period, a pod is no longer expected to."""
 _DEFAULT_GRACE_S = 30
+_SERVICES = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController", "DaemonSet")
 
 
 class Stop(enum.IntEnum):
@@ -86,6 +87,7 @@ class Reading(Struct, kw_only=True):
     """What is wrong with the record of a bound pod that needs one."""
     group: Membership | None = None
     apart: bool = False
+    guest: bool = False
 
 
 def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> Reading:
@@ -93,7 +95,7 @@ def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> R
     reading, mistake = Reading(), None
     try:
         reading.group = read_membership(pod)
-        reading.apart = keeps_apart(pod)
+        reading.apart, reading.guest = keeps_apart(pod), is_guest(pod)
     except InputError as error:
         mistake = error
     try:
@@ -128,7 +130,15 @@ class PodState:
     tie: Tie | None = None
     """What its manifest says against moving it. `moves.tie_of` has the whole answer."""
     preempts: bool = True
-    """False under ``preemptionPolicy: Never``."""
+    """False under ``preemptionPolicy: Never``, and for a guest."""
+    guest: bool = False
+    """It may run on cards that are kept for another, and uses no guarantee."""
+    is_lodger: bool = False
+    """It is a guest, and does run on such cards."""
+    user: str = ""
+    """For a trace's pod, which has no labels."""
+    deadline_s: float = math.inf
+    """For how long it may run: its ``activeDeadlineSeconds``."""
     gated: bool = False
     """Whether it has gpuctl's own scheduling gate, which only kube-scheduler heeds."""
     group: Membership | None = None
@@ -152,6 +162,8 @@ class PodState:
     """Until then it is taken to be leaving: its eviction is decided, and has yet to be seen."""
     reclaim_by_s: float | None = None
     """The time by which it has been told that a reclaim will have removed it."""
+    behind: str = ""
+    """The UID of the pod to which its idle predecessor gave way. It evicts nobody meanwhile."""
     untracked: bool = False
     """Its Job's finalizer was taken off for an eviction."""
     stop: Stop = Stop.NO
@@ -210,6 +222,11 @@ class PodState:
         return self.tie is not None and self.tie.code == PER_NODE
 
     @property
+    def lasts(self) -> bool:
+        """Whether it never ends by itself."""
+        return self.owner_kind in _SERVICES or self.endless
+
+    @property
     def has_other_claims(self) -> bool:
         """Whether it needs another driver's devices, of which only kube-scheduler knows."""
         return self.manifest is not None and bool(other_claims(self.manifest))
@@ -222,7 +239,9 @@ class PodState:
     @property
     def booking(self) -> Booking | None:
         """Its entry in the ledger."""
-        return self.reservation.bookings[self.uid] if self.reservation else self.held
+        if self.reservation:
+            return self.reservation.bookings[self.uid]
+        return self.assumed.booking if self.assumed else self.bound
 
     @property
     def runs(self) -> bool:
@@ -236,7 +255,7 @@ class PodState:
     @property
     def pending(self) -> bool:
         """Whether it wants a node, with or without a reservation."""
-        return self.held is None and self.request is not None and not self.terminating
+        return not (self.assumed or self.bound or self.terminating) and self.request is not None
 
     @property
     def waiting(self) -> bool:
@@ -248,6 +267,11 @@ class PodState:
         """When it began to run. One of which nothing says so is taken to be old."""
         began_s = epoch_s(self.started) or self.bound_at_s
         return (epoch_s(self.created) or 0) if began_s is None else began_s
+
+    @property
+    def gone_by_s(self) -> float:
+        """When it will have gone at the latest, if it has a node."""
+        return min(self.ends_s, self.began_s + self.deadline_s + self.grace_s)
 
     @property
     def created_s(self) -> float:
@@ -262,7 +286,8 @@ class PodState:
         self.labels = _shared_labels(tuple(metadata.labels.items()))
         self.owner_kind, self.owner_name = (owner.kind, owner.name) if owner else ("", "")
         self.tie, self.asks_to_spread = read_tie(pod, owner), asks_to_spread(pod)
-        self.preempts = spec.preemption_policy != "Never"
+        self.preempts = spec.preemption_policy != "Never" and not reading.guest
+        self.guest, self.deadline_s = reading.guest, spec.active_deadline_seconds or math.inf
         gates = spec.scheduling_gates
         self.gated = bool(gates) and any(gate.name == names.BACKLOG_GATE for gate in gates)
         self.group, self.group_mark = reading.group, marked_as(pod) if reading.group else ""
@@ -278,6 +303,8 @@ class PodState:
             self.grace_s = spec.termination_grace_period_seconds
         if names.RECLAIM_BY in metadata.annotations and self.reclaim_by_s is None:
             self.reclaim_by_s = epoch_s(metadata.annotations[names.RECLAIM_BY])
+        self.is_lodger |= reading.guest and metadata.annotations.get(names.LODGER) == self.uid
+        self.behind = metadata.annotations.get(names.BEHIND, self.behind)
         self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
         if metadata.deletion_timestamp:
             # A timestamp from a clock that is ahead of ours must not lengthen the grace period.

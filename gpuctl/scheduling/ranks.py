@@ -1,5 +1,6 @@
 """What a waiting pod is placed with, how it ranks, and which reservations give way to it."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,18 +15,18 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.reservations import Level, Rank, Reservation, Turn
+from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation, Turn
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.turns import Order, is_ahead
 from gpuctl.scheduling.workloads import Workload
 
 Unit = PodState | Group
 """What the scheduler takes in one turn: a pod, or a group whose members start together."""
-Order = tuple[bool, Level, int, Turn]
-"""The smaller goes first: the rest of a broken group, guarantees, and then priority and age."""
 
 BROKEN_S = 600.0
 """For so long a broken group's replacements go first. Then it must give its cards up."""
 _PASSED_S = 30.0  # for how long kube-scheduler's word on a member's nodes is taken to hold
+_START_S = 60.0  # from a decision until the pod runs, and its deadline begins
 _ANY_PLACE = Binpack()
 
 
@@ -43,18 +44,20 @@ def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
     if isinstance(unit, PodState):
         if unit.request is None:
             return None
-        requests = (unit.request,)
-        level = Level.GUARANTEE if state.queues.owed(requests, 1) else Level.ORDINARY
-        single = Workload(requests, rank=_rank(level, requests, _turn(unit)), seen=unit.seen)
+        requests, turn = (unit.request,), unit.turn or _turn(unit)
+        if state.queues.by_name:
+            rank = _rank(_level(state, requests, 1), requests, turn)
+        else:
+            rank = Rank(Level.ORDINARY, -unit.request.priority, turn)
+        single = Workload(requests, rank=rank, seen=unit.seen)
         return replace(single, offered=_passed(state, [unit])) if unit.passed else single
     _file_hosts(state, unit)
     if (workload := unit.workload()) is None:
         return None
     pods = pods_of(unit)
-    level = Level.REPAIR if is_under_repair(state, unit) else Level.ORDINARY
-    core = workload.core
-    if state.queues.owed(core.requests, core.least):
-        level = Level.GUARANTEE
+    level = _level(state, workload.core.requests, workload.core.least)
+    if is_under_repair(state, unit):
+        level = min(level, Level.REPAIR)
     return replace(
         workload,
         offered=_passed(state, pods),
@@ -65,32 +68,78 @@ def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
 
 def order_of(state: ClusterState, unit: Unit, workload: Workload) -> Order:
     is_first = isinstance(unit, Group) and is_under_repair(state, unit)
-    return not is_first, workload.rank.level, -workload.priority, workload.rank.turn
+    order = Order(not is_first, workload.rank.level, -workload.priority, workload.rank.turn)
+    if is_first or not state.queues:
+        return order
+    pod = state.pods[workload.requests[0].uid]
+    return Order(*order[:4], state.account_of(pod), pod.preempts)
 
 
 def is_under_repair(state: ClusterState, group: Group) -> bool:
     return group.short_since_s is not None and state.wall_s() < group.short_since_s + BROKEN_S
 
 
-def yielding(state: ClusterState, workload: Workload) -> list[Reservation]:
-    """The reservations of others that keep nothing from it. Those of its own group stand."""
+def yielding(
+    state: ClusterState, workload: Workload, *, borrows: bool = False
+) -> list[Reservation]:
+    """The reservations of others that keep nothing from it. Those of its own group stand.
+
+    With `borrows`, which is for a start in free room, so are the kept cards that it may be lent.
+    """
     if not state.reservations:
         return []
     first, uids = workload.requests[0], {each.uid for each in workload.requests}
     pod, group = state.pods.get(first.uid), state.groups.of(first.uid)
-    queue, owner = state.queues.of(first.namespace), pod.owner if pod else None
+    owner = pod.owner if pod else None
     found = []
     for each in state.reservations:
         booking = next(iter(each.bookings.values()))
         if booking.uid in uids or (group is not None and booking.uid in group.members):
             continue
         if (
-            each.yields_to(workload.rank, workload.seen)
+            _is_outranked(state, each, workload)
             or (each.heir is not None and each.heir == owner)
-            or (each.is_for_limit and state.queues.of(booking.namespace) is not queue)
+            or (each.limit is not None and not state.queues.is_under(first, each.limit))
+            or (borrows and is_lent(state, each, workload))
         ):
             found.append(each)
     return found
+
+
+def is_lent(state: ClusterState, kept: Reservation, workload: Workload) -> bool:
+    """Whether it may run on these kept cards for now: as a guest, or as it will end in time."""
+    if kept.reason is not Reason.KEPT or kept.is_for_limit:
+        return False
+    for request in workload.requests:
+        if (pod := state.pods.get(request.uid)) is None:
+            return False
+        ends_s = state.wall_s() + _START_S + pod.deadline_s + pod.grace_s
+        if not (pod.guest or ends_s <= kept.expected_s < math.inf):
+            return False
+    return True
+
+
+def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
+    """Between accounts the fair order has decided, and a pod that may preempt overrules it.
+
+    A later turn does so only where that wastes nothing, as no kept card has stood idle.
+    """
+    rank, other = workload.rank, reservation.rank
+    yields = reservation.yields_to(rank, workload.seen)
+    if not state.queues or rank.level != other.level:
+        return yields
+    pod, holder = state.pods.get(workload.requests[0].uid), next(iter(reservation.bookings))
+    theirs = state.account_of(state.pods[holder])
+    if pod is None or (own := state.account_of(pod)) == theirs:
+        return yields
+    if rank.place < other.place and (pod.preempts or rank.level is Level.GUARANTEE):
+        return yields
+    if not reservation.is_swap:
+        return False
+    first = Order(True, rank.level, int(rank.place), rank.turn, own, pod.preempts)
+    return is_ahead(
+        state.shares, first, Order(True, other.level, int(other.place), other.turn, theirs)
+    )
 
 
 @contextmanager
@@ -116,7 +165,7 @@ def as_seen_by(
 def displace(
     state: ClusterState,
     workload: Workload,
-    bookings: Iterable[Booking],
+    bookings: Sequence[Booking],
     lifted: Sequence[Reservation] | None = None,
 ) -> None:
     """Cancel the reservations whose room the workload has just been given, the lowest first."""
@@ -125,6 +174,13 @@ def displace(
     first = state.pods[workload.requests[0].uid]
     nodes = {booking.node for booking in bookings}
     lifted = yielding(state, workload) if lifted is None else lifted
+    if lent := [
+        each
+        for each in lifted
+        if is_lent(state, each, workload) and not _is_outranked(state, each, workload)
+    ]:
+        lifted = [each for each in lifted if each not in lent]
+        _note_lodgers(state, bookings, lent)
     heirs = [each for each in lifted if each.heir is not None and each.heir == first.owner]
     heirs.sort(key=lambda each: nodes.isdisjoint(b.node for b in each.bookings.values()))
     for each in heirs[: workload.least]:
@@ -135,13 +191,26 @@ def displace(
             state.cancel(each)
 
 
+def _note_lodgers(
+    state: ClusterState, bookings: Sequence[Booking], lent: list[Reservation]
+) -> None:
+    """A group lodges as a whole, if any of it is in the way."""
+    nodes = {booking.node for booking in bookings}
+    if not _have_room(state, [b for r in lent for b in r.bookings.values() if b.node in nodes]):
+        for pod in (state.pods[booking.uid] for booking in bookings):
+            pod.is_lodger = pod.guest
+            state.tenants.touch(pod.uid)
+
+
 def _have_room(state: ClusterState, bookings: list[Booking]) -> bool:
     """Whether they would, once all pods that are leaving or awaited on their nodes had gone."""
     for booking in bookings:
         books, pods = state.ledger.books(booking.node).copy(), state.on(booking.node)
         awaited = {uid for pod in pods if pod.reservation for uid in pod.reservation.waits_for}
+        reserved = state.pods[booking.uid].reservation
+        lends = reserved is not None and reserved.reason is Reason.KEPT
         for pod in pods:
-            if pod.held and (pod.leaving or pod.uid in awaited):
+            if pod.held and (pod.leaving or pod.uid in awaited or (lends and pod.is_lodger)):
                 books.remove(pod.held)
         own, node = {grant.uuid for grant in booking.grants}, books.node
         if node is None or any(each.uuid in own for each in overbookings(books)):
@@ -156,8 +225,16 @@ def _passed(state: ClusterState, pods: Iterable[PodState]) -> dict[str, Candidat
     return {uid: Candidates(p.nodes) for uid, p in said if p and now_s - p.at_s < _PASSED_S}
 
 
+def _level(state: ClusterState, requests: Sequence[Request], least: int) -> Level:
+    if (pod := state.pods.get(requests[0].uid)) and state.is_behind(pod):
+        return Level.ORDINARY
+    if state.queues.owed(requests, least):
+        return Level.GUARANTEE
+    return Level.INHERITED if state.queues.guarantor(requests, least) else Level.ORDINARY
+
+
 def _rank(level: Level, requests: Sequence[Request], turn: Turn) -> Rank:
-    if level is Level.ORDINARY:
+    if level >= Level.INHERITED:
         return Rank(level, -min(each.priority for each in requests), turn)
     return Rank(level, 0, turn)
 

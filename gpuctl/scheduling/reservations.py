@@ -43,8 +43,10 @@ class Level(enum.IntEnum):
     """A borrower that kube-scheduler has passed, or a moved pod's replacement."""
     REPAIR = 3
     """What a partly bound or broken group lacks."""
-    ORDINARY = 4
-    SPARE = 5
+    INHERITED = 4
+    """It is beyond its queue's guarantee, and within that of an ancestor."""
+    ORDINARY = 5
+    SPARE = 6
     """Gives way to everybody."""
 
 
@@ -81,12 +83,20 @@ class Reservation:
     """Once anybody has been evicted or moved for it: how many pods had been seen by then."""
     is_moving: bool = False
     """The pods that it waits for are moved, one after another."""
-    is_for_limit: bool = False
-    """It keeps headroom under its queue's limit, so the cards themselves are free for others."""
+    limit: tuple[str, int] | None = None
+    """The line of a queue under whose limit it keeps headroom. The cards are free for others."""
+    expected_s: float = math.inf
+    """For kept cards: when the pods on them will have gone, if deadlines settle that."""
+    is_swap: bool = False
+    """For kept cards: one pod has all of them, so none stands idle meanwhile."""
     heir: Owner | None = None
     """It is for this owner's next pod, which may not exist yet."""
     steers: bool = False
     """That pod is to have these very cards."""
+
+    @property
+    def is_for_limit(self) -> bool:
+        return self.limit is not None
 
     @property
     def is_ready(self) -> bool:

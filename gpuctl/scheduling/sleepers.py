@@ -14,15 +14,16 @@ from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.request import Request, leading
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import Order
-from gpuctl.scheduling.reservations import Level
+from gpuctl.scheduling.reservations import Level, Reason
+from gpuctl.scheduling.shares import Account
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.turns import Order, first_of
 from gpuctl.scheduling.workloads import Workload
 
 T = TypeVar("T")
 
-_SLEPT, _FIRST, _LEVEL, _PLACE, _TIME, _REACH, _QUEUE, _COST, _EASES = range(9)
-_CPU, _BYTES, _CARDS, _COMPUTE, _MIB = range(9, 14)
+_SLEPT, _FIRST, _LEVEL, _PLACE, _TIME, _ACCOUNT, _REACH, _QUEUE, _COST, _EASES = range(10)
+_CPU, _BYTES, _CARDS, _COMPUTE, _MIB = range(10, 15)
 _NEVER, _LIMIT, _ALWAYS = range(3)  # values of _EASES: what it takes for its queue to wake it
 _NODES_SCREENED = 16  # with more gains than this, trying each kind once costs less
 
@@ -35,6 +36,8 @@ class Reach(NamedTuple):
     """Its rank, for the reservations that it may take."""
     evicts_below: float
     """It may evict pods of a lower priority than this."""
+    borrows: bool = False
+    """It may be lent kept cards."""
 
 
 class Sleepers(Generic[T]):
@@ -47,6 +50,7 @@ class Sleepers(Generic[T]):
         self._columns: dict[T, int] = {}
         self._vacant: list[int] = []
         self._reaches, self._queues = Interned[Reach | None](None), Interned("")
+        self._accounts, self._orders = Interned[Account](()), dict[int, Order]()
         self._clock = 0
         self._gained: dict[str, int] = {}
         self._eased: dict[str, int] = {}
@@ -73,7 +77,9 @@ class Sleepers(Generic[T]):
             self._describe(facts, workload, reach)
 
     def reorder(self, item: T, order: Order) -> None:
-        self._facts[_FIRST : _TIME + 1, self._columns[item]] = *order[:3], order[3][0]
+        column, account = self._columns[item], self._accounts.number(order.account)
+        self._facts[_FIRST : _ACCOUNT + 1, column] = *order[:3], order.turn[0], account
+        self._orders[column] = order
 
     def remove(self, item: T) -> None:
         if (column := self._columns.pop(item, None)) is not None:
@@ -116,14 +122,26 @@ class Sleepers(Generic[T]):
             hopeful, levels = hopeful | found, np.where(entitled, Level.GUARANTEE, levels)
             if not found.any():
                 del self._eased[name]
-        columns = hopeful.nonzero()[0]
-        keys = facts[_FIRST], levels, facts[_PLACE], facts[_TIME]
-        for key in keys:
-            if len(columns) > 1:
-                columns = columns[key[columns] == key[columns].min()]
-        if len(columns) and tuple(key[columns[0]] for key in keys) > (*until[:3], until[3][0]):
+        return self._first(hopeful.nonzero()[0], levels, until)
+
+    def _first(self, columns: Ints, levels: Floats, until: Order) -> list[T]:
+        facts = self._facts
+        if not len(columns := _lowest(columns, facts[_FIRST], levels)):
             return []
-        return self._at(columns)
+        if not self._state.queues:
+            heads = _lowest(columns, facts[_PLACE], facts[_TIME])[:1]
+        else:
+            ordered = columns[np.lexsort((facts[_TIME, columns], facts[_PLACE, columns]))]
+            heads = ordered[np.unique(facts[_ACCOUNT, ordered], return_index=True)[1]]
+        level, orders = (
+            Level(int(levels[columns[0]])),
+            map(self._orders.__getitem__, heads.tolist()),
+        )
+        rivals = [each._replace(level=level, turn=(each.turn[0], "")) for each in orders]
+        if (first := first_of(self._state.shares, (*rivals, until))) == len(rivals):
+            return []
+        own = columns[facts[_ACCOUNT, columns] == facts[_ACCOUNT, heads[first]]]
+        return self._at(_lowest(own, facts[_PLACE], facts[_TIME]))
 
     def _at(self, columns: Ints) -> list[T]:
         return [item for column in columns.tolist() if (item := self._items[column]) is not None]
@@ -131,7 +149,8 @@ class Sleepers(Generic[T]):
     def _take_eased(self) -> None:
         if eased := self._state.queues.eased:
             self._clock += 1
-            self._eased |= dict.fromkeys(eased if self._columns else (), self._clock)
+            for name in eased if self._columns else ():
+                self._eased |= dict.fromkeys(self._state.queues.helped_by(name), self._clock)
             eased.clear()
 
     def _describe(self, facts: Floats, workload: Workload, reach: Reach | None) -> None:
@@ -143,9 +162,13 @@ class Sleepers(Generic[T]):
             costs = (cost for each in kinds for _, _, cost in state.queues.offers(each))
             cost = min(costs, default=math.inf) * workload.least
             facts[_QUEUE], facts[_COST] = self._queues.number(queue.name), cost
-            if state.pods[workload.requests[0].uid].reservation:
+            pod = state.pods[workload.requests[0].uid]
+            is_surge = state.queues.limits(pod.namespace) and state.outgoing(pod.uid)
+            if pod.reservation or (
+                reach and (is_surge or state.queues.reclaims_share(pod.namespace))
+            ):
                 facts[_EASES] = _ALWAYS
-            elif state.queues.limits(workload.requests[0].namespace) and reach:
+            elif state.queues.limits(pod.namespace) and reach:
                 facts[_EASES] = _LIMIT
                 if not workload.is_entitled and cost > self._headroom(queue.name, Bound.LIMIT):
                     facts[_REACH] = 0
@@ -155,7 +178,7 @@ class Sleepers(Generic[T]):
         lines = {queues.line(queues.by_name[name], kind.model) for kind in queues.kinds()}
         if bound is Bound.LIMIT:  # a reservation in its way may be one that it outranks
             return sum(max(queues.allowed(line), 0) for line in lines)
-        return sum(max(queues.headroom(line, bound), 0) for line in lines)
+        return sum(max(queues.unclaimed(line), 0) for line in lines)
 
     def _within(self, name: str, asleep: Bools) -> tuple[Bools, Bools]:
         """Those that the queue's lower use may help, and those that it may have entitled."""
@@ -166,7 +189,13 @@ class Sleepers(Generic[T]):
         entitled = own & (facts[_COST] <= self._headroom(name, Bound.CLAIM))
         allowed = facts[_COST] <= self._headroom(name, Bound.LIMIT)
         helped = (facts[_EASES] == _ALWAYS) | ((facts[_EASES] == _LIMIT) & allowed)
-        return (entitled & (facts[_LEVEL] != Level.GUARANTEE)) | (own & helped), entitled
+        helped |= entitled & (facts[_LEVEL] != Level.GUARANTEE)
+        above = self._state.queues.tree.lineages[name][1:]
+        if guarantors := [each.name for each in above if each.states_guarantee]:
+            inherits = facts[_COST] <= max(self._headroom(n, Bound.CLAIM) for n in guarantors)
+            inherits &= own & (facts[_LEVEL] > Level.INHERITED)
+            helped, entitled = helped | inherits, entitled | inherits
+        return own & helped, entitled
 
     def _fitting(self, name: str, asleep: Bools) -> Bools:
         facts, books = self._facts, self._state.ledger.books(name)
@@ -179,7 +208,8 @@ class Sleepers(Generic[T]):
             reach, own = self._reaches.values[int(number)], columns[numbers == number]
             assert reach is not None
             room = books
-            if taken := [pod.booking for pod in pods if _is_within(pod, reach)]:
+            idle = self._state.idle
+            if taken := [pod.booking for pod in pods if pod.uid in idle or _is_within(pod, reach)]:
                 room = books.copy()
                 for booking in filter(None, taken):
                     room.remove(booking)
@@ -191,6 +221,13 @@ class Sleepers(Generic[T]):
         self._facts = np.pad(self._facts, ((0, 0), (0, more)), constant_values=math.inf)
         self._items += [None] * more
         self._vacant += range(size, size + more)
+
+
+def _lowest(columns: Ints, *keys: Floats) -> Ints:
+    for key in keys:
+        if len(columns) > 1:
+            columns = columns[key[columns] == key[columns].min()]
+    return columns
 
 
 def _needs(request: Request) -> tuple[int, ...]:
@@ -207,12 +244,13 @@ def _needs(request: Request) -> tuple[int, ...]:
 def _is_within(pod: PodState, reach: Reach) -> bool:
     if (reserved := pod.reservation) is not None:
         is_open = reserved.is_tentative and reserved.rank[:2] >= reach[:2]
+        is_open |= reach.borrows and reserved.reason is Reason.KEPT
         return (
             is_open or reserved.rank[:2] > reach[:2] or bool(reserved.is_for_limit or reserved.heir)
         )
     if reach.evicts_below == -math.inf or pod.held is None:
         return False
-    return pod.leaving or pod.held.priority < reach.evicts_below
+    return pod.leaving or pod.guest or pod.held.priority < reach.evicts_below
 
 
 def _fit(facts: Floats, books: NodeState) -> Bools:

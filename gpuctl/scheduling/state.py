@@ -23,13 +23,15 @@ from gpuctl.core.policies import DEFAULT_POLICY, Policies
 from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.objects.groups import PodGroup
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.queue_tree import QueueTree
 from gpuctl.scheduling.disruptions import Disruptions
 from gpuctl.scheduling.groups import Group, Groups
 from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod
-from gpuctl.scheduling.quotas import Queues, Standing
+from gpuctl.scheduling.quotas import Queues, Standing, cost_by_model
 from gpuctl.scheduling.reservations import Owner, Reservation
 from gpuctl.scheduling.rules import Rules
-from gpuctl.scheduling.tenants import Tenants
+from gpuctl.scheduling.shares import Account, Shares
+from gpuctl.scheduling.tenants import IDLE_S, Tenants
 from gpuctl.scheduling.timers import Timers
 
 Clock = Callable[[], float]
@@ -60,6 +62,9 @@ class ClusterState:
         self.groups = Groups()
         self.pods: dict[str, PodState] = {}
         """By UID, in the order in which they were first seen."""
+        self.idle: dict[str, float] = {}
+        """By UID, since when its agent says that a pod has been idle. Ask `tenants` if it is."""
+        self.shares = Shares(self.wall_s)
         self._follow_ledger(Rules(self.ledger))
         self.synced = False
         """Whether all that existed at the start has been seen."""
@@ -75,6 +80,8 @@ class ClusterState:
         self.replicas: dict[Owner, set[str]] = {}
         """By service, the UIDs of those in the ledger."""
         self.leaving: dict[str, None] = {}
+        self.guests: set[str] = set()
+        """The UIDs of those that are guests."""
         self.priorities: Counter[int] = Counter()
         """How many pods with a node have each."""
 
@@ -88,6 +95,8 @@ class ClusterState:
         """Called with a pod that has just got a node."""
         self.rule_listeners: list[Callable[[], object]] = []
         """Called when a queue or a PodGroup has changed."""
+        self.sync_listeners: list[Callable[[], object]] = []
+        """Called when all that existed at the start has been seen."""
         self.expiry_listeners: list[Callable[[Reservation], object]] = []
         """Called with a reservation whose deadline has come, just before it is cancelled."""
         self._vacated: tuple[int, ClusterState] | None = None
@@ -97,8 +106,10 @@ class ClusterState:
         self._gone: OrderedDict[str, None] = OrderedDict()
 
     def _follow_ledger(self, rules: Rules) -> None:
-        self.rules, self.queues = rules, Queues(self.ledger)
-        self.tenants = Tenants(self.ledger, self.pods, self.groups, self.queues, rules)
+        self.rules, self.queues = rules, Queues(self.ledger, self.outgoing)
+        self.tenants = Tenants(
+            self.ledger, self.pods, self.groups, self.queues, rules, self.idle, self.wall_s
+        )
 
     # What the API server, or a dump, says.
 
@@ -109,6 +120,9 @@ class ClusterState:
         if self.ledger.set_node(node):
             is_lost = not node.ready and any(taint.key == _UNREACHABLE for taint in node.taints)
             self._set_lost(node.name, is_lost)
+            for pod in self.on(node.name) if self.idle else ():
+                if pod.uid in self.idle:  # only a live agent's word counts
+                    self.refresh(pod)
             self._tell(node.name, gain=True)
 
     def remove_node(self, name: str) -> None:
@@ -134,8 +148,15 @@ class ClusterState:
 
     def set_queues(self, queues: Iterable[GpuQueue]) -> None:
         """Take all GpuQueues that there are."""
-        self.queues.replace_all(queues)
+        self._set_tree(QueueTree(queues))
         self.rules_changed()
+
+    def _set_tree(self, tree: QueueTree) -> None:
+        self.queues.replace_all(tree)
+        self.shares.replace_queues(tree)
+        for pod in self.pods.values():
+            self._set_terms(pod)
+            self._share(pod)
 
     def set_pod_group(self, namespace: str, name: str, stated: PodGroup | None) -> None:
         key, known = (namespace, name), self.groups.pod_groups
@@ -144,6 +165,21 @@ class ClusterState:
             known.update({key: stated} if stated else {})
             if group := self.groups.by_key.get(key):
                 self.group_changed(group)
+
+    def set_idle(self, uid: str, since_s: float | None) -> None:
+        """Take what a GpuPod says."""
+        if self.idle.get(uid) == since_s:
+            return
+        if since_s is None:
+            del self.idle[uid]
+        else:
+            self.idle[uid] = since_s
+            self.timers.at(since_s + IDLE_S, partial(self._refresh_by_uid, uid))
+        self._refresh_by_uid(uid)
+
+    def _refresh_by_uid(self, uid: str) -> None:
+        if pod := self.pods.get(uid):
+            self.refresh(pod)
 
     def remove_pod(self, uid: str) -> None:
         self._gone[uid] = None
@@ -178,10 +214,14 @@ class ClusterState:
 
     def mark_synced(self) -> None:
         """Let the policies learn from the bound pods, now that all nodes and pods are known."""
+        for listener in self.sync_listeners:
+            listener()
         for group in self.groups:
             group.short_since_s = None
             self._time_group(group)
         self.synced = True
+        if self.queues:  # a pod's cost is known only once its node is
+            self._set_tree(self.queues.tree)
         for pod in self.pods.values():
             if self.teaches(pod):
                 self.observe(pod)
@@ -279,6 +319,25 @@ class ClusterState:
         node = self.ledger.node(pod.bound.node) if pod.bound else None
         return pod.bound is not None and bool(pod.uses_gpu or (node and node.cards))
 
+    def outgoing(self, uid: str) -> list[str]:
+        """The UIDs of the older replicas that a rollout is replacing with this pod."""
+        pod = self.pods.get(uid)
+        if pod is None or pod.service is None or pod.owner_kind != "ReplicaSet":
+            return []
+        others = map(self.pods.__getitem__, self.replicas.get(pod.service, ()))
+        old = (p for p in others if p.owner_name != pod.owner_name and p.held)
+        return sorted(p.uid for p in old if p.created_s <= pod.created_s)
+
+    def is_behind(self, pod: PodState) -> bool:
+        """Whether it replaces an idle pod, and the one to which that gave way is still there."""
+        return bool(pod.behind) and pod.behind in self.pods
+
+    def account_of(self, pod: PodState) -> Account:
+        """With whom it takes its turns."""
+        if not self.queues:
+            return ()
+        return self.shares.account(pod.namespace, self.queues.user_of(pod))
+
     def wall_s(self) -> float:
         """Now, in seconds since 1970."""
         return self.epoch_s + self.now_s()
@@ -305,11 +364,11 @@ class ClusterState:
         fork = ClusterState(clock=self.now_s)
         fork.ledger, fork.epoch_s, fork.seen = self.ledger.fork(), self.epoch_s, self.seen
         fork._follow_ledger(self.rules.fork(fork.ledger))
-        fork.queues.replace_all(self.queues.by_name.values())
         fork.groups.pod_groups = self.groups.pod_groups
         fork.disruptions = self.disruptions.fork(fork.reconsider)
         fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
         fork._lost = set(self._lost)
+        fork.idle.update(self.idle)
         for uid, pod in self.pods.items():
             own = fork.pods[uid] = copy.copy(pod)
             if own.reservation:
@@ -318,6 +377,9 @@ class ClusterState:
             fork._set_stop(own)
             fork._index(own)
         fork.groups.copy_facts(self.groups)
+        if self.queues:
+            fork._set_tree(self.queues.tree)
+        fork.shares.copy_past(self.shares)
         return fork
 
     def _enter(self, pod: PodState) -> None:
@@ -362,8 +424,13 @@ class ClusterState:
         after, held = pod.booking, pod.held
         if held and not was_held and (before or self.synced):
             pod.bound_at_s = self.wall_s()
-        self._set_stop(pod)
+        if before or after:
+            self._set_stop(pod)
+        if self.queues.by_name:
+            self._set_terms(pod)
+            self._share(pod)
         if after is None:
+            pod.is_lodger = False
             self.ledger.release(pod.uid)
         else:
             self.ledger.book(after)
@@ -392,9 +459,24 @@ class ClusterState:
         if held:
             standing = _STANDINGS[stop]
         elif pod.reservation and pod.reservation.is_tentative:
+            standing = Standing.TENTATIVE
+        if pod.guest and pod.booking and standing in (Standing.RUNNING, Standing.PROMISED):
             standing = Standing.PASSING
         pod.stop = stop
         self.queues.set_standing(pod.uid, standing)
+
+    def _set_terms(self, pod: PodState) -> None:
+        if pod.uid in self.pods:
+            self.queues.set_terms(pod.uid, self.queues.user_of(pod), pod.guest)
+        else:
+            self.queues.set_terms(pod.uid, "", False)
+
+    def _share(self, pod: PodState) -> None:
+        """It counts from the moment that it is given cards, until it is about to leave them."""
+        booking, reserved, by_model = pod.booking, pod.reservation, Counter[str]()
+        if booking and pod.stop <= Stop.SLOWLY and not (reserved and reserved.is_tentative):
+            by_model = cost_by_model(booking, self.ledger.node(booking.node))
+        self.shares.hold(pod.uid, self.account_of(pod) if by_model else (), by_model, pod.guest)
 
     def _index(self, pod: PodState) -> None:
         uid = pod.uid
@@ -406,6 +488,10 @@ class ClusterState:
             self.leaving[uid] = None
         elif self.leaving:
             self.leaving.pop(uid, None)
+        if pod.guest and uid in self.pods:
+            self.guests.add(uid)
+        elif self.guests:
+            self.guests.discard(uid)
         self.tenants.touch(uid)
         if (old := self.groups.of(uid)) or pod.group is not None:
             self.groups.follow(pod, pod.group if uid in self.pods else None)
@@ -420,7 +506,11 @@ class ClusterState:
 
     def _time_group(self, group: Group) -> None:
         if not group.is_broken:
-            group.short_since_s = None
+            # An eviction that then fails must not start its ten minutes again.
+            if not any(
+                pod.condemned_until_s and not pod.terminating for pod in group.absent.values()
+            ):
+                group.short_since_s = None
         elif group.short_since_s is None:
             # If it broke before we looked, that is when its owner made the newest replacement.
             made_s = (pod.created_s for pod in (*group.waiting.values(), *group.held.values()))

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +21,21 @@ from gpuctl.scheduling.rules import Rules
 
 RESTART_S = 60.0
 """What any eviction is taken to cost on top of the work done, so that fewer victims win a tie."""
+IDLE_S = 1800.0
+"""Among victims, a pod counts as idle after so long."""
 _LEAST_CARDS = 0.05  # the work of a pod with no GPU counts too
 _REPLICA_WEIGHT = 0.001  # it loses no work, and its age only breaks ties
 _LEADER_WEIGHT = 1000.0
-_SERVICES = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController", "DaemonSet")
+_BELOW_ALL = -(2.0**32)  # a priority is an int32
 _INDEXES = ("batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index")
 
 
 class Stake(enum.IntEnum):
     """What a victim has to lose. Within one priority, victims are taken in this order."""
 
+    GUEST = -2
+    IDLE = -1
+    """These two go first, whatever their priority."""
     SURPLUS = 0
     """A member beyond its group's minimum."""
     NOTHING = 1
@@ -41,7 +46,7 @@ class Stake(enum.IntEnum):
 
 
 def tier(priority: float, stake: Stake) -> float:
-    return priority * len(Stake) + stake
+    return (priority if stake >= 0 else _BELOW_ALL) * len(Stake) + stake
 
 
 class Figures(NamedTuple):
@@ -65,6 +70,8 @@ class Figures(NamedTuple):
     exempt: Floats
     lasts: Floats
     """1 if it is a service's, and so never ends by itself."""
+    guest: Floats
+    lodger: Floats
 
 
 class Tenants:
@@ -77,7 +84,10 @@ class Tenants:
         groups: Groups,
         queues: Queues,
         rules: Rules,
+        idle: Mapping[str, float],
+        now_s: Callable[[], float],
     ) -> None:
+        self._idle, self._now_s = idle, now_s
         self._ledger, self._pods, self._groups = ledger, pods, groups
         self._queues, self._rules, self._rules_version = queues, rules, rules.version
         self.holdings = Holdings(ledger, self._describe, len(Figures._fields))
@@ -104,7 +114,23 @@ class Tenants:
         self.holdings.catch_up()
         return Figures(*self.holdings.figures)
 
+    def idle_since_s(self, pod: PodState) -> float:
+        """Infinite if it is busy, or cannot be measured. A group is idle only if all of it is."""
+        if pod.uid not in self._idle:
+            return math.inf
+        group, since_s = self._groups.of(pod.uid), 0.0
+        for each in group.placed.values() if group and group.placed else (pod,):
+            node = self._ledger.node(each.held.node) if each.held else None
+            if node is None or not (node.ready and node.cards_ready):
+                return math.inf
+            since_s = max(since_s, self._idle.get(each.uid, math.inf))
+        return since_s
+
     def stake(self, pod: PodState, *, is_surplus: bool = False) -> Stake:
+        if pod.guest:
+            return Stake.GUEST
+        if self._idle and self.idle_since_s(pod) + IDLE_S <= self._now_s():
+            return Stake.IDLE
         code = pod.tie.code if pod.tie else None
         if code in (NO_OWNER, "do-not-disrupt") or self._rules.has_local_data(pod.uid):
             return Stake.SURPLUS if is_surplus and code == NO_OWNER else Stake.EVERYTHING
@@ -118,7 +144,7 @@ class Tenants:
 
     def weight(self, pod: PodState, booking: Booking, stake: Stake) -> float:
         cards = max(self._cards(booking), _LEAST_CARDS)
-        if stake is Stake.NOTHING:
+        if stake in (Stake.NOTHING, Stake.IDLE):
             return cards * _REPLICA_WEIGHT
         if stake is Stake.SURPLUS and "0" in map(pod.labels.get, _INDEXES):
             return cards * _LEADER_WEIGHT  # the others usually meet at the first member
@@ -149,7 +175,9 @@ class Tenants:
             pod.grace_s,
             self.lines.number(line) if line else 0,
             self._rules.namespace_label(pod.namespace, names.RECLAIM_EXEMPT) == "true",
-            pod.owner_kind in _SERVICES or pod.endless,
+            pod.lasts,
+            pod.guest,
+            pod.is_lodger,
         )
 
     def by_line(self, figures: Figures, values: Mapping[Line, float]) -> Floats:

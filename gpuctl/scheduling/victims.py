@@ -81,24 +81,24 @@ def spares_guarantees(
     *,
     straddles: bool,
 ) -> bool:
-    """Whether every queue but the namespace's own has borrowed all that it would lose.
+    """Whether every queue but the namespace's own and those above it has borrowed all it loses.
 
     With `straddles`, the last set that a queue loses need only be borrowed in part, so that one
     large job cannot squat. `running` is what the queues' running pods use, with these among them.
     """
     queues = state.queues
-    own = queues.of(namespace)
+    own = {each.name for each in queues.lineage(namespace)}
     lost, largest = Counter[Line](), Counter[Line]()
     for unit in sets if queues else ():
         costs = Counter[Line]()
         for victim in unit:
-            costs.update(queues.costs(victim))
+            costs.update(queues.guaranteed_costs(victim))
         lost += costs
         largest |= costs
     for line, amount in lost.items():
         left, guaranteed = running[line] - amount, queues.quota(line).guaranteed
         is_enough = left >= guaranteed or (straddles and left + largest[line] > guaranteed)
-        if not is_enough and (own is None or line[0] != own.name):
+        if not is_enough and line[0] not in own:
             return False
     return True
 

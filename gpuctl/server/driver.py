@@ -24,6 +24,7 @@ class Driver:
 
     def __init__(self, settings: ServeSettings, executor: Executor, state: ClusterState) -> None:
         self._executor, self._state = executor, state
+        state.shares.half_life_s = settings.fair_share_half_life_seconds
         options = Options(
             is_live=True,
             preempts=settings.preemption,

@@ -36,7 +36,7 @@ class Evictions:
     """`count` is called for each pod that is evicted."""
 
     def __init__(
-        self, executor: Executor, state: ClusterState, count: Callable[[], object]
+        self, executor: Executor, state: ClusterState, count: Callable[[Cause], object]
     ) -> None:
         self._executor, self._state, self._count = executor, state, count
         self._decided: dict[int, Evict] = {}
@@ -53,8 +53,8 @@ class Evictions:
         for booking in decision.pods:
             self._notices.add(booking.uid)
 
-    async def evict(self, victim: Victim, reason: str, message: str) -> bool:
-        """Whether it is leaving. Its event has the reason and the message."""
+    async def evict(self, victim: Victim, cause: Cause, message: str) -> bool:
+        """Whether it is leaving. Its event has the message."""
         booking = victim.booking
         if (pod := self._state.pods.get(booking.uid)) is not None:
             self._state.condemn(pod)
@@ -62,10 +62,10 @@ class Evictions:
             if pod is not None:
                 self._state.reprieve(pod)
             return False
-        self._count()
-        log.info("evicted pod=%s reason=%s", booking.key, reason)
+        self._count(cause)
+        log.info("evicted pod=%s reason=%s", booking.key, cause.reason)
         about = pod_reference(booking.namespace, booking.name, booking.uid)
-        await self._executor.events.emit(about, reason, message, warning=False)
+        await self._executor.events.emit(about, cause.reason, message, warning=False)
         return True
 
     async def _carry_out(self, key: int) -> None:
@@ -82,7 +82,7 @@ class Evictions:
                 if len(unit := left[0]) > 1:
                     await mark(self._executor, unit[-1].booking, EVICTING)
                 for victim in unit:
-                    if not await self.evict(victim, decision.cause.value, _why(decision, victim)):
+                    if not await self.evict(victim, decision.cause, _why(decision, victim)):
                         return  # `GroupRepair` sees to what is left of a group
                     left[0] = tuple(each for each in left[0] if each is not victim)
                 del left[0]
@@ -120,13 +120,16 @@ class Evictions:
         state, running = self._state, Counter[Line](self._state.queues.running)
         if decision.cause is Cause.BROKEN:
             return True
+        if decision.cause is Cause.IDLE:  # it may have woken since
+            uids = (each.booking.uid for unit in left for each in unit)
+            return all(u in state.idle for u in uids if u in state.pods and state.pods[u].uses_gpu)
         sets = []
         for unit in left:
             pods = (state.pods.get(each.booking.uid) for each in unit)
             sets.append([pod.held for pod in pods if pod and pod.held and not pod.terminating])
             for booking in sets[-1]:
                 state.condemn(state.pods[booking.uid])
-                running.update(state.queues.costs(booking))
+                running.update(state.queues.guaranteed_costs(booking))
         namespace = next(iter(decision.reservation.bookings.values())).namespace
         return spares_guarantees(state, sets, running, namespace, straddles=decision.straddles)
 
@@ -194,6 +197,12 @@ def _why(decision: Evict, victim: Victim) -> str:
     """It names no other tenant."""
     if decision.cause is Cause.RECLAIMED:
         return "Evicted from borrowed cards, which another queue is guaranteed."
+    if decision.cause is Cause.FAIR_SHARE:
+        return "Evicted from cards that its queue had borrowed beyond its fair share."
+    if decision.cause is Cause.IDLE:
+        return "It was idle for longer than its queue allows, and another pod waited for its cards."
+    if decision.cause is Cause.GUEST:
+        return "It is a guest, and the workload for which its cards were kept can start now."
     if decision.cause is Cause.BROKEN:
         return "Its group has been below its minimum for ten minutes, and others can use its cards."
     return f"Evicted to free GPU room on {victim.booking.node} for a pod of higher priority."

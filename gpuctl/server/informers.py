@@ -15,9 +15,10 @@ from gpuctl.kube.client import Client
 from gpuctl.kube.decoding import Unreadable
 from gpuctl.kube.watch import Watch, by_name
 from gpuctl.objects import names
+from gpuctl.objects.activity import Activity
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.groups import may_be_member
-from gpuctl.objects.meta import Loose, Object
+from gpuctl.objects.meta import Loose, Object, epoch_s
 from gpuctl.objects.nodes import NodeObject, read_node
 from gpuctl.objects.pods import Pod, PodSpec
 from gpuctl.scheduling.rules import KINDS, Kind
@@ -86,7 +87,16 @@ class Informers:
         """Without these nothing is bound."""
         # These only sharpen plans, so `serve` works without the right to read them.
         self._for_rules = {k: self._watch_of(client, k) for k in KINDS if not k.admission}
-        self.watches: Sequence[Watch[Any]] = (*self.vital, *self._for_rules.values())
+        gpupods = Watch(
+            client,
+            paths.gpupods(),
+            Activity,
+            changed=self.set_activity,
+            deleted=lambda uid: state.set_idle(uid, None),
+            key=lambda each: each.spec.pod_uid,
+            optional=True,
+        )
+        self.watches: Sequence[Watch[Any]] = (*self.vital, *self._for_rules.values(), gpupods)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -116,6 +126,9 @@ class Informers:
         """
         while self.pods.broken_s() and not self.problem():
             await asyncio.sleep(_POLL_S)
+
+    def set_activity(self, gpupod: Activity) -> None:
+        self._state.set_idle(gpupod.spec.pod_uid, epoch_s(gpupod.status.idle_since))
 
     def set_pod(self, pod: Pod) -> None:
         if pod.terminal:

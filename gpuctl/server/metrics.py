@@ -16,10 +16,12 @@ from gpuctl.kube.watch import Watch
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.quantity import MIB
 from gpuctl.runtime.http import Probe
+from gpuctl.scheduling.decisions import Cause
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.card_seconds import CardSeconds
+from gpuctl.server.queue_metrics import QueueMetrics
 
 _NODES_PER_TURN = 100
 _ASSUMED = "reserved"  # the stage of a pod whose Binding has been sent
@@ -65,12 +67,17 @@ class Metrics(Collector):
         """By UID, the outcome of a waiting pod's latest refusal."""
         state.pod_listeners.append(lambda pod: pod.manifest or self.reasons.pop(pod.uid, None))
         self._card_seconds = CardSeconds(state, not_leader)
+        self.promises = QueueMetrics(state, not_leader, registry)
         self._loops: list[Metric] = []
         self._cards: list[tuple[tuple[str, ...], tuple[float, ...]]] = []
         self._totals: dict[tuple[str, str], int] = {}
         self._assumed: Tally[str] = Tally()
         ProcessCollector(registry=registry)
         registry.register(self)
+
+    def evicted(self, cause: Cause) -> None:
+        self.evictions.inc()
+        self.promises.evicted(cause)
 
     async def snapshot(self) -> None:
         """Copy the figures a few nodes at a time, so that a scrape never delays a filter call."""
@@ -94,6 +101,7 @@ class Metrics(Collector):
         waiting = [pod for pod in unbound if pod.manifest and pod.manifest.names_gpuctl]
         unsettled = sum(pod.bound.unsettled for pod in unrecorded if pod.bound)
         self._loops = [*self._loop_families(), *self._tenant_families(waiting)]
+        self._loops += self.promises.families()
         self._cards = cards
         self._assumed = Tally({_ASSUMED: sum(pod.assumed is not None for pod in unrecorded)})
         for each in state.reservations:

@@ -3,15 +3,26 @@
 from gpuctl.config.serve import ServeSettings
 from gpuctl.kube.client import Client
 from gpuctl.runtime.http import Probe
-from gpuctl.scheduling.decisions import Announce, Ask, CutShort, Evict, Grow, Migrate, Start
+from gpuctl.scheduling.decisions import (
+    Announce,
+    Ask,
+    CutShort,
+    Evict,
+    Grow,
+    Migrate,
+    Start,
+    WarnIdle,
+)
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.controllers.bindings import Bindings
 from gpuctl.server.controllers.claims import ClaimWriter
 from gpuctl.server.controllers.direct_binds import DirectBinds
 from gpuctl.server.controllers.group_repair import GroupRepair
+from gpuctl.server.controllers.idle_pods import IdleNotices
 from gpuctl.server.controllers.node_marks import NodeMarks
 from gpuctl.server.controllers.queue_status import QueueStatus
 from gpuctl.server.controllers.repack import Repacker
+from gpuctl.server.controllers.rollouts import StalledRollouts
 from gpuctl.server.controllers.scale_up import ScaleUp
 from gpuctl.server.driver import Driver
 from gpuctl.server.evictions import Evictions
@@ -24,6 +35,7 @@ from gpuctl.server.extender.nominate import EarlyNomination
 from gpuctl.server.extender.permit import Permit
 from gpuctl.server.extender.preempt import Preempt
 from gpuctl.server.extender.requeue import Requeue
+from gpuctl.server.extender.stale_nominations import StaleNominations
 from gpuctl.server.informers import Informers
 from gpuctl.server.metrics import Metrics
 
@@ -45,7 +57,8 @@ class Scheduler:
         self.queues = executor.queues
         self.driver = driver = Driver(settings, executor, state)
         cycle, sharing = driver.cycle, informers.sharing
-        evictions = Evictions(executor, state, metrics.evictions.inc)
+        evictions = Evictions(executor, state, metrics.evicted)
+        state.expiry_listeners.append(metrics.promises.expired)
         claims = ClaimWriter(executor, state, settings.hand_off)
         driver.takeover_listeners.append(claims.take_over)
 
@@ -58,16 +71,18 @@ class Scheduler:
         self.filter = Filter(state, driver, holds, early, permit, metrics.reasons.__setitem__)
         self.binder = Binder(executor, state, holds, permit, claims)
         self.preempt = Preempt(state, driver)
+        StaleNominations(executor, state)
         GatedPods(executor, state, settings.gate_after_pods, requeue, metrics.reasons.__setitem__)
 
-        scale_up = ScaleUp(settings, executor, state, cycle.provisioner)
         marks = NodeMarks(settings, executor, state, informers.nodes)
+        scale_up = ScaleUp(settings, executor, state, cycle.provisioner, marks)
         informers.node_listeners.append(marks.follow)
         informers.ended_listeners.append(scale_up.pod_ended)
         self.repacker = Repacker(settings, executor, client, state, marks, cycle.consolidator)
         Bindings(executor, state)
         GroupRepair(executor, state, evictions)
         QueueStatus(executor, state, cycle.pending, sharing.stored, sharing.problems)
+        StalledRollouts(executor, state)
         DirectBinds(executor, state, self.binder)
 
         def start(decision: Start) -> None:
@@ -79,6 +94,7 @@ class Scheduler:
             Start: start,
             Evict: evictions.start,
             Announce: evictions.announce,
+            WarnIdle: IdleNotices(executor, state).warn,
             Ask: lambda decision: requeue.wake(decision.uid),
             CutShort: lambda decision: requeue.cut_short(decision.uid),
             Grow: scale_up.soon,

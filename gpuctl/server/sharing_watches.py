@@ -8,7 +8,7 @@ from gpuctl.kube import paths
 from gpuctl.kube.client import Client
 from gpuctl.kube.watch import Watch, by_name
 from gpuctl.kube.workqueue import WorkQueue
-from gpuctl.objects.gpuqueues import GpuQueue, parse_gpuqueue
+from gpuctl.objects.gpuqueues import GpuQueue, parse_gpuqueue, read_history
 from gpuctl.objects.groups import POD_GROUP_VERSIONS, read_pod_group
 from gpuctl.objects.meta import Loose
 from gpuctl.scheduling.pods import PodState
@@ -28,6 +28,7 @@ class SharingWatches:
         self.problems: dict[str, str] = {}
         """By name, why a queue's latest spec is not in force. Its last good one still is."""
         self._parsed: dict[str, GpuQueue] = {}
+        self._unrecalled: dict[str, Loose] = {}  # those whose stored history is yet to be read
         self.gpuqueues = Watch(
             client,
             paths.gpuqueues(),
@@ -42,6 +43,7 @@ class SharingWatches:
         self.queue = WorkQueue[str]("pod-groups", self._discover)
         state.groups.complete = True
         state.pod_listeners.append(self._follow)
+        state.sync_listeners.append(self._apply)
 
     async def run(self) -> None:
         """Follow each kind of PodGroup that has been found."""
@@ -69,12 +71,23 @@ class SharingWatches:
         except InputError as error:
             log.warning("a queue is not accepted error=%s", error)
             self.problems[name] = str(error)
-        self._state.set_queues(self._parsed.values())
+        if earlier is None:
+            self._unrecalled[name] = raw
+        if self._state.synced:
+            self._apply()
 
     def remove_gpuqueue(self, name: str) -> None:
-        for known in (self.stored, self.problems, self._parsed):
+        for known in (self.stored, self.problems, self._parsed, self._unrecalled):
             known.pop(name, None)
+        if self._state.synced:
+            self._apply()
+
+    def _apply(self) -> None:
+        """The first list is taken whole, as each change costs a pass over all queues and pods."""
         self._state.set_queues(self._parsed.values())
+        while self._unrecalled:
+            name, raw = self._unrecalled.popitem()
+            self._state.shares.recall(name, read_history(raw))
 
     def set_pod_group(self, raw: Loose) -> None:
         self._state.set_pod_group(raw.metadata.namespace, raw.metadata.name, read_pod_group(raw))

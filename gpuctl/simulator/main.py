@@ -4,17 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
+from gpuctl.errors import InputError
 from gpuctl.inputs.dump import read_dump
 from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.sharing import add_queues
 from gpuctl.inputs.snapshots import snapshot_of
 from gpuctl.inputs.usage import MAX_BUSY_PERCENT
+from gpuctl.objects import gpuqueues, names
 from gpuctl.objects.meta import Json
 from gpuctl.report.document import document, summarise
+from gpuctl.scheduling.shares import HALF_LIFE_S
 from gpuctl.simulator import changes
 from gpuctl.simulator.autoscaling import Scaling
 from gpuctl.simulator.peaks import read_peaks
 from gpuctl.simulator.repack import repack
-from gpuctl.simulator.replay import replay
+from gpuctl.simulator.replay import replay, side_by_side
 from gpuctl.simulator.run import DryRun, Progress
 
 
@@ -35,6 +39,9 @@ class Question:
     max_busy_percent: int = MAX_BUSY_PERCENT
     allow: frozenset[str] = frozenset()
     scaling: Scaling | None = None
+    against: str | None = None
+    """A file with other GpuQueues, under which to replay the trace too."""
+    half_life_s: float = HALF_LIFE_S
 
 
 def simulate(
@@ -48,6 +55,7 @@ def simulate(
     snapshot = snapshot_of(dump, added, question.scale)
     changes.add_copies(snapshot, dump, counts)
     del dump
+    snapshot.state.shares.half_life_s = question.half_life_s
     as_if_gpuctl = added or question.adopt or peaks_mib
     untranslated = {} if as_if_gpuctl else snapshot.keep_untranslated()
     changes.adopt(snapshot, question.adopt)
@@ -55,7 +63,10 @@ def simulate(
 
     def run(on: Snapshot, policy: str) -> Json:
         if question.replay:
-            return {"replay": replay(on, policy, progress(policy), question.scaling)}
+            by_team = question.against is not None
+            return {
+                "replay": replay(on, policy, progress(policy), question.scaling, by_team=by_team)
+            }
         DryRun(on, policy, evicts=question.preempt).run(progress=progress(policy))
         return {}
 
@@ -65,7 +76,11 @@ def simulate(
             other = snapshot.fork()
             extras = run(other, name)
             rows[name] = _row(name, summarise(other), extras)
+    rival = _with_queues(snapshot, question) if question.against else None
     extras = run(snapshot, question.policy)
+    if rival and question.against:
+        under_others = run(rival, question.policy)["replay"]
+        extras["replay"]["against"] = side_by_side(extras["replay"], under_others, question.against)
     snapshot.warn_of_mistakes(untranslated)
     if question.repack or peaks_mib:
         extras["repack"] = repack(
@@ -80,6 +95,18 @@ def simulate(
         rows[question.policy] = _row(question.policy, report["summary"], extras)
         report["comparison"] = [rows[name] for name in policy_names()]
     return report, snapshot
+
+
+def _with_queues(snapshot: Snapshot, question: Question) -> Snapshot:
+    if not question.replay:
+        raise InputError("--against compares two replays; add --replay")
+    dump, other = read_dump([question.against or ""]), snapshot.fork()
+    if not dump.custom[names.GROUP, gpuqueues.KIND]:
+        raise InputError(f"--against {question.against}: it has no GpuQueue; give a file of them")
+    add_queues(dump, other)
+    snapshot.warnings += [each for each in other.warnings if each not in snapshot.warnings]
+    other.state.shares.half_life_s = question.half_life_s
+    return other
 
 
 def _row(policy: str, summary: Json, extras: Json) -> Json:

@@ -10,7 +10,12 @@ from gpuctl.inputs.model import Snapshot
 from gpuctl.scheduling.admit import admit, judge
 from gpuctl.scheduling.decisions import Cause
 from gpuctl.scheduling.groups import Group
-from gpuctl.scheduling.obstacles import stuck_in_the_way, why_unmet
+from gpuctl.scheduling.obstacles import (
+    STALLED_ROLLOUT,
+    stuck_in_the_way,
+    waits_for_own_replicas,
+    why_unmet,
+)
 from gpuctl.scheduling.pods import PodState, Problem, Stop
 from gpuctl.scheduling.ranks import as_seen_by, unit_of, workload_of
 from gpuctl.scheduling.reservations import Reason, Reservation
@@ -44,7 +49,8 @@ class Reasons:
             by_unit.setdefault(unit_of(state, pod), []).append(pod)
         has_stuck = any(pod.stop is Stop.STUCK for pod in state.pods.values())
         for members in by_unit.values():
-            needs_remark = state.reservations or state.queues or has_stuck or self.cut_short
+            is_contested = state.reservations or state.queues or has_stuck or self.cut_short
+            needs_remark = is_contested or state.outgoing(members[0].uid)
             workload = workload_of(state, unit_of(state, members[0])) if needs_remark else None
             if workload and (remark := self._remark(members, workload, has_stuck)):
                 self.remarks |= dict.fromkeys((pod.uid for pod in members), remark)
@@ -85,11 +91,19 @@ class Reasons:
                 self._snapshot.outcomes[pod.uid].refusal = Problem(Code.NO_FREE_CARD.label, remark)
 
     def _remark(self, pods: list[PodState], workload: Workload, has_stuck: bool) -> str:
-        if own := next((pod.reservation for pod in pods if pod.reservation), None):
-            if own.reason is not Reason.KEPT:
-                return self._claim(own, workload)
+        own = next((pod.reservation for pod in pods if pod.reservation), None)
+        if own and own.reason is not Reason.KEPT:
+            return self._claim(own, workload)
+        if self._state.is_behind(pods[0]):
+            return "it replaces an idle pod that gave way, so it evicts nobody for now"
+        if waits_for_own_replicas(self._state, workload, self._nodes):
+            return STALLED_ROLLOUT
+        if own:
             nodes = listed(sorted({each.node for each in own.bookings.values()}), 3)
             kept = f"it has waited long, so it gets the cards of {nodes} as they fall free"
+            if own.expected_s < math.inf:
+                left_s = max(math.ceil(own.expected_s - self._state.wall_s()), 0)
+                kept += f", in {left_s:,} s at the latest"
             if own.is_for_limit:
                 kept = "it has waited long, so its queue's later pods wait behind it"
             return "; ".join(filter(None, (self._trace(workload, has_stuck), kept)))
@@ -104,7 +118,11 @@ class Reasons:
         ):
             return ""
         queue = state.queues.of(first.namespace)
-        kind = queue, workload.kind(state.rules)
+        kind = (
+            state.account_of(state.pods[first.uid]),
+            workload.is_entitled,
+            workload.kind(state.rules),
+        )
         if kind not in self._traced and len(self._traced) < _KINDS_TRACED:
             said = self._reserved_for_others(workload)
             if not said and queue and workload.is_entitled:
@@ -138,6 +156,12 @@ class Reasons:
         cause, queue = self.causes.get(own), state.queues.of(workload.requests[0].namespace)
         if cause is Cause.BROKEN:
             return f"{evicts}, whose group has long been below its minimum"
+        if cause is Cause.FAIR_SHARE:
+            return f"{evicts}, borrowed beyond a fair share"
+        if cause is Cause.IDLE:
+            return f"{evicts}, idle for longer than their queue allows"
+        if cause is Cause.GUEST:
+            return f"{evicts}, guests on the cards that were kept for it"
         if cause is Cause.PREEMPTED or queue is None:
             return f"{evicts}, which it outranks"
         if own.due_s is not None:
@@ -146,6 +170,8 @@ class Reasons:
             keys = {b.key for pod in victims for b in budgets.covering(pod.namespace, pod.labels)}
             if keys and not state.disruptions.allow(victims):
                 evicts += f", when the disruption budget {listed(sorted(keys), 2)} holds no longer"
+        if not workload.is_entitled:
+            queue = state.queues.guarantor(workload.core.requests, workload.core.least) or queue
         return f"it is within the guarantee of {queue.name}, so {evicts}"
 
     def _judge_member(self, pod: PodState, group: Group) -> Placement | Problem | None:

@@ -18,7 +18,12 @@ _POINTS = 100
 
 
 def replay(
-    snapshot: Snapshot, policy_name: str, progress: Progress = iter, scaling: Scaling | None = None
+    snapshot: Snapshot,
+    policy_name: str,
+    progress: Progress = iter,
+    scaling: Scaling | None = None,
+    *,
+    by_team: bool = False,
 ) -> Json:
     """The report's `replay`."""
     arrivals, outcome = snapshot.waiting(), snapshot.outcome
@@ -48,6 +53,8 @@ def replay(
     }
     if is_shared:
         figures |= {"gaveUp": run.gave_up, "queues": _by_queue(run, arrivals)}
+    if is_shared or by_team:
+        figures["teams"] = _by_team(run, arrivals)
     if autoscaler is not None:
         figures |= autoscaler.figures() | {"gpus": max(gpus, autoscaler.peak_cards)}
     return figures
@@ -72,9 +79,41 @@ def _by_queue(run: Timeline, arrivals: Sequence[PodState]) -> list[Json]:
                 "meanWaitSeconds": round(sum(waits_s.values()) / max(len(waits_s), 1), 1),
                 "withinGuarantee": len(entitled),
                 "onTime": sum(waits_s.get(uid, promise_s + 1) <= promise_s for uid in entitled),
+                "gpuHours": round(
+                    sum(run.held_s[n] for n in {p.namespace for p in pods}) / 3600, 2
+                ),
             }
         )
     return rows
+
+
+def _by_team(run: Timeline, arrivals: Sequence[PodState]) -> list[Json]:
+    """By namespace, since two sets of queues may divide those differently."""
+    waits_s: dict[str, list[int]] = {pod.namespace: [] for pod in arrivals}
+    for pod in arrivals:
+        if (waited_s := run.outcomes[pod.uid].waited_s) is not None:
+            waits_s[pod.namespace].append(waited_s)
+    return [
+        {
+            "namespace": namespace,
+            "started": len(own),
+            "gpuHours": round(run.held_s[namespace] / 3600, 2),
+            "meanWaitSeconds": round(sum(own) / max(len(own), 1), 1),
+            "p95WaitSeconds": int(np.quantile(own or [0], 0.95, method="inverted_cdf")),
+        }
+        for namespace, own in sorted(waits_s.items())
+    ]
+
+
+def side_by_side(given: Json, other: Json, file: str) -> Json:
+    """The `against` of a report, from two replays of one trace."""
+    pairs = zip(given["teams"], other["teams"], strict=True)
+    totals = ("started", "waitSeconds", "evictions", "usefulGpuHours", "lostGpuHours")
+    return {
+        "file": file,
+        **{key: other[key] for key in totals},
+        "teams": [{"namespace": a["namespace"], "given": a, "other": b} for a, b in pairs],
+    }
 
 
 def _figures(waits_s: list[int], steps: list[tuple[int, float, int]], gpus: int) -> Json:

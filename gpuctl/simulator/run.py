@@ -102,6 +102,8 @@ class DryRun:
         why = f"it would be evicted for {f'the group {group.name}' if group else first.key}"
         if queue and decision.cause is Cause.RECLAIMED:
             why += f", within the guarantee of {queue.name}"
+        elif queue and decision.cause is Cause.FAIR_SHARE:
+            why += f", within the fair share of {queue.name}"
         victims = [state.pods[each.booking.uid] for unit in decision.victims for each in unit]
         outcome = self.snapshot.outcomes[first.uid]
         outcome.victims += tuple(each.key for each in victims)

@@ -1,7 +1,7 @@
 """The clock of a replay: pods arrive, the cycle decides, and they run for as long as they did."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -34,6 +34,8 @@ class Timeline:
         self.evictions = self.gave_up = 0
         self.useful_s = self.lost_s = 0.0
         """Card-seconds of the pods that ran to their end, and of those that were evicted."""
+        self.held_s = defaultdict[str, float](float)
+        """By namespace, all card-seconds, lost ones too."""
         self.entitled: set[str] = set()
         """The UIDs of the pods that a guarantee covered when they arrived, after earlier ones."""
         self.handlers: dict[type, Callable[[Any], object]] = {}
@@ -43,6 +45,7 @@ class Timeline:
         self._waiting: dict[str, PodState] = {}
         self._evicted = Counter[str]()
         state.now_s, state.epoch_s, state.timers = lambda: self.now_s, 0.0, Timers()
+        state.shares.restart()
         for pod in self._everybody:
             pod.endless = dry_run.snapshot.outcome(pod).lifetime_s is None
         for pod in arrivals:
@@ -69,6 +72,8 @@ class Timeline:
         self._advance(math.inf)
         self.now_s = self.steps[-1][0]
         self.cycle.close()
+        for uid in list(self._running):
+            self._stop(state.pods[uid])
         self._dry_run.reasons.note(self.waiting())
         for reservation in list(state.reservations):
             state.cancel(reservation)
@@ -152,7 +157,9 @@ class Timeline:
         if (running := self._running.pop(pod.uid, None)) is None:
             return 0
         self._used -= _compute(pod.held)
-        return _compute(pod.held) / FULL_COMPUTE * (self.now_s - running[0])
+        card_s = _compute(pod.held) / FULL_COMPUTE * (self.now_s - running[0])
+        self.held_s[pod.namespace] += card_s
+        return card_s
 
     def _end(self, pod: PodState, run: object) -> None:
         if self._running.get(pod.uid, (0, None))[1] is run:

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from gpuctl.objects import repack_lease
-from gpuctl.objects.gpuqueues import CARD, Quota, parse_gpuqueue
+from gpuctl.objects.gpuqueues import CARD, Quota, parse_gpuqueue, read_history
 from gpuctl.objects.groups import marked_as
 from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.pods import Pod
@@ -38,3 +38,17 @@ def test_what_an_eviction_leaves_for_a_successor_opens_whole():
     assert (known.reclaim_by_s, known.untracked) == (1767323045, True)
     failed = repack_lease.read(typed(lease, Loose, ""), repack_lease.FAILED, list[Owner])
     assert failed == [("ml", "web")]
+
+
+def test_a_queues_past_and_the_marks_of_lent_cards_open_whole():
+    queue, pod = yaml.safe_load_all(Path(__file__).with_name("fair-shares-1.yaml").read_text())
+    parsed = parse_gpuqueue(queue := typed(queue, Loose, ""))
+    assert (parsed.parent, parsed.weight, parsed.reclaims_share) == ("science", 3, True)
+    assert (parsed.users.limit, parsed.idle.after_s) == (2 * CARD, 3600)
+    assert [(each.below, each.mean / CARD, each.amount / CARD) for each in read_history(queue)] == [
+        ((), 1.5, 2),
+        (("@ann",), 0.25, 0),
+        (("no queue",), 3, 1),
+    ]
+    known = ClusterState().set_pod(typed(pod, Pod, ""))
+    assert (known.is_lodger, known.behind) == (True, "77aa01c2")

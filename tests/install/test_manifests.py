@@ -241,4 +241,6 @@ def test_its_own_pods_do_not_keep_a_node_from_being_emptied(component):
         own = owned({"apiVersion": "v1", "kind": "Pod", **own}, name=component)
         tenant = replica(node, 0, "plain", memory="5Gi")
         objects += [*machine(node, "small"), bind(own, node), bind(tenant, node)]
+    # The replicas keep apart, so one of them needs a third node to go to.
+    objects += [*machine("c", "small"), bind(replica("c", 0, "plain", gpu=1), "c")]
     assert simulate("--repack", objects=objects)["repack"]["nodesFreed"] == 1

@@ -31,6 +31,8 @@ class Autoscaler:
         self._rig, self._pools, self._numbers = rig, pools, itertools.count()
         self.bought, self.removed, self.stranded = [], [], []
         self._coming, self._unneeded_s = {}, {}
+        self.duds, self.labels = set(), {}
+        """The names of the nodes whose cards never show; and more labels for every node."""
 
     def placeholders(self):
         pods = self._rig.api.pods.items()
@@ -55,7 +57,10 @@ class Autoscaler:
         api = self._rig.api
         for name, (pool, since_s) in list(self._coming.items()):
             cards, labels = specs.devices(name, *self._pools[pool]), {"pool": pool, GPU_LABEL: "t4"}
-            if now_s() - since_s >= 90:
+            labels |= self.labels
+            if now_s() - since_s >= 90 and name in self.duds:
+                del self._coming[name]
+            elif now_s() - since_s >= 90:
                 del self._coming[name]
                 api.change(f"{NODES}/{name}", {"status": specs.node(name, cards)["status"]})
                 api.store(GPUNODES, specs.gpunode(name, cards))
@@ -73,6 +78,8 @@ class Autoscaler:
                     p["metadata"].get("labels", {}) for p in self._on(metadata["name"]).values()
                 )
                 selected = pod["spec"]["nodeSelector"].items() <= metadata["labels"].items()
+                tolerated = {each["key"] for each in pod["spec"]["tolerations"]}
+                selected &= all(t["key"] in tolerated for t in node["spec"].get("taints") or ())
                 if selected and not any("gpuctl.io/tenant" in labels for labels in there):
                     self._rig.change(name, spec={"nodeName": metadata["name"]})
                     break

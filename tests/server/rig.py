@@ -15,6 +15,7 @@ import msgspec
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.errors import InputError, RunError
+from gpuctl.objects.activity import Activity
 from gpuctl.objects.budgets import Budget
 from gpuctl.objects.meta import Loose, Object, typed
 from gpuctl.objects.nodes import NodeObject
@@ -66,6 +67,12 @@ def wire(settings, api, watches, state, why_not, until_active=None):
         Object,
         lambda each: state.rules.set_object("Namespace", msgspec.to_builtins(each)),
         lambda _: None,
+    )
+    follow(
+        "gpupods",
+        Activity,
+        informers.set_activity,
+        lambda each: state.set_idle(each.spec.pod_uid, None),
     )
     follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
     follow(

@@ -6,6 +6,7 @@ from asyncio import sleep
 import pytest
 
 from gpuctl.config.serve import ServeSettings
+from tests.running import simulate
 from tests.server.autoscaler import GPU_LABEL, KEPT, Autoscaler
 from tests.server.crowd import crowded
 from tests.server.rig import NODES
@@ -157,3 +158,36 @@ async def test_without_pools_nothing_is_marked_and_the_readiness_remedy_works_al
             await sleep(5)
             assert len(autoscaler.unready()) == (not ready)
         assert annotations(rig, "a") == {}
+
+
+def taints(rig, node):
+    return [each["key"] for each in rig.api.objects[f"{NODES}/{node}"]["spec"].get("taints", ())]
+
+
+@on_virtual_time
+async def test_a_node_that_never_offers_cards_is_given_up_and_another_is_bought():
+    async with scaled() as (rig, crowd, autoscaler):
+        autoscaler.duds.add("t4-0")
+        rig.create("p")
+        await sleep(1300)
+        assert taints(rig, "t4-0") == ["gpuctl.io/no-cards"]
+        warnings = simulate(objects=rig.all(NODES))["warnings"]
+        assert any("t4-0 offered no cards in time" in each for each in warnings)
+        await sleep(700)
+        assert (autoscaler.bought, crowd.bound()) == (["t4", "t4"], {"p": "t4-1"})
+
+
+@on_virtual_time
+async def test_pods_that_fit_nowhere_keep_no_empty_node_of_karpenters_and_others_still_get_it():
+    async with scaled() as (rig, crowd, autoscaler):
+        autoscaler.labels["karpenter.sh/nodepool"] = "t4"
+        rig.create("first")
+        rig.create("huge", memory="20Gi")
+        await sleep(150)
+        assert taints(rig, "t4-0") == []
+        crowd.delete("first")
+        await sleep(10)
+        assert taints(rig, "t4-0") == ["gpuctl.io/unneeded"]
+        rig.create("next")
+        await sleep(10)
+        assert (autoscaler.bought, crowd.bound()) == (["t4"], {"next": "t4-0"})

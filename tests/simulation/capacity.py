@@ -49,6 +49,11 @@ class Tenant:
         self.labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
         self.node, self.priority = spec.get("nodeName"), spec.get("priority", 0)
         self.preempts = spec.get("preemptionPolicy") != "Never"
+        self.is_guest = annotations.get("gpuctl.io/guest") == "true"
+        self.preempts &= not self.is_guest
+        self.is_on_kept_cards = "gpuctl.io/on-kept-cards" in annotations
+        self.behind = annotations.get("gpuctl.io/waits-behind")
+        self.account = self.namespace, self.labels.get("user")
         self.grace_s = spec.get("terminationGracePeriodSeconds", 30)
         self.created_s = seconds(metadata["creationTimestamp"])
         ends = metadata.get("deletionTimestamp")
@@ -195,14 +200,27 @@ class Moment:
         return found
 
     @functools.cached_property
+    def lineages(self):
+        """By namespace: its queue, that one's parent and so on, each with all namespaces below."""
+        defaults = {"guaranteed": 0, "limit": float("inf"), "minRuntimeSeconds": 0}
+        by_name, found = {}, {}
+        for each in self.by_kind["GpuQueue"]:
+            spec = each["spec"]
+            quota = next(iter(spec.get("quotas", ())), {})
+            by_name[each["metadata"]["name"]] = defaults | spec | quota | {"below": set()}
+        for leaf in by_name.values():
+            for namespace in leaf.get("namespaces", ()):
+                queue = leaf
+                while queue:
+                    queue["below"].add(namespace)
+                    found.setdefault(namespace, []).append(queue)
+                    queue = by_name.get(queue.get("parent"))
+        return found
+
+    @functools.cached_property
     def queues(self):
         """By namespace."""
-        specs = (queue["spec"] for queue in self.by_kind["GpuQueue"])
-        return {
-            namespace: {"limit": float("inf"), "minRuntimeSeconds": 0, **spec, **spec["quotas"][0]}
-            for spec in specs
-            for namespace in spec["namespaces"]
-        }
+        return {namespace: lineage[0] for namespace, lineage in self.lineages.items()}
 
     @functools.cached_property
     def running(self):
@@ -252,6 +270,28 @@ class Moment:
         taints = self.nodes.get(pod.node, {}).get("spec", {}).get("taints") or ()
         return any(taint["key"] == "node.kubernetes.io/unreachable" for taint in taints)
 
+    @functools.cached_property
+    def idle_since_s(self):
+        """By UID."""
+        said = ((g["spec"]["podUID"], g["status"].get("idleSince")) for g in self.by_kind["GpuPod"])
+        return {uid: seconds(since) for uid, since in said if since}
+
+    def may_give_way(self, pod, now_s):
+        """Whether it, and all of its group, has been idle for its queue's time and a minute."""
+        idle = self.queues.get(pod.namespace, {}).get("idle", {})
+        since_s = max(
+            self.idle_since_s.get(p.uid, now_s) for p in (pod, *self.members.get(pod.group, ()))
+        )
+        return idle.get("action") == "Reclaim" and since_s + idle["afterSeconds"] + 60 <= now_s
+
+    def is_behind(self, need):
+        """Whether it replaces an idle pod that gave way to one which is still there."""
+        return any(pod.uid == each.behind for each in need.pods if each.behind for pod in self.pods)
+
+    def old_replicas(self, pod):
+        app, others = pod.labels.get("app"), self.pods if pod.owner["kind"] == "ReplicaSet" else ()
+        return [p for p in others if p.labels.get("app") == app and p.owner != pod.owner]
+
     def is_short(self, group):
         running = self.members.get(group)
         return bool(running) and _lacking(running[0], [*running, *self.succeeded[group]]) > 0
@@ -289,13 +329,35 @@ class Moment:
         return sum(self.cost(pod.node, pod.devices) for pod in pods)
 
     @_remembered
-    def used(self, namespace, now_s=None):
-        """By its queue's running pods; given the time, also by those within their grace period."""
-        queue, pods = self.queues[namespace], self.running
-        if now_s is not None:
-            bound = (pod for pod in self.pods if pod.node and not self.is_lost(pod))
-            pods = [pod for pod in bound if not pod.ends_s or pod.ends_s > now_s]
-        return self.held(pod for pod in pods if pod.namespace in queue["namespaces"])
+    def counted(self, now_s=None):
+        """The running pods; given the time, also those within their grace period."""
+        if now_s is None:
+            return self.running
+        bound = (pod for pod in self.pods if pod.node and not self.is_lost(pod))
+        return [pod for pod in bound if not pod.ends_s or pod.ends_s > now_s]
+
+    def used(self, queue, now_s=None, without=()):
+        """Of its guarantee, which guests leave alone."""
+        own = (pod for pod in self.counted(now_s) if pod.namespace in queue["below"])
+        return self.held(pod for pod in own if not pod.is_guest and pod not in without)
+
+    def under_limits(self, pod, now_s=None, without=()):
+        """The least that any of the limits on a pod has left: a queue's, or its user's."""
+        lineage = self.lineages.get(pod.namespace, ())
+        pods = [each for each in self.counted(now_s) if each not in without]
+        left = [
+            queue["limit"] - self.held(each for each in pods if each.namespace in queue["below"])
+            for queue in lineage
+            if queue["limit"] < float("inf")
+        ]
+        return min([*left, self._under_users_limit(pod, pods)])
+
+    def _under_users_limit(self, pod, pods):
+        queue, user = self.queues.get(pod.namespace, {}), pod.account[1]
+        if not user or "limit" not in queue.get("users", ()):
+            return float("inf")
+        own = (p for p in pods if p.namespace in queue["below"] and p.account[1] == user)
+        return queue["users"]["limit"] - self.held(own)
 
     @_remembered
     def costs(self, need):
@@ -305,13 +367,24 @@ class Moment:
         total = need.count * need.first.cards
         return [total * self.cost(node, [share]) for node, share in shares if share]
 
-    def is_within(self, need, bound, now_s=None, *, surely=True):
-        """Whether it stays within its queue's `guaranteed` or `limit`: on any cards, or on some."""
-        if (queue := self.queues.get(need.first.namespace)) is None:
+    def is_within(self, need, bound, now_s=None, *, surely=True, without=()):
+        """Whether it stays within a bound: on any cards, or on some.
+
+        The bound is its `limit`s, what its queue is `guaranteed`, or what is `inherited` from any.
+        """
+        if not (lineage := self.lineages.get(need.first.namespace)):
             return bound == "limit"
         cost = (max if surely else min)(self.costs(need), default=float("inf"))
-        margin = -EPSILON if surely and cost % 1 else EPSILON
-        return self.used(need.first.namespace, now_s) + cost <= queue[bound] + margin
+        cost -= -EPSILON if surely and cost % 1 else EPSILON
+        if bound == "limit":
+            return cost <= self.under_limits(need.first, now_s, without)
+        others = [pod for pod in self.counted(now_s) if not pod.is_guest]
+        if need.first.is_guest or (surely and self.is_behind(need)):
+            return False
+        if cost > self._under_users_limit(need.first, others):
+            return False
+        queues = lineage if bound == "inherited" else lineage[:1]
+        return any(self.used(each, now_s) + cost <= each["guaranteed"] for each in queues)
 
     def fits(self, need, without=()):
         """Whether it fits on the cards that would be free without these pods."""
@@ -359,7 +432,6 @@ class Moment:
 
     def fits_by_evicting(self, need, may_go):
         """Whether it fits without some pods that `may_go`, with no other queue's guarantee cut."""
-        own = self.queues.get(need.first.namespace)
         for first in self.open_cards:
             gone = []
             for pod in sorted(self.running, key=lambda pod: (pod.node != first, pod.node)):
@@ -369,15 +441,16 @@ class Moment:
                 unit = [e for e in left if e.segment == pod.segment] if pod.segment else [pod]
                 if left and _lacking(pod, [each for each in left if each not in unit]) > 0:
                     unit = left
-                if all(map(may_go, unit)) and self._spares(own, [*gone, *unit], pod.namespace):
+                if all(map(may_go, unit)) and self._spares(need, [*gone, *unit], pod):
                     gone += unit
-            if self.fits(need, gone):
+            if self.fits(need, gone) and self.is_within(need, "limit", without=gone):
                 return True
         return False
 
-    def _spares(self, own, gone, namespace):
-        if (queue := self.queues.get(namespace)) is None or queue is own:
-            return True
-        lost = self.held(pod for pod in gone if pod.namespace in queue["namespaces"])
-        left = self.used(namespace) - lost
-        return left >= queue["guaranteed"] + (EPSILON if left % 1 else 0)
+    def _spares(self, need, gone, pod):
+        for queue in () if pod.is_guest else self.lineages.get(pod.namespace, ()):
+            left = self.used(queue, without=gone)
+            is_cut = left < queue["guaranteed"] + (EPSILON if left % 1 else 0)
+            if is_cut and need.first.namespace not in queue["below"]:
+                return False
+        return True

@@ -69,8 +69,24 @@ class Kubelets:
         starts = owner is None or owner.starts or started is not None
         status = {"phase": "Running", "startTime": started or stamp(), **_ready(str(starts))}
         self._api.change(pod_path(pod), {"status": status})
+        if owner and "idle_after_s" in owner.terms:
+            self._later(owner.terms["idle_after_s"] + 60, self._if_alive, pod, self.report_idle)
         if owner and owner.runs_s:
             self._later(owner.runs_s, self._if_alive, pod, self._finish)
+
+    def report_idle(self, pod, is_idle=True):
+        """As the agent does, a minute after the pod's last work."""
+        metadata = pod["metadata"]
+        gpupod = {
+            "apiVersion": "gpuctl.io/v1alpha1",
+            "kind": "GpuPod",
+            "metadata": {"name": metadata["uid"], "namespace": metadata["namespace"]},
+            "spec": {"podUID": metadata["uid"], "nodeName": pod["spec"]["nodeName"]},
+            "status": {"idleSince": stamp(-60)} if is_idle else {},
+        }
+        self._api.store(
+            f"/apis/gpuctl.io/v1alpha1/namespaces/{metadata['namespace']}/gpupods", gpupod
+        )
 
     def _finish(self, pod):
         if is_stopping(pod) or phase(pod) != "Running":

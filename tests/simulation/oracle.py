@@ -133,6 +133,8 @@ class Oracle:
             (2, GUARANTEE_S, self._is_owed_now, "is within its guarantee, with victims to hand"),
             (6, _TURN_S + STARVING_S, self._is_left_idle, "fits on free cards"),
             (6, _TURN_S + STARVING_S, self._may_preempt, "outranks pods that would make room"),
+            (6, _TURN_S + STARVING_S, self._waits_for_guests, "is held up by guests"),
+            (6, _TURN_S + STARVING_S, self._waits_for_idle, "waits for pods that are idle"),
             (6, STARVING_S + 3 * self._longest_job_s, self._starves, "is passed by smaller pods"),
         ):
             if for_long(for_s, condition):
@@ -143,12 +145,26 @@ class Oracle:
         def may_go(pod):
             if (queue := moment.queues.get(pod.namespace)) is not None:
                 is_ripe = early or not queue["minRuntimeSeconds"]
-                return is_ripe and need.first.namespace not in queue["namespaces"]
+                return pod.is_guest or (is_ripe and need.first.namespace not in queue["below"])
             is_shielded = moment.has_budget(pod) or moment.is_exempt(pod) or pod.grace_s > 300
             return not is_shielded and pod.priority <= need.first.priority
 
-        is_entitled = moment.is_within(need, "guaranteed", self._epoch_s + at_s)
-        return is_entitled and moment.fits_by_evicting(need, may_go)
+        if not moment.is_within(need, "guaranteed", self._epoch_s + at_s):
+            return False
+        # What is left of a guarantee is owed once, to those of the queue that are ahead.
+        queue, wanted = moment.queues[need.first.namespace], max(moment.costs(need))
+        for other in moment.needs.values():
+            is_rival = other is not need and other.first.namespace in queue["below"]
+            if is_rival and moment.is_within(other, "guaranteed", surely=False):
+                is_older = other.since_s < need.since_s - _BLUR_S
+                if (is_older or _is_ahead(moment, other, need)) and moment.fits(other, moment.pods):
+                    wanted += max(moment.costs(other))
+        if wanted > max(moment.costs(need)) and (
+            moment.used(queue, self._epoch_s + at_s) + wanted > queue["guaranteed"] - EPSILON
+            or "users" in queue
+        ):
+            return False
+        return moment.fits_by_evicting(need, may_go)
 
     def _is_owed_now(self, at_s, moment, need):
         """Another guarantee may have a claim on the same cards, and be waiting for more."""
@@ -162,11 +178,10 @@ class Oracle:
         """Whether it is within its limit, and nothing else that waits could be holding cards."""
         if not moment.is_within(need, "limit", self._epoch_s + at_s):
             return False
-        turn = -need.first.priority, need.since_s + _BLUR_S
         for other in moment.needs.values():
-            is_ahead = (-other.first.priority, other.first.created_s) < turn
+            is_ahead = _is_ahead(moment, other, need)
             is_ahead |= isinstance(other.key, tuple) and bool(other.beside)
-            is_ahead |= moment.is_within(other, "guaranteed", surely=False)
+            is_ahead |= moment.is_within(other, "inherited", surely=False)
             if other is not need and is_ahead and moment.fits(other, moment.pods):
                 return False
         return True
@@ -184,9 +199,24 @@ class Oracle:
         now_s = self._epoch_s + at_s
         if not need.first.preempts or any(p.ends_s and p.ends_s > now_s + 60 for p in moment.pods):
             return False
-        if moment.fits(need) or not self._is_first(at_s, moment, need):
+        if moment.fits(need) or moment.is_behind(need) or not self._is_first(at_s, moment, need):
             return False
         return moment.fits_by_evicting(need, may_go)
+
+    def _waits_for_guests(self, at_s, moment, need):
+        guests = [pod for pod in moment.running if pod.is_on_kept_cards and not pod.group]
+        if not guests or any(p.ends_s for p in moment.pods) or moment.fits(need):
+            return False
+        return moment.fits(need, guests) and self._is_first(at_s, moment, need)
+
+    def _waits_for_idle(self, at_s, moment, need):
+        idle = [p for p in moment.running if moment.may_give_way(p, self._epoch_s + at_s)]
+        idle = [p for p in idle if not (p.group or moment.has_budget(p))]
+        if not idle or any(p.ends_s for p in moment.pods) or moment.is_behind(need):
+            return False
+        return (
+            not moment.fits(need) and moment.fits(need, idle) and self._is_first(at_s, moment, need)
+        )
 
     def _starves(self, at_s, moment, need):
         """The Jobs in its way would have ended by now, had no others been let in."""
@@ -195,8 +225,8 @@ class Oracle:
         if lasting or any(p.ends_s for p in moment.pods) or not moment.fits(need, ending):
             return False
         for pod in ending:
-            queue = moment.queues.get(pod.namespace, {})
-            if pod.priority > need.first.priority or queue.get("guaranteed"):
+            is_guaranteed = any(q["guaranteed"] for q in moment.lineages.get(pod.namespace, ()))
+            if pod.priority > need.first.priority or is_guaranteed:
                 return False
         return self._is_first(at_s, moment, need)
 
@@ -233,13 +263,10 @@ class Oracle:
             self.broken(5, at_s, f"{pod.name} is bound outside the domain of its segment")
         if pod.segment or pod.roles:
             self._in_parts.append((at_s, pod))
-        if (queue := moment.queues.get(pod.namespace)) is None:
-            return
         now_s, lately = self._epoch_s + at_s + _BLUR_S, self._lately(at_s)
         back = [p for then in lately for p in then.pods if then.is_lost(p) and p in moment.running]
-        used = moment.used(pod.namespace, now_s) - moment.held(set(back))
-        if used > queue["limit"] + EPSILON:
-            self.broken(3, at_s, f"{pod.name} takes its queue to {used:g} cards, past its limit")
+        if (left := moment.under_limits(pod, now_s, [*back, *moment.old_replicas(pod)])) < -EPSILON:
+            self.broken(3, at_s, f"{pod.name} passes a limit by {-left:g} cards")
 
     def _check_start(self, now_s, at_s, pod):
         """A member that is no replacement starts with its roles and its segment whole."""
@@ -299,7 +326,7 @@ class Oracle:
         at_s, pod, before, reason = eviction.at_s, eviction.pod, eviction.before, eviction.reason
         queue, lately = before.queues.get(pod.namespace), self._lately(at_s)
         needs = [need for then in lately for need in then.needs.values()]
-        if eviction.is_forced and queue is None:
+        if eviction.is_forced and queue is None and not pod.is_guest:
             self.broken(2, at_s, f"{pod.name} is in no queue, and its budget did not hold")
         if reason == "Repacked":
             self._check_move(eviction)
@@ -313,6 +340,12 @@ class Oracle:
             self._is_hindered(need.first.namespace, at_s - 1, at_s, surely=True) for need in needs
         ):
             self.broken(4, at_s, f"{pod.name} was evicted for no pod that could start")
+        if pod.is_guest:
+            return
+        if any(then.may_give_way(pod, self._epoch_s + at_s + _BLUR_S) for then in lately):
+            return
+        if reason == "Reclaimed" and not any(map(_may_reclaim, lately)):
+            self.broken(4, at_s, f"{pod.name} was reclaimed, and nobody had a right to its cards")
         if reason == "Reclaimed" and queue is None:
             outranks = all(need.first.priority < pod.priority for need in needs)
             if outranks or before.is_exempt(pod):
@@ -323,15 +356,14 @@ class Oracle:
         ran_s = at_s - self._bound.get(pod.uid, (at_s,))[0]
         if reason == "Reclaimed" and ran_s + _BLUR_S < queue["minRuntimeSeconds"]:
             self.broken(2, at_s, f"{pod.name} was reclaimed after only {ran_s:.0f} s")
-        by_own = reason == "Preempted" and any(
-            need.first.namespace in queue["namespaces"] and need.first.priority > pod.priority
-            for need in needs
-        )
-        used = max(then.used(pod.namespace) for then in lately)
-        if self._was_still(at_s - 1, at_s):  # else `serve` may have seen an earlier moment
-            used = before.used(pod.namespace)
-        if not by_own and used <= queue["guaranteed"] - EPSILON * (used % 1 > 0):
-            self.broken(3, at_s, f"{pod.name} was evicted, with its queue within its guarantee")
+        is_still = self._was_still(at_s - 1, at_s)  # else `serve` may have seen an earlier moment
+        for depth, each in enumerate(before.lineages[pod.namespace]):
+            insiders = [need.first for need in needs if need.first.namespace in each["below"]]
+            by_own = reason == "Preempted" and any(p.priority > pod.priority for p in insiders)
+            used = max(then.used(each) for then in ([before] if is_still else lately))
+            is_within = used <= each["guaranteed"] - EPSILON * (used % 1 > 0)
+            if is_within and not (by_own or (depth and insiders)):
+                self.broken(3, at_s, f"{pod.name} was evicted, with its queue within its guarantee")
 
     def _check_move(self, eviction):
         pod = eviction.pod
@@ -399,6 +431,24 @@ class Oracle:
         if from_s < 0 or self._is_hindered(namespace, from_s, now_s):
             return False
         return all(condition(*each) for each in self._between(from_s, now_s))
+
+
+def _is_ahead(moment, other, need):
+    """Whether it may go first. Between teams and users, that is for their past use to say."""
+    if moment.queues and other.first.account != need.first.account:
+        return not need.first.preempts or other.first.priority >= need.first.priority
+    turn = -need.first.priority, need.since_s + _BLUR_S
+    return (-other.first.priority, other.first.created_s) < turn
+
+
+def _may_reclaim(moment):
+    for need in moment.needs.values():
+        lineage = moment.lineages.get(need.first.namespace, ())
+        if moment.is_within(need, "inherited", surely=False):
+            return True
+        if any(queue.get("reclaim") == "FairShare" for queue in lineage):
+            return True
+    return False
 
 
 def _is_waiting_in(raw, group):

@@ -7,6 +7,7 @@ TEAMS = ("red", "blue", "green")
 STORY_S = 1500
 """The last step is no later than this."""
 LONGEST_JOB_S = 400
+_WORKLOADS = ("add_deployment", "add_job", "add_stateful_set", "add_pod")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ def tell(seed):
         draw.trouble()
     if policy := draw.maybe(0.6, "binpack", "binpack", "spread"):
         draw.settings["policy"] = policy
+    if draw.rng.random() < 0.5:
+        draw.sharing()
+    if draw.rng.random() < 0.3:
+        draw.backfill()
+    if draw.rng.random() < 0.15:
+        draw.broken_group()
+    if draw.rng.random() < 0.25:
+        draw.idleness()
     draw.parts(random.Random(f"parts {seed}"))
     return Story(draw.settings, tuple(sorted(draw.steps, key=lambda step: step.at_s)))
 
@@ -66,6 +75,7 @@ def _shorter(story):
 
 _OPTIONAL = {"priority", "budget", "grace_s", "hangs", "within", "never", "min_runtime_s", "limit"}
 _OPTIONAL |= {"roles", "segments"}
+_OPTIONAL |= {"weight", "reclaim", "users", "user", "guest", "deadline", "idle", "idle_after_s"}
 
 
 class _Draw:
@@ -107,6 +117,7 @@ class _Draw:
                 limit=self.maybe(0.35, guaranteed or 1, guaranteed + 2, guaranteed + 4),
                 min_runtime_s=self.maybe(0.35, 60, 300, 900),
             )
+        self.unclaimed = cards
         if rng.random() < 0.1:
             self.add(0, "exempt", namespace="default")
 
@@ -160,6 +171,55 @@ class _Draw:
                 terms["segments"] = f"{label}={rng.choice(steps)}"
             elif minimum < size:
                 terms["roles"] = rng.choice([{"a": 1, "b": 1}, {"a": 0, "b": 2}])
+
+    def given(self, *whats):
+        """The arguments of these steps, to add to."""
+        return [step.arguments for step in self.steps if step.what in whats]
+
+    def sharing(self):
+        """Weights, fair reclaim, a parent, users and a second namespace."""
+        rng, queues = self.rng, self.given("add_queue")
+        for queue in queues:
+            terms = {"weight": self.maybe(0.5, 2, 3, 1000), "reclaim": self.maybe(0.4, "FairShare")}
+            terms["users"] = self.maybe(0.3, {"label": "user"}, {"label": "user", "limit": 2})
+            queue |= {key: value for key, value in terms.items() if value}
+        for workload in self.given(*_WORKLOADS):
+            workload["user"] = rng.choice(["ann", "bob"])
+            if workload["namespace"] == "red" and queues and rng.random() < 0.4:
+                workload["namespace"], queues[0]["namespaces"] = "pink", ["red", "pink"]
+        if queues and rng.random() < 0.6:
+            least = sum(queue["guaranteed"] for queue in queues[:2])
+            guaranteed = self.maybe(0.7, least, least + min(self.unclaimed, 2))
+            limit = self.maybe(0.5, (guaranteed or least or 1), (guaranteed or least) + 2)
+            self.add(0, "add_queue", name="org", namespaces=[], guaranteed=guaranteed, limit=limit)
+            self.steps.insert(0, self.steps.pop())
+            for queue in queues[:2]:
+                queue["parent"] = "org"
+
+    def backfill(self):
+        for workload in self.given(*_WORKLOADS):
+            if self.rng.random() < 0.35:
+                workload["guest"] = True
+            elif "runs_s" in workload and "minimum" not in workload:
+                workload["deadline"] = True
+
+    def idleness(self):
+        rng = self.rng
+        for queue in self.given("add_queue"):
+            action = rng.choice(["Reclaim", "Reclaim", "Warn"])
+            queue["idle"] = {"afterSeconds": rng.choice([1, 120, 600]), "action": action}
+        for workload in self.given("add_deployment", "add_stateful_set", "add_pod"):
+            if rng.random() < 0.5:
+                workload["idle_after_s"] = rng.choice([0, 200])
+                if rng.random() < 0.3:
+                    self.add(rng.uniform(1, STORY_S), "wake_up", name=workload["name"])
+
+    def broken_group(self):
+        """A group that spans the first nodes, of which one then goes for good."""
+        size = sum(node["cards"] for node in self.given("add_node") if node["name"] in "ab")
+        terms = {"namespace": self.rng.choice([*TEAMS, "default"]), "ask": {"gpu": 1}}
+        self.add(0.5, "add_stateful_set", name="wide", replicas=size, minimum=size, **terms)
+        self.add(self.rng.uniform(30, 600), self.rng.choice(["drain", "kill_node"]), name="a")
 
     def trouble(self):
         rng = self.rng

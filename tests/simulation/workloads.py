@@ -62,6 +62,10 @@ class Workload:
         if index is not None:
             written["labels"][POD_INDEX if self.kind == "StatefulSet" else JOB_INDEX] = str(index)
         written["annotations"] |= terms.get("annotations", {})
+        if "user" in terms:
+            written["labels"]["user"] = terms["user"]
+        if terms.get("guest"):
+            written["annotations"]["gpuctl.io/guest"] = "true"
         if "mig" in ask:
             written["annotations"]["gpuctl.io/mig"] = ask.pop("mig")
         pod = specs.pod(name, namespace=self.namespace, cpu="1", **ask, **written)
@@ -70,6 +74,8 @@ class Workload:
             "preemptionPolicy": "Never" if terms.get("never") else "PreemptLowerPriority",
             "terminationGracePeriodSeconds": terms.get("grace_s", 30),
         }
+        if terms.get("deadline"):
+            pod["spec"]["activeDeadlineSeconds"] = self.runs_s + 30
         if self.kind:
             reference = {"kind": self.kind, "name": owner or self.name, "controller": True}
             metadata["ownerReferences"] = [reference]

@@ -50,23 +50,23 @@ def play(story):
 @contextlib.asynccontextmanager
 async def staged(settings=None, **cards_by_node):
     """A world for a test that takes the steps itself. It fails if a promise is broken."""
-    async with World(settings or {}).running() as world:
+    async with World(settings or {}, longest_job_s=3000).running() as world:
         for name, cards in cards_by_node.items():
             world.add_node(name, cards, "x")
         yield world
-    assert not world.oracle.violations
+    assert not world.oracle.violations, world.oracle.violations
 
 
 class World:
     """Its public methods from `add_node` on are the steps of a story."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, longest_job_s=LONGEST_JOB_S):
         pools = (specs.pool("t4", maxNodes=2),) if settings.get("pools") else ()
         self.settings = ServeSettings(**settings | {"pools": pools})
         self.api = api = ApiServer()
-        self.oracle, self.counts, self.log = Oracle(LONGEST_JOB_S), Counter(), []
+        self.oracle, self.counts, self.log = Oracle(longest_job_s), Counter(), []
         self.evicted, self.workloads = [], {}
-        self._kubelets, self._owners = Kubelets(self), {}
+        self.kubelets, self._owners = Kubelets(self), {}
         self._due, self._wake, self._is_stale = {}, asyncio.Event(), True
         self._removed, self._blameless, self._drained = {}, set(), set()
         api.listeners.append(self._see)
@@ -143,10 +143,10 @@ class World:
         """All else goes, and then every Job that the nodes can hold must end, leaving nothing."""
         self.oracle.changed(now_s())
         self.api.heal()
-        self._kubelets.releases_hung = True
-        for name in sorted(self._kubelets.dead):
-            self._kubelets.revive(name)
-        self._kubelets.catch_up()
+        self.kubelets.releases_hung = True
+        for name in sorted(self.kubelets.dead):
+            self.kubelets.revive(name)
+        self.kubelets.catch_up()
         for name in sorted(self._drained):
             self._uncordon(name)
         for name, workload in self.workloads.items():
@@ -215,7 +215,7 @@ class World:
                 owner.see(raw, gone)
                 self._due[owner.name] = owner
             if not gone:
-                self._kubelets.see(raw)
+                self.kubelets.see(raw)
             where = raw["spec"].get("nodeName", "")
             said = "gone" if gone else "stopping" if is_stopping(raw) else phase(raw)
             self._note(raw["metadata"]["name"], f"{said} {where}")
@@ -241,7 +241,7 @@ class World:
         self.oracle.event(now_s(), about["uid"], event["reason"])
 
     def _dump(self):
-        kinds = ("Node", "GpuNode", "GpuQueue", "Pod", "PodDisruptionBudget", "Namespace")
+        kinds = ("Node", "GpuNode", "GpuQueue", "Pod", "PodDisruptionBudget", "Namespace", "GpuPod")
         return [raw for _, raw in sorted(self.api.objects.items()) if raw.get("kind") in kinds]
 
     def _observe(self):
@@ -291,9 +291,11 @@ class World:
         self.api.store(NODES, specs.node(name, devices, labels={"rack": rack, **(labels or {})}))
         self.api.store(GPUNODES, specs.gpunode(name, devices, handOff=self.settings.hand_off))
 
-    def add_queue(self, name, guaranteed, limit=None, min_runtime_s=0):
-        quota = {"guaranteed": guaranteed} | ({} if limit is None else {"limit": limit})
-        self.api.store(GPUQUEUES, specs.gpuqueue(name, quota, minRuntimeSeconds=min_runtime_s))
+    def add_queue(self, name, guaranteed=None, limit=None, min_runtime_s=0, **spec):
+        quota = {k: v for k, v in (("guaranteed", guaranteed), ("limit", limit)) if v is not None}
+        made = specs.gpuqueue(name, quota, minRuntimeSeconds=min_runtime_s)
+        made["spec"] |= spec
+        self.api.store(GPUQUEUES, made)
 
     def exempt(self, namespace):
         metadata = {"name": namespace, "labels": {"gpuctl.io/reclaim-exempt": "true"}}
@@ -327,6 +329,12 @@ class World:
         if (workload := self.workloads.get(name)) and not workload.is_removed:
             workload.remove()
 
+    def wake_up(self, name):
+        """Its pods work again."""
+        for pod in self.workloads[name].live() if name in self.workloads else ():
+            if pod["spec"].get("nodeName"):
+                self.kubelets.report_idle(pod, is_idle=False)
+
     def delete_a_pod(self, name):
         for pod in self.workloads[name].live()[:1] if name in self.workloads else ():
             self.api.terminate(pod)
@@ -334,8 +342,8 @@ class World:
     def kill_node(self, name, for_s=None):
         if name in self.nodes():
             self.counts["dead nodes"] += 1
-            self._kubelets.kill(name)
-            self._after(for_s, self._kubelets.revive, name)
+            self.kubelets.kill(name)
+            self._after(for_s, self.kubelets.revive, name)
 
     def drain(self, name, for_s=None):
         """As `kubectl drain` does, with one try for each pod."""

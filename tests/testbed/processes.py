@@ -12,10 +12,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.testbed.waiting import eventually
 
+_given_ports = set()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
+    """Never the same twice, since the program that got it may not be listening yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as held:
+            if (port := held.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 class Process:

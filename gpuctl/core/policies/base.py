@@ -42,7 +42,7 @@ class Offer:
     def wanted_levels(self) -> Ints:
         """What the ask would take of each card, in levels, by ``[card, node]``. Internal."""
         assert self._fit is not None
-        levels: Ints = self._fit.levels[self.rows.kinds]
+        levels: Ints = self._fit.levels.take(self.rows.kinds)
         return levels
 
     @property

@@ -7,18 +7,22 @@ from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.model.booking import Booking
+from gpuctl.objects.gpuqueues import GpuQueue
+from gpuctl.scheduling.actions.backfill import send_guests_away
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.actions.idle import IdlePods
 from gpuctl.scheduling.actions.preempt import may_preempt, preempt
 from gpuctl.scheduling.actions.reclaim import PATIENCE_S, place_among_claims, reclaim
 from gpuctl.scheduling.actions.repair import BrokenGroups
+from gpuctl.scheduling.actions.share import claim_share
 from gpuctl.scheduling.decisions import Announce, Ask, Cause, CutShort, Decision, Evict, Victim
 from gpuctl.scheduling.misses import MOST_WASTED
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import STUCK_S, Offered, PodState, Stop
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.ranks import Unit, as_seen_by, displace, pods_of
-from gpuctl.scheduling.reservations import FIRST, Level, Reason, Reservation
+from gpuctl.scheduling.reservations import FIRST, Level, Rank, Reason, Reservation
 from gpuctl.scheduling.sleepers import Reach
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.victims import units
@@ -30,6 +34,8 @@ _VERB_S = 0.25  # for the preempt verb to follow filter, with the nodes whose to
 _ASK_AGAIN_S = 60.0
 _REPLAN_S = 15.0  # how often a claim that has to wait looks for a sooner one, at the most
 _SLACK_S = 60.0
+# A victim's replacement must not take such room back.
+_FIRM = (Cause.FAIR_SHARE, Cause.GUEST, Cause.IDLE)
 
 
 class Evictor:
@@ -40,11 +46,12 @@ class Evictor:
         state: ClusterState,
         pending: Pending,
         broken: BrokenGroups,
+        idle: IdlePods,
         nodes: Candidates | None,
         is_live: bool,
         preempts: bool,
     ) -> None:
-        self._state, self._pending, self._broken = state, pending, broken
+        self._state, self._pending, self._broken, self._idle = state, pending, broken, idle
         self._nodes, self._is_live, self.preempts = nodes, is_live, preempts
         self.may_evict = True
 
@@ -52,10 +59,12 @@ class Evictor:
         self, unit: Unit, workload: Workload, own: Reservation | None
     ) -> Sequence[Decision]:
         state, pods = self._state, pods_of(unit)
-        self._note_entitlement(pods, workload)
-        if own is not None and own.reason is Reason.KEPT:
+        owner = self._guarantor(pods, workload)
+        is_keeping = own is not None and own.reason is Reason.KEPT
+        if is_keeping:
             own = None
         may_evict = self.may_evict and all(pod.watched and pod.wasted < MOST_WASTED for pod in pods)
+        may_evict = may_evict and not any(map(state.is_behind, pods))
         if not may_evict or (self._is_live and not any(pod.tried for pod in pods)):
             state.cancel(own)
             self._sleep(unit, workload, -math.inf)
@@ -66,11 +75,20 @@ class Evictor:
             self._sleep(unit, workload, -math.inf, until_s=state.wall_s() + wait_s)
             return ()
         claim = self._broken.claim(workload, self._nodes) if pods[0].uses_gpu else None
-        if claim is None and workload.is_entitled:
-            claim = self._reclaim(pods, workload, own)
+        if claim is None and (is_keeping or (own is not None and own.rank.level is Level.HELD)):
+            claim = send_guests_away(state, workload, self._nodes)
+        if claim is None and pods[0].uses_gpu:
+            claim = self._idle.claim(workload, self._nodes)
+        if claim is None and owner is not None:
+            claim = self._reclaim(pods, workload, own, owner)
+        retry_s = math.inf
+        if claim is None and self._reclaims_share(workload):
+            claim, retry_s = claim_share(state, workload, self._nodes)
+        if claim is not None and self._is_live and claim.plan.unknown and claim.cause in _FIRM:
+            claim = None
         if claim is not None and claim.due_s is None:
             return self.commit(unit, workload, claim, own)
-        decisions, found = self._preempt(unit, workload, is_last=claim is None)
+        decisions, found = self._preempt(unit, workload, retry_s, is_last=claim is None)
         if claim := found or claim:
             return self.commit(unit, workload, claim, own)
         if own is not None:
@@ -78,15 +96,27 @@ class Evictor:
             self._pending.retry(unit)
         return decisions
 
-    def _note_entitlement(self, pods: Sequence[PodState], workload: Workload) -> None:
-        state = self._state
+    def _reclaims_share(self, workload: Workload) -> bool:
+        first = workload.requests[0]
+        return first.uid not in self._state.guests and self._state.queues.reclaims_share(
+            first.namespace
+        )
+
+    def _guarantor(self, pods: Sequence[PodState], workload: Workload) -> GpuQueue | None:
+        """The queue whose guarantee covers it. Its pods note since when one has."""
+        state, owner = self._state, None
+        if workload.is_entitled:
+            owner = state.queues.of(pods[0].namespace)
+        elif workload.rank.level < Level.ORDINARY:
+            owner = state.queues.guarantor(workload.core.requests, workload.core.least)
         for pod in pods:
-            if not workload.is_entitled:
+            if owner is None:
                 pod.entitled_s = None
             elif pod.entitled_s is None:
                 # It ranks higher than it did, as if it had just come.
                 state.seen += 1
                 pod.entitled_s, pod.seen = state.wall_s(), state.seen
+        return owner
 
     def _is_sound(self, workload: Workload, own: Reservation) -> bool:
         """Whether its room is still on its way."""
@@ -119,22 +149,22 @@ class Evictor:
         return min(own.due_s, own.planned_s + _REPLAN_S) - self._state.wall_s()
 
     def _reclaim(
-        self, pods: Sequence[PodState], workload: Workload, own: Reservation | None
+        self, pods: Sequence[PodState], workload: Workload, own: Reservation | None, owner: GpuQueue
     ) -> Claim | None:
         """A claim that has waited keeps its victims unless others can go sooner, or newer
         borrowers would put it off for ever."""
         state, since_s, found = self._state, _entitled_s(pods), list[Claim | NoPlan]()
         if own is not None and own.due_s is not None:
             nodes, among = Candidates(_nodes_of(own)), [each.uid for each in own.victims]
-            found.append(reclaim(state, workload, nodes, since_s=since_s, among=among))
+            found.append(reclaim(state, workload, nodes, since_s=since_s, owner=owner, among=among))
         if not (found and isinstance(found[0], Claim) and found[0].due_s is None):
-            found.append(reclaim(state, workload, self._nodes, since_s=since_s))
+            found.append(reclaim(state, workload, self._nodes, since_s=since_s, owner=owner))
         claims = (each for each in found if isinstance(each, Claim))
         sure = (each for each in claims if not (self._is_live and each.plan.unknown))
         return min(sure, key=lambda each: math.floor(each.due_s or 0), default=None)
 
     def _preempt(
-        self, unit: Unit, workload: Workload, *, is_last: bool
+        self, unit: Unit, workload: Workload, retry_s: float, *, is_last: bool
     ) -> tuple[Sequence[Decision], Claim | None]:
         """With no claim, it is put to sleep."""
         state, pods, now_s = self._state, pods_of(unit), self._state.wall_s()
@@ -146,7 +176,9 @@ class Evictor:
             or bool(refusal and refusal.is_proposal)
         )
         outranks = all(pod.preempts for pod in pods) and (self.preempts or self._is_live)
-        below = math.inf if workload.is_entitled else workload.priority if outranks else -math.inf
+        below = workload.priority if outranks else -math.inf
+        if pods[0].entitled_s is not None or self._reclaims_share(workload):
+            below = math.inf
         plan: Plan | NoPlan = NoPlan()
         if is_allowed and all(may_preempt(state, pod) for pod in pods):
             plan = preempt(state, workload, self._nodes)
@@ -169,6 +201,7 @@ class Evictor:
         if isinstance(plan, Plan) and (is_last or plan.evictions):
             return (), Claim(plan, Cause.PREEMPTED, tuple(map(Victim, plan.evictions)))
         if is_last:
+            until_s = min(until_s, retry_s)
             self._sleep(unit, workload, below, until_s=until_s, wants_refusal=wants_refusal)
         return decisions, None
 
@@ -200,6 +233,8 @@ class Evictor:
             for uid, pod in awaited.items()
         )
         rank = workload.rank._replace(turn=FIRST)
+        if claim.cause in _FIRM:
+            rank = min(rank, Rank(Level.HELD))
         if rank.level is Level.GUARANTEE:
             rank = rank._replace(place=place_among_claims(free_s - now_s))
             searched = workload.rank
@@ -232,6 +267,8 @@ class Evictor:
             decisions += self._announce(claim, claim.by_s)
         if victims and claim.due_s is None:
             sets = _in_order(state, claim)
+            if claim.cause is Cause.IDLE:
+                self._idle.gave_way(claim)
             for pod in victims:
                 state.condemn(pod)
             decisions.append(Evict(reservation, sets, claim.cause, claim.straddles))
@@ -253,11 +290,10 @@ class Evictor:
             is_blocked = not fit_at(
                 state, workload, plan.bookings, Bound.LIMIT, [*gone, *(p.uid for p in found)]
             )
-        if is_blocked and (queue := state.queues.of(namespace)):
+        if is_blocked and (top := state.queues.lineage(namespace)[-1:]):
             leaving = (state.pods[uid] for uid in state.leaving)
-            found += [
-                p for p in leaving if state.queues.of(p.namespace) is queue and p.stop is Stop.SOON
-            ]
+            kin = (p for p in leaving if state.queues.lineage(p.namespace)[-1:] == top)
+            found += [pod for pod in kin if pod.stop is Stop.SOON]
         return found
 
     def _announce(self, claim: Claim, by_s: float) -> Sequence[Decision]:
@@ -279,7 +315,9 @@ class Evictor:
         until_s: float = math.inf,
         wants_refusal: bool = False,
     ) -> None:
-        reach = Reach(workload.rank.level, workload.rank.place, evicts_below)
+        first = pods_of(unit)[0]
+        borrows = first.guest or first.deadline_s < math.inf
+        reach = Reach(workload.rank.level, workload.rank.place, evicts_below, borrows)
         self._pending.sleep(unit, workload, reach, until_s=until_s, wants_refusal=wants_refusal)
 
 
@@ -287,7 +325,7 @@ def _in_order(state: ClusterState, claim: Claim) -> tuple[tuple[Victim, ...], ..
     """The largest set goes last, so that its queue is over its guarantee until then."""
 
     def cost(unit: list[Booking]) -> int:
-        return sum(sum(state.queues.costs(each).values()) for each in unit)
+        return sum(state.queues.cost(each) for each in unit if state.queues.of(each.namespace))
 
     by_uid = {each.booking.uid: each for each in claim.victims}
     sets = sorted(units(state, claim.plan.evictions), key=cost)

@@ -23,7 +23,7 @@ def fit(
     """Room that was made for it comes first, and room that others have reserved last."""
     if not state.reservations:
         return _anywhere(state, workload, nodes)
-    lifted = yielding(state, workload)
+    lifted = yielding(state, workload, borrows=True)
     if plan := inherit(state, workload, lifted):
         return plan
     with as_seen_by(state, workload, ()):

@@ -4,7 +4,6 @@ Kept cards stand idle, so one workload at a time keeps those of a kind. One that
 stops keeps headroom instead, from that queue's pods alone.
 """
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -14,17 +13,15 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from gpuctl.core.allocator.holdings import PART
 from gpuctl.core.allocator.least_loss import GONE, STAYS, Harm
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
-from gpuctl.objects.gpuqueues import CARD
+from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s
 from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.pods import PodState, Stop
-from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import (
-    Order,
     Unit,
     as_seen_by,
     displace,
@@ -37,6 +34,7 @@ from gpuctl.scheduling.reservations import Level, Reason, Reservation
 from gpuctl.scheduling.shortfall import never_fits, usable_models
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import RESTART_S, Figures
+from gpuctl.scheduling.turns import Order, Turns, is_ahead
 from gpuctl.scheduling.victims import Clearing, smallest, units
 from gpuctl.scheduling.workloads import Plan, Workload
 
@@ -70,9 +68,9 @@ class Keeper:
         self._state, self._nodes, self._may_keep = state, nodes, may_keep
         self._numbers = itertools.count()
         self._known: dict[Unit, Order] = {}
-        self._due: list[_Entry] = []
+        self._due = Turns[Unit](state.shares)
         self._holders: dict[Hashable, _Holder] = {}
-        self._behind: dict[Hashable, list[_Entry]] = {}  # by what a holder keeps
+        self._behind: dict[Hashable, Turns[Unit]] = {}  # by what a holder keeps
         self._set_aside: dict[Hashable, list[_Entry]] = {}  # by kind, those with nothing to keep
         self._retry_s = math.inf
         self._lapses: dict[Unit, int] = {}
@@ -83,7 +81,7 @@ class Keeper:
         if order[1] is Level.SPARE or not any(pod.tried and pod.uses_gpu for pod in pods):
             return
         earlier, self._known[unit] = self._known.get(unit), order
-        if is_new or (earlier is not None and order < earlier):
+        if is_new or (earlier is not None and order[:4] < earlier[:4]):
             needed = 1 if isinstance(unit, PodState) else max(min(unit.needed, len(pods)), 1)
             since_s = sorted(pod.created_s for pod in pods)[needed - 1]
             self._queue_at(since_s + STARVING_S, unit)
@@ -93,7 +91,7 @@ class Keeper:
         self._known.pop(unit, None)
         self._lapses.pop(unit, None)
         if not self._known:
-            self._due, self._behind, self._set_aside = [], {}, {}
+            self._due, self._behind, self._set_aside = Turns(self._state.shares), {}, {}
 
     def changed(self) -> None:
         """There is more room somewhere, so those that had nothing to keep may have."""
@@ -113,14 +111,16 @@ class Keeper:
         for slot, holder in list(self._holders.items()) if self._holders else ():
             if not holder.reservation.bookings:
                 self._vacate(slot, requeue=True)
-        if not self._due or (before is not None and self._due[0][0] >= before):
+        if not self._due:
             return False
-        entry = heapq.heappop(self._due)
-        order, _, unit = entry
+        order, _, unit = entry = self._due.first()
+        if before is not None and not is_ahead(self._state.shares, order, before):
+            return False
+        self._due.pop(entry)
         is_waiting = unit in self._known and self._may_keep(unit)
         if (workload := workload_of(self._state, unit) if is_waiting else None) is None:
             self._known.pop(unit, None)
-        elif (now := order_of(self._state, unit, workload)) > order:
+        elif (now := order_of(self._state, unit, workload))[:4] > order[:4]:
             self._known[unit] = now
             self._queue(unit)
         elif not any(pod.reservation for pod in pods_of(unit)):
@@ -142,8 +142,9 @@ class Keeper:
         if len(left) < holder.awaited:
             holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(unit)
         workload = _as_keeper(workload)
+        gone = own.waits_for.union(backfilled(state, own))
         with as_seen_by(state, workload):
-            is_sound = fit_at(state, workload, own.bookings.values(), Bound.NONE, own.waits_for)
+            is_sound = fit_at(state, workload, own.bookings.values(), Bound.NONE, gone)
         if (
             self._slot(workload) != slot
             or own.rank[:2] != workload.rank[:2]
@@ -153,7 +154,7 @@ class Keeper:
             state.cancel(own)
         elif now_s >= holder.chosen_s + _RECHOOSE_S:
             holder.chosen_s = now_s
-            plan = self._plan(workload, own.is_for_limit, None)
+            plan = self._plan(workload, own.limit, None)
             if plan and set(plan.bookings) != set(own.bookings.values()):
                 self._hold(slot, unit, holder.order, workload, plan, own.deadline_s)
 
@@ -161,47 +162,47 @@ class Keeper:
         state, (order, _, unit) = self._state, entry
         slot, workload = self._slot(workload), _as_keeper(workload)
         holder = self._holders.get(slot)
-        kind = slot, workload.rank[:2], state.queues.of(workload.requests[0].namespace)
+        kind = slot, workload.rank[:2], order.account
         kind_of_pods = kind, workload.kind(state.rules)
-        if holder is not None and holder.order < order:
-            heapq.heappush(self._behind.setdefault(slot, []), entry)
+        if holder is not None and not _unseats(order, holder.order):
+            self._behind.setdefault(slot, Turns(state.shares)).push(entry)
         elif kind_of_pods in self._set_aside:
             self._set_aside[kind_of_pods].append(entry)
-        elif plan := self._plan(workload, isinstance(slot, str), holder):
+        elif plan := self._plan(workload, _limit_of(slot), holder):
             self._hold(slot, unit, order, workload, plan, state.wall_s() + self._patience_s(unit))
         else:
             self._set_aside[kind_of_pods] = [entry]
 
     def _slot(self, workload: Workload) -> Hashable:
-        """What it would keep: its queue's name if that is at its limit, and else some models."""
+        """What it would keep: the line whose limit stops it, if one does, and else some models."""
         state, requests = self._state, smallest(workload)
-        if (queue := state.queues.of(requests[0].namespace)) and state.queues.limits(
-            requests[0].namespace
-        ):
+        if state.queues.limits(requests[0].namespace):
             with as_seen_by(state, workload):
-                if state.queues.owed(requests, len(requests), bound=Bound.LIMIT) is None:
-                    return queue.name
+                if line := state.queues.limiting(requests, len(requests)):
+                    return line
         return frozenset(usable_models(state, requests[0].shape, requests[0].constraints))
 
-    def _plan(self, workload: Workload, for_limit: bool, holder: _Holder | None) -> Plan | None:
+    def _plan(self, workload: Workload, limit: Line | None, holder: _Holder | None) -> Plan | None:
         state = self._state
-        if never_fits(state, workload, self._nodes) or (for_limit and not self._has_hope(workload)):
+        if never_fits(state, workload, self._nodes) or (limit and not self._has_hope(workload)):
             return None
         lifted = [*yielding(state, workload), *([holder.reservation] if holder else ())]
         with as_seen_by(state, workload, lifted):
-            return _Ending(state, workload, Bound.NONE if for_limit else Bound.LIMIT).run(
-                self._nodes
-            )
+            bound = Bound.NONE if limit else Bound.LIMIT
+            return _Ending(state, workload, bound).run(self._nodes)
 
     def _has_hope(self, workload: Workload) -> bool:
-        """Whether it would be within its limit once the pods of its queue that end have done so."""
-        state, figures = self._state, self._state.tenants.figures()
-        parts = state.tenants.holdings.columns[PART]
-        lasting = figures.cards * parts * figures.lasts * figures.runs * CARD
-        for _, line, cost in state.queues.offers(smallest(workload)[0]):
-            used = lasting[figures.line == state.tenants.lines.number(line)].sum()
-            limit = state.queues.quota(line).limit
-            if limit is None or round(used) + cost * workload.least <= limit:
+        """Whether it would be within its limits once the pods that end have done so."""
+        state, queues, first = self._state, self._state.queues, smallest(workload)[0]
+
+        def has_room(line: Line, cost: int) -> bool:
+            held = ((state.pods[uid], amount) for uid, amount in queues.holders[line].items())
+            limit = queues.quota(line).limit
+            return limit is None or sum(n for p, n in held if p.runs and p.lasts) + cost <= limit
+
+        for model, own, cost in queues.offers(first):
+            lines = queues.lines(queues.by_name[own[0]], model, first.uid)
+            if all(has_room(line, cost * workload.least) for line in lines):
                 return True
         return False
 
@@ -222,10 +223,13 @@ class Keeper:
         leaving = (pod.uid for node in nodes for pod in state.on(node) if pod.leaving)
         awaited = frozenset((*(each.uid for each in plan.evictions), *leaving))
         kept = Reservation(Reason.KEPT, workload.rank, deadline_s, waits_for=awaited)
-        kept.is_for_limit = isinstance(slot, str)
+        kept.limit, kept.expected_s = _limit_of(slot), expected_start_s(state, awaited)
+        if len(awaited) == len(plan.evictions) == 1:
+            cost = state.queues.cost
+            kept.is_swap = cost(plan.evictions[0]) >= sum(map(cost, plan.bookings))
         state.reserve(kept, plan.bookings)
         if not kept.is_for_limit:
-            others = [each for each in yielding(state, workload) if not each.is_for_limit]
+            others = [r for r in yielding(state, workload) if not r.is_for_limit]
             displace(state, workload, plan.bookings, others)
         self._holders[slot] = _Holder(unit, order, kept, state.wall_s(), len(awaited))
 
@@ -238,7 +242,8 @@ class Keeper:
     def _promote(self) -> None:
         """Where nobody keeps anything, it is the next one's turn."""
         for slot in [slot for slot in self._behind if slot not in self._holders]:
-            heapq.heappush(self._due, heapq.heappop(self._behind[slot]))
+            self._behind[slot].pop(entry := self._behind[slot].first())
+            self._due.push(entry)
             if not self._behind[slot]:
                 del self._behind[slot]
 
@@ -246,7 +251,7 @@ class Keeper:
         set_aside, self._set_aside, self._retry_s = self._set_aside, {}, math.inf
         for entry in itertools.chain.from_iterable(set_aside.values()):
             if entry[2] in self._known:
-                heapq.heappush(self._due, entry)
+                self._due.push(entry)
 
     def _patience_s(self, unit: Unit) -> float:
         return FIRST_PATIENCE_S * 2.0 ** min(self._lapses.get(unit, 0), 20)
@@ -259,7 +264,18 @@ class Keeper:
 
     def _queue(self, unit: Unit) -> None:
         if unit in self._known:
-            heapq.heappush(self._due, (self._known[unit], next(self._numbers), unit))
+            self._due.push((self._known[unit], next(self._numbers), unit))
+
+
+def _unseats(order: Order, holder: Order) -> bool:
+    """The fair order changes all the time, and half-drained nodes are not given up for that."""
+    if order.account == holder.account or order[:2] != holder[:2]:
+        return order[:4] <= holder[:4]
+    return order.preempts and order.place < holder.place
+
+
+def _limit_of(slot: Hashable) -> Line | None:
+    return slot if isinstance(slot, tuple) else None
 
 
 def _as_keeper(workload: Workload) -> Workload:
@@ -275,9 +291,13 @@ class _Ending(Clearing):
     half-drained nodes too readily.
     """
 
+    def is_gone(self, pod: PodState) -> bool:
+        return pod.leaving or (pod.is_lodger and pod.runs)
+
     def tiers(self, figures: Figures) -> Floats:
         will_end = (figures.runs > 0) & (figures.lasts == 0) & (figures.cards > 0)
         is_leaving = (figures.stop > Stop.NO) & (figures.stop < Stop.STUCK)
+        is_leaving |= figures.lodger * figures.runs > 0
         return np.where(is_leaving, GONE, np.where(will_end, 0.0, STAYS))
 
     def losses(self, figures: Figures) -> Floats:

@@ -15,13 +15,15 @@ from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects import names
+from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.pods import SOON_S, STUCK_S, PodState, Stop
-from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.quotas import Bound, Line
+from gpuctl.scheduling.ranks import as_seen_by
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
-from gpuctl.scheduling.victims import LOWEST, Clearing, spares_guarantees, within_budgets
+from gpuctl.scheduling.victims import LOWEST, Clearing, spares_guarantees, units, within_budgets
 from gpuctl.scheduling.workloads import NoPlan, Plan, Workload
 
 PATIENCE_S = SOON_S
@@ -42,19 +44,26 @@ def reclaim(
     nodes: Candidates | None = None,
     *,
     since_s: float,
+    owner: GpuQueue | None = None,
     among: Collection[str] | None = None,
     longest_s: float = math.inf,
 ) -> Claim | NoPlan:
     """The least harmful evictions of borrowers, for a workload that has been entitled `since_s`.
 
+    `owner` is the queue whose guarantee covers it, if that is not its own but an ancestor.
     `among` has the UIDs of the only pods to consider, and `longest_s` bounds the wait for them.
     """
     ran_out = False
-    for straddles in (False, True):
+    owner = owner or state.queues.of(workload.requests[0].namespace)
+    assert owner is not None
+    for straddles in (False, True) if owner.namespaces else (False,):
         is_guarded = False
         search: _Borrowers | None = None
         for horizon_s in _horizons(longest_s):
-            earlier, search = search, _Borrowers(state, workload, horizon_s, straddles, among)
+            earlier, search = (
+                search,
+                _Borrowers(state, workload, owner, horizon_s, straddles, among),
+            )
             if earlier is not None and not search.has_more_than(earlier):
                 search = earlier
             elif plan := search.run(nodes):
@@ -81,7 +90,8 @@ def _terms(state: ClusterState, plan: Plan, since_s: float, straddles: bool) -> 
     now_s, queues = state.wall_s(), state.queues
     pods = [state.pods[each.uid] for each in plan.evictions]
     queued = [(pod, queue) for pod in pods if (queue := queues.of(pod.namespace))]
-    ripe_s = max((p.began_s + q.min_runtime_s for p, q in queued if q.min_runtime_s), default=0)
+    young = ((p, q) for p, q in queued if q.min_runtime_s and not p.guest)
+    ripe_s = max((pod.began_s + queue.min_runtime_s for pod, queue in young), default=0)
     by_s = max(max(since_s, ripe_s) + PATIENCE_S, now_s + _NOTICE_S)
     is_blocked = not state.disruptions.allow([pod for pod in pods if not pod.terminating])
     delaying = [
@@ -119,31 +129,79 @@ class _Borrowers(Clearing):
         self,
         state: ClusterState,
         workload: Workload,
+        owner: GpuQueue,
         horizon_s: float,
         straddles: bool,
         among: Collection[str] | None,
     ) -> None:
-        rank = workload.rank._replace(place=max(place_among_claims(horizon_s), workload.rank.place))
-        super().__init__(state, replace(workload, rank=rank), Bound.CLAIM)
+        rank, self._owner = workload.rank, owner
+        if workload.is_entitled:
+            rank = rank._replace(place=max(place_among_claims(horizon_s), rank.place))
+        bound = Bound.CLAIM if owner.namespaces else Bound.NONE
+        super().__init__(state, replace(workload, rank=rank), bound)
         self._horizon_s, self._straddles, self._among = horizon_s, straddles, among
         self._namespace, queues = workload.requests[0].namespace, state.queues
-        own = queues.of(self._namespace)
-        lines = [line for line in queues.used if own is None or line[0] != own.name]
+        lineages = queues.tree.lineages
+        lines = [n for n in queues.used if n[1] >= 0 and owner not in lineages[n[0]]]
         self._lends = {n: self.running[n] > queues.quota(n).guaranteed for n in lines}
-        self._is_over = {line: queues.headroom(line, Bound.CLAIM) < 0 for line in lines}
+        self._is_over = {line: queues.unclaimed(line) < 0 for line in lines}
         self._min_runtime_s = {line: queues.by_name[line[0]].min_runtime_s for line in lines}
-        self.is_guarded = self._is_budgeted = False
-        """Whether some set of victims was refused for a guarantee, or for a budget."""
+        self.is_guarded = self._is_budgeted = self._is_unripe = False
+        """Whether some victims were refused for a guarantee, a budget or a minimum run time."""
         waits_s = self._waits_s(state.tenants.figures())[0]
         self._within = int((waits_s <= horizon_s).sum())
         self._later = bool(((waits_s > horizon_s) & (waits_s < math.inf)).any())
 
+    def run(self, nodes: Candidates | None) -> Plan | None:
+        plan = super().run(nodes)
+        queues = self.state.queues
+        is_plain = len(queues.lineage(self._namespace)) == 1 and not self.state.guests
+        return plan if plan is None or is_plain else self._within_limits(plan)
+
+    def _within_limits(self, plan: Plan) -> Plan | None:
+        """Guests and siblings may fill a limit, on other cards than those that it needs."""
+        state, queues, evictions = self.state, self.state.queues, list(plan.evictions)
+        with as_seen_by(state, self.workload), state.ledger.trial():
+            for uid in [uid for uid in state.leaving if self.is_gone(state.pods[uid])]:
+                state.ledger.release(uid)
+            for each in evictions:
+                state.ledger.release(each.uid)
+            for booking in plan.bookings:
+                state.ledger.book(booking)
+            lines = dict.fromkeys(n for booking in plan.bookings for n in queues.costs(booking))
+            if any(
+                n[0] == self._owner.name and n[1] >= 0 and queues.unclaimed(n) < 0 for n in lines
+            ):
+                return None
+            for line in lines:
+                for victim in self._fillers(line) if queues.headroom(line, Bound.LIMIT) < 0 else ():
+                    sets = units(state, (*evictions, victim))
+                    if queues.headroom(line, Bound.LIMIT) < 0 and self.permits(sets):
+                        evictions += [
+                            v for unit in sets for v in unit if state.ledger.release(v.uid)
+                        ]
+                if queues.headroom(line, Bound.LIMIT) < 0:
+                    return None
+        return replace(plan, evictions=tuple(evictions))
+
+    def _fillers(self, line: Line) -> list[Booking]:
+        """Those on the line that it may evict, the least harmful first."""
+        state, found = self.state, []
+        for pod in map(state.pods.__getitem__, state.queues.holders[line]):
+            is_own = self._owner in state.queues.lineage(pod.namespace)
+            is_member = self.own_group is not None and pod.uid in self.own_group.members
+            may_go = pod.runs or (pod.stop is Stop.SLOWLY and self._horizon_s > 0)
+            self._is_budgeted |= pod.stop is Stop.SLOWLY and not self._horizon_s
+            if pod.held and may_go and (pod.guest or not is_own) and not is_member:
+                found.append(pod.held)
+        return sorted(found, key=lambda each: (self.harm([each]), each.uid))
+
     @property
     def leaves_out_any(self) -> bool:
-        return self._later or self._is_budgeted
+        return self._later or self._is_budgeted or self._is_unripe
 
     def has_more_than(self, earlier: "_Borrowers") -> bool:
-        return self._within > earlier._within or earlier._is_budgeted
+        return self._within > earlier._within or earlier._is_budgeted or earlier._is_unripe
 
     def is_gone(self, pod: PodState) -> bool:
         if pod.stop is Stop.SLOWLY:
@@ -175,7 +233,7 @@ class _Borrowers(Clearing):
 
     def _is_cut(self, pod: PodState) -> bool:
         costs = self.state.queues.costs(pod.held) if pod.held else {}
-        return any(map(self._is_over.get, costs))
+        return pod.guest or any(map(self._is_over.get, list(costs)[:1]))
 
     def _may_lose(self, pod: PodState) -> bool:
         """For the members that go with a victim, which the arrays have not judged."""
@@ -184,8 +242,9 @@ class _Borrowers(Clearing):
             return False
         if (queue := state.queues.of(pod.namespace)) is not None:
             wait_s = pod.began_s + queue.min_runtime_s - self.now_s
-            is_ripe = pod.terminating or not queue.min_runtime_s or wait_s <= self._horizon_s
-            self._later |= not is_ripe
+            is_free = pod.terminating or pod.guest or not queue.min_runtime_s
+            is_ripe = is_free or wait_s <= self._horizon_s
+            self._is_unripe |= not is_ripe
             return is_ripe
         is_exempt = state.rules.namespace_label(pod.namespace, names.RECLAIM_EXEMPT) == "true"
         return (
@@ -197,15 +256,16 @@ class _Borrowers(Clearing):
         tenants, now_s = self.state.tenants, self.now_s
         is_queued, holds_cards = figures.line > 0, figures.cards > 0
         is_stray = ~is_queued & (figures.exempt == 0) & (figures.priority <= self.workload.priority)
-        is_lent = is_stray | (tenants.by_line(figures, self._lends) > 0)
+        is_guest = is_queued & (figures.guest > 0)
+        is_lent = is_stray | is_guest | (tenants.by_line(figures, self._lends) > 0)
         is_lent &= (figures.runs > 0) & holds_cards
         is_slow = figures.stop == Stop.SLOWLY
-        is_cut = is_slow & (tenants.by_line(figures, self._is_over) > 0)
+        is_cut = is_slow & (is_guest | (tenants.by_line(figures, self._is_over) > 0))
         if self._among is not None:
             chosen = np.zeros(len(is_lent), np.bool_)
             chosen[tenants.holdings.entries(self._among)] = True
             is_lent &= chosen
-        min_runtime_s = tenants.by_line(figures, self._min_runtime_s)
+        min_runtime_s = np.where(is_guest, 0, tenants.by_line(figures, self._min_runtime_s))
         unripe_s = np.where(min_runtime_s > 0, figures.began_s + min_runtime_s - now_s, 0)
         stopping_s = np.where(figures.grace_s > PATIENCE_S, figures.grace_s, 0)
         is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)

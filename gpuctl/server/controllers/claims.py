@@ -13,7 +13,7 @@ from gpuctl.kube.client import MERGE_PATCH, ApiError, Client
 from gpuctl.kube.decoding import decode
 from gpuctl.kube.events import pod_reference
 from gpuctl.objects import names, resource_claims
-from gpuctl.objects.meta import Json
+from gpuctl.objects.meta import Json, second_time
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.resource_claims import DRA, ResourceClaim, claim_name, other_claims
 from gpuctl.scheduling.pods import PodState
@@ -195,6 +195,9 @@ class ClaimWriter:
     ) -> ResourceClaim:
         # The claim was read while we led, so a successor's write makes this one fail.
         path = f"{paths.resource_claims(pod.namespace, claim.metadata.name)}/status"
+        if allocation := status.get("allocation"):
+            # From 1.36, kube-scheduler adds a missing one, which the API server refuses as an edit.
+            status = status | {"allocation": allocation | {"allocationTimestamp": second_time()}}
         patch = {"metadata": {"resourceVersion": claim.metadata.resource_version}, "status": status}
         known.claim = None
         body = await self._executor.request(

@@ -131,6 +131,6 @@ class GroupRepair:
         for booking in filter(None, bound):
             # What is left is of no use, so a borrower's budget has nothing to protect.
             victim = Victim(booking, force=self._state.queues.of(booking.namespace) is not None)
-            if not await self._evictions.evict(victim, Cause.BROKEN.value, why):
+            if not await self._evictions.evict(victim, Cause.BROKEN, why):
                 return _LOOKUP_S
         return None

@@ -8,8 +8,9 @@ from gpuctl.kube.client import tolerate
 from gpuctl.objects import autoscalers, names
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.nodes import NodeObject
+from gpuctl.objects.pools import read_pools
 from gpuctl.objects.ties import node_mark, own_marks
-from gpuctl.scheduling.node_template import has_tenants
+from gpuctl.scheduling.node_template import has_tenants, is_up
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.executor import Executor
 
@@ -28,6 +29,8 @@ class NodeMarks:
         self._keeps = bool(settings.pools)
         self._shows = bool(settings.pools) or settings.ready_for_autoscaler
         self._closed: set[str] = set()
+        self._given_up: set[str] = set()
+        self._pools, self._has_unplaceable = read_pools(settings.pools), False
         self._queue = executor.queue("mark-node", self._reconcile, workers=4, last_retry_s=10)
         state.node_listeners.append(self.follow)
 
@@ -37,12 +40,33 @@ class NodeMarks:
         for name in changed:
             self.follow(name)
 
+    def give_up(self, name: str) -> None:
+        """Let an autoscaler remove a node that offers no cards, and keep placeholders off it.
+
+        Karpenter never removes a node that still has a startup taint: see `ValidateNodeDisruptable`
+        in pkg/controllers/state of https://github.com/kubernetes-sigs/karpenter.
+        """
+        self._given_up.add(name)
+        self.follow(name)
+
+    def set_unplaceable(self, has_any: bool) -> None:
+        """Say whether pods wait for which no node will do.
+
+        Karpenter fits them by a node's totals, and keeps each empty node that it nominates for one.
+        """
+        if has_any != self._has_unplaceable:
+            self._has_unplaceable = has_any
+            for name in self._nodes:
+                self.follow(name)
+
     def mark_of(self, name: str) -> str | None:
         """The annotation by which somebody else keeps the node from being emptied."""
         return node_mark(node.metadata.annotations) if (node := self._nodes.get(name)) else None
 
     def follow(self, name: str) -> None:
-        if (node := self._nodes.get(name)) and any(self._changes(node)):
+        if (node := self._nodes.get(name)) is None:
+            self._given_up.discard(name)
+        elif any(self._changes(node)):
             self._queue.add(name)
 
     def _changes(self, node: NodeObject) -> tuple[Json, Mapping[str, bool], Json]:
@@ -78,9 +102,21 @@ class NodeMarks:
         if (name in self._closed) != (names.REPACK_TAINT in has):
             taints[names.REPACK_TAINT] = name in self._closed
         offered = str(node.status.allocatable.get(names.GPU, 0)) != "0"
-        if autoscalers.STARTUP_TAINT in has and known and cards and known.cards_ready and offered:
-            taints[autoscalers.STARTUP_TAINT] = False
+        if known and cards and known.cards_ready and offered:
+            self._given_up.discard(name)
+            taints |= dict.fromkeys(has & {autoscalers.STARTUP_TAINT, names.NO_CARDS_TAINT}, False)
+        elif name in self._given_up and names.NO_CARDS_TAINT not in has:
+            taints |= {autoscalers.STARTUP_TAINT: False, names.NO_CARDS_TAINT: True}
+        if (is_unneeded := self._is_unneeded(name)) != (names.UNNEEDED_TAINT in has):
+            taints[names.UNNEEDED_TAINT] = is_unneeded
         return annotations, taints, capacity
+
+    def _is_unneeded(self, name: str) -> bool:
+        node = self._state.ledger.node(name) if self._has_unplaceable else None
+        if node is None or autoscalers.KARPENTER_POOL not in node.labels or not is_up(node):
+            return False
+        is_empty = all(pod.belongs_to_node for pod in self._state.on(name))
+        return is_empty and any(pool.has(node) for pool in self._pools)
 
     async def _reconcile(self, name: str) -> float | None:
         if (node := self._nodes.get(name)) is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import tolerate
+from gpuctl.objects.gpuqueues import CARD, PastUse, encode_history, most_used, read_history
 from gpuctl.objects.meta import Json, Loose, second_time
 from gpuctl.scheduling.obstacles import why_unmet
 from gpuctl.scheduling.pending import Pending
@@ -14,6 +15,7 @@ from gpuctl.server.executor import Executor
 from gpuctl.server.pacing import Pace
 
 _SETTLE_S = 2.0
+_DRIFT = CARD / 100
 _TRACE_S = 60.0  # finding what is in a guarantee's way takes a search
 
 
@@ -46,9 +48,11 @@ class QueueStatus:
         state, pace = self._state, Pace()
         blocked = await self._blocked(pace)
         figures, too_much = statuses(state), overcommitted(state)
-        self._wanted = {}
+        self._wanted, past = {}, state.shares.past()
         for name, raw in self._stored.items():
-            problem = self._problems.get(name) or state.queues.conflicts.get(name)
+            problem = self._problems.get(name)
+            if not problem and (mistake := state.queues.tree.mistakes.get(name)):
+                problem = f"{mistake.problem}; until then {mistake.meanwhile}"
             conditions = [
                 _condition(
                     raw, "Accepted", "Invalid" if name in self._problems else "Conflict", problem
@@ -58,12 +62,30 @@ class QueueStatus:
             ]
             status = figures.get(name, {}) | {"conditions": conditions}
             status["warning"] = problem or too_much.get(name) or blocked.get(name)
+            if name in figures and self._has_moved(
+                raw, remembered := most_used(past.get(name, ()))
+            ):
+                status["history"] = encode_history(remembered)
             if any(raw.status.get(key) != value for key, value in status.items()):
                 self._wanted[name] = status
                 self._writes.add(name)
         await pace.rest(at_end=True)
         is_stale = any(at_s < state.wall_s() - _SETTLE_S for at_s, _ in self._traced.values())
         return _TRACE_S if is_stale else None
+
+    def _has_moved(self, raw: Loose, past: list[PastUse]) -> bool:
+        """A stored history goes on by itself for as long as the same cards are held."""
+        carried, stored = self._state.shares.carried, {h.below: h for h in read_history(raw)}
+        if any(
+            each.amount for below, each in stored.items() if all(p.below != below for p in past)
+        ):
+            return True
+        return any(
+            (old := stored.get(each.below)) is None
+            or old.amount != each.amount
+            or abs(carried(old) - each.mean) > _DRIFT
+            for each in past
+        )
 
     async def _blocked(self, pace: Pace) -> dict[str, str]:
         """By queue, what keeps its first workload from a guarantee."""

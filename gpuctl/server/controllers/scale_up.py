@@ -11,6 +11,7 @@ from gpuctl.scheduling.new_nodes import Growth
 from gpuctl.scheduling.node_template import has_tenants
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.controllers.node_marks import NodeMarks
 from gpuctl.server.controllers.placeholders import Placeholders, order_of
 from gpuctl.server.controllers.pod_marks import PodMarks
 from gpuctl.server.executor import Executor
@@ -18,6 +19,7 @@ from gpuctl.server.executor import Executor
 log = logging.getLogger(__name__)
 
 _SETTLE_S, _LOOK_AGAIN_S = 0.1, 5.0
+_NO_CARDS = "is it adopted, and does its driver's DaemonSet tolerate the startup taint?"
 
 
 class ScaleUp:
@@ -29,7 +31,9 @@ class ScaleUp:
         executor: Executor,
         state: ClusterState,
         provisioner: Provisioner,
+        nodes: NodeMarks,
     ) -> None:
+        self._nodes = nodes
         self._state, self._events, self._provisioner = state, executor.events, provisioner
         self._timeout_s = settings.scale_up_timeout_seconds
         self._placeholders = Placeholders(executor, state, settings)
@@ -62,6 +66,7 @@ class ScaleUp:
         await self._judge_pools()
         growth = provisioner.plan() if placeholders.pods else provisioner.growth
         self._marks.tell(growth)
+        self._nodes.set_unplaceable(bool(growth.reasons))
         for pod in placeholders.arrived():
             if self._is_done(pod, growth):
                 await placeholders.delete(pod)
@@ -97,7 +102,8 @@ class ScaleUp:
             if state.wall_s() - min(pod.seen_s, pod.created_s) >= self._timeout_s:
                 what = "no node"
                 if pod.bound:
-                    what = f"{pod.bound.node}, but no cards (are its nodes adopted?),"
+                    self._nodes.give_up(pod.bound.node)
+                    what = f"{pod.bound.node}, but no cards ({_NO_CARDS}),"
                 await self._back_off(pod, f"delivered {what} within {self._timeout_s:g} s")
         for pod in placeholders.arrived() if provisioner.pools else ():
             assert pod.bound is not None

@@ -127,6 +127,8 @@ class Binder:
             names.ALLOCATION: encode_record(booking),
             **filled_variables(manifest.metadata.annotations, booking.grants),
         }
+        if pod.is_lodger:
+            metadata["annotations"][names.LODGER] = pod.uid
         is_refused, confirm_in_s = False, 0.0
         self._under_way += 1
         try:
@@ -156,12 +158,14 @@ class Binder:
             return assumed
         workload = workload_of(state, pod)
         assert workload is not None
-        for lifted in ([], yielding(state, workload)):
+        for lifted in ([], yielding(state, workload, borrows=True)):
             with as_seen_by(state, workload, lifted):
                 outcome, _ = judge_offered(state, request, [node])
             if not isinstance(outcome, Refused):
                 state.assume(assumed := Assumed(Booking.of(request, outcome), version))
-                displace(state, workload, [assumed.booking])
+                displace(
+                    state, workload, [assumed.booking], yielding(state, workload, borrows=True)
+                )
                 return assumed
         assert isinstance(outcome, Refused)
         raise RunError(f"{request.key} does not fit on {node}: {messages.describe(outcome)}")

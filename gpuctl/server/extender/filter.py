@@ -113,7 +113,7 @@ class Filter:
         if held and held.node in nodes and own and own.reason is not Reason.HELD and not has_choice:
             self._holds.hold(manifest, held, workload.rank)
             return Verdict("placed", [held.node])
-        lifted = yielding(state, workload)
+        lifted = yielding(state, workload, borrows=True)
         booking: Booking | None
         if (moved := inherit(state, workload, lifted)) and moved.bookings[0].node in nodes:
             verdict, booking = Verdict("placed", [moved.bookings[0].node]), moved.bookings[0]

@@ -87,8 +87,10 @@ class Preempt:
     ) -> Iterable[Decision]:
         """All of one node's proposed victims go, and whoever else is on the cards that it needs."""
         own, pod.refusal = pod.reservation, None
+        if self._state.is_behind(pod):
+            return ()
         is_waiting = own is not None and not own.is_ready and own.reason is Reason.NOMINATED
-        if is_waiting or not pod.watched or pod.wasted >= MOST_WASTED:
+        if is_waiting or not (pod.watched and pod.preempts) or pod.wasted >= MOST_WASTED:
             return ()
         plan = preempt(self._state, workload, required=proposals)
         if not isinstance(plan, Plan):

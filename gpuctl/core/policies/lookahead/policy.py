@@ -128,9 +128,9 @@ class Lookahead(Policy):
         ranks = learnt.cpu_steps.searchsorted(free[0], "right")
         grades = kinds * LEVELS + levels
         cells = grades + (ranks * len(tables.worth))[:, None]
-        standing = tables.cards[cells]
+        standing = tables.cards.take(cells)
         costs = np.add.reduce(standing, 1)
-        worths = tables.worth[grades]
+        worths = tables.worth.take(grades)
         gpu, empties = np.empty(ranks.shape), np.empty(ranks.shape, np.int64)
         gpu[:], empties[:] = np.add.reduce(worths), rows.host[fields.EMPTY_CARDS]
 
@@ -138,14 +138,14 @@ class Lookahead(Policy):
         if ask is not None:
             taken = np.minimum(offer.wanted_levels, levels)
             left = grades - taken
-            card_costs = tables.cards[cells[1] - taken] - card_costs
-            card_costs += tables.room[left]
+            card_costs = tables.cards.take(cells[1] - taken) - card_costs
+            card_costs += tables.room.take(left)
             # The node's own terms are worked out for the best card, as if the others were like it.
             best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
             best = best * len(best) + np.arange(len(best))
-            change = tables.worth[left.ravel()[best]] - worths.ravel()[best]
+            change = tables.worth.take(left.take(best)) - worths.take(best)
             gpu[1] += change if ask.count == 1 else ask.count * change
-            opened = levels.ravel()[best] == EMPTY_LEVEL
+            opened = levels.take(best) == EMPTY_LEVEL
             empties[1] -= opened if ask.count == 1 else np.minimum(ask.count * opened, empties[1])
 
         costs -= tables.empties[ranks, kinds[0], empties]

@@ -268,12 +268,24 @@ spec:
     expression: params.metadata.name != object.metadata.name
   variables:
   - name: shared
-    expression: object.spec.namespaces.filter(n, n in params.spec.namespaces && !(oldObject != null &&
-      n in oldObject.spec.namespaces))
+    expression: object.spec.?namespaces.orValue([]).filter(n, n in params.spec.?namespaces.orValue([])
+      && !(oldObject != null && n in oldObject.spec.?namespaces.orValue([])))
   validations:
   - expression: size(variables.shared) == 0
     messageExpression: '''the namespace '' + variables.shared[0] + '' is in the GpuQueue '' + params.metadata.name
       + '' already; remove it from one of the two'''
+  - expression: '!(object.spec.?parent.orValue('''') == params.metadata.name && size(params.spec.?namespaces.orValue([]))
+      > 0)'
+    messageExpression: '''its parent '' + params.metadata.name + '' has namespaces; move them to a child
+      of their own first'''
+  - expression: '!(params.spec.?parent.orValue('''') == object.metadata.name && size(object.spec.?namespaces.orValue([]))
+      > 0)'
+    messageExpression: '''it is the parent of '' + params.metadata.name + '', so it can have no namespaces;
+      move them to a child of their own'''
+  - expression: '!(object.spec.?parent.orValue('''') == params.metadata.name && params.spec.?parent.orValue('''')
+      == object.metadata.name)'
+    messageExpression: '''it and '' + params.metadata.name + '' are each the parent of the other; remove
+      parent from one'''
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

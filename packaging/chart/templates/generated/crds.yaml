@@ -465,6 +465,15 @@ spec:
     - name: Waiting
       type: number
       jsonPath: .status.waiting
+    - name: Fair share
+      type: number
+      jsonPath: .status.fairShare
+    - name: Parent
+      type: string
+      jsonPath: .spec.parent
+    - name: Weight
+      type: integer
+      jsonPath: .spec.weight
     - name: Warning
       type: string
       jsonPath: .status.warning
@@ -482,13 +491,60 @@ spec:
             properties:
               namespaces:
                 type: array
-                description: The team's. Each may be in one queue only.
+                description: The team's. Each may be in one queue only. A parent has none.
                 items:
                   type: string
                   maxLength: 63
                   pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
-                minItems: 1
                 maxItems: 1024
+              parent:
+                type: string
+                description: The GpuQueue whose guarantee and limit include this one's.
+                maxLength: 253
+              weight:
+                type: integer
+                description: Its part of the idle cards, beside its siblings. Default 1.
+                minimum: 1
+                maximum: 1000
+              reclaim:
+                type: string
+                description: How far it evicts borrowers. The default is Guarantee.
+                enum:
+                - Guarantee
+                - FairShare
+              users:
+                type: object
+                description: The values of a pod label take equal turns.
+                properties:
+                  label:
+                    type: string
+                    description: Such as hub.jupyter.org/username.
+                    maxLength: 317
+                    pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                  limit:
+                    type: number
+                    description: The most that each may use.
+                    minimum: 0
+                    maximum: 1000000
+                required:
+                - label
+              idle:
+                type: object
+                description: What becomes of its pods that do not use their cards.
+                properties:
+                  afterSeconds:
+                    type: integer
+                    description: For how long a pod may be idle before it is warned.
+                    minimum: 1
+                    maximum: 31622400
+                  action:
+                    type: string
+                    description: With Reclaim it then gives way to whoever waits. Default Warn.
+                    enum:
+                    - Reclaim
+                    - Warn
+                required:
+                - afterSeconds
               minRuntimeSeconds:
                 type: integer
                 description: How long its pods run before they can be reclaimed.
@@ -520,8 +576,6 @@ spec:
                   - rule: '!has(self.limit) || !has(self.guaranteed) || self.limit >= self.guaranteed'
                     message: the limit is below the guarantee; raise the limit or lower `guaranteed`
                 maxItems: 32
-            required:
-            - namespaces
             x-kubernetes-validations:
             - rule: '!has(self.quotas) || self.quotas.all(a, self.quotas.exists_one(b, (has(a.model) ?
                 a.model : '''') == (has(b.model) ? b.model : '''')))'
@@ -542,6 +596,14 @@ spec:
               waiting:
                 type: number
                 description: Cards that its waiting pods ask for.
+              fairShare:
+                type: number
+                description: Cards that it would hold if all went on asking as they do.
+              history:
+                type: object
+                description: Its decayed past use, for the fair order after a failover.
+                properties: {}
+                x-kubernetes-preserve-unknown-fields: true
               waitingPods:
                 type: integer
                 description: Its GPU pods that have no node.
@@ -579,7 +641,8 @@ spec:
                 description: The message of a condition that is False.
               conditions:
                 type: array
-                description: 'Accepted: it is in force. Covered: its cards exist.'
+                description: 'Accepted: it is in force. Covered: its cards exist. Honoured: nothing blocks
+                  them.'
                 items:
                   type: object
                   description: One condition.

@@ -150,6 +150,8 @@ rules:
   - gpupods
   verbs:
   - get
+  - list
+  - watch
 - apiGroups:
 {{- if include "gpuctl.usesDra" . }}
   - resource.k8s.io

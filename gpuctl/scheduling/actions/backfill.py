@@ -1,0 +1,74 @@
+"""Lending cards that are kept for a waiting workload, and taking them back when it can start.
+
+They go to guests, and to pods whose deadline ends before the workload can be expected to start. A
+guest on such cards is a *lodger*. Its Binding says so, for a successor and for a dump.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuctl.core.allocator.least_loss import GONE, STAYS
+from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.ledger.arrays import Floats
+from gpuctl.core.model.booking import Booking
+from gpuctl.scheduling.actions.claim import Claim
+from gpuctl.scheduling.decisions import Cause, Victim
+from gpuctl.scheduling.pods import PodState, Stop
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.reservations import Reservation
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.tenants import Figures
+from gpuctl.scheduling.victims import Clearing
+from gpuctl.scheduling.workloads import Workload
+
+GUEST_GRACE_S = 120
+"""The longest that a guest takes to leave kept cards."""
+
+
+def expected_start_s(state: ClusterState, awaited: Iterable[str]) -> float:
+    """When these pods will all have gone at the latest. Infinite unless each has a deadline."""
+    pods = (pod for uid in awaited if (pod := state.pods.get(uid)) and pod.held)
+    return max((pod.gone_by_s for pod in pods), default=math.inf)
+
+
+def backfilled(state: ClusterState, kept: Reservation) -> list[str]:
+    """The UIDs of the pods on its nodes that will not delay the workload."""
+    nodes = dict.fromkeys(each.node for each in kept.bookings.values())
+    return [
+        pod.uid
+        for node in nodes
+        for pod in state.on(node)
+        if pod.is_lodger or (pod.booking and pod.gone_by_s <= kept.expected_s < math.inf)
+    ]
+
+
+def send_guests_away(
+    state: ClusterState, workload: Workload, nodes: Candidates | None
+) -> Claim | None:
+    """The evictions of lodgers after which a workload that keeps cards fits."""
+    if not state.guests or not (plan := _Lodgers(state, workload, Bound.LIMIT).run(nodes)):
+        return None
+    victims = []
+    for each in plan.evictions:
+        pod = state.pods[each.uid]
+        has_budget = bool(state.disruptions.budgets.covering(pod.namespace, pod.labels))
+        victims.append(
+            Victim(each, GUEST_GRACE_S if pod.grace_s > GUEST_GRACE_S else None, has_budget)
+        )
+    return Claim(plan, Cause.GUEST, tuple(victims)) if victims else None
+
+
+class _Lodgers(Clearing):
+    def is_gone(self, pod: PodState) -> bool:
+        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+
+    def tiers(self, figures: Figures) -> Floats:
+        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
+        may_go = figures.lodger * figures.runs > 0
+        return np.where(is_soon, GONE, np.where(may_go, figures.tier, STAYS))
+
+    def permits(self, sets: list[list[Booking]]) -> bool:
+        pods = (self.state.pods[each.uid] for unit in sets for each in unit)
+        return all(pod.guest and not self.state.disruptions.is_spared(pod) for pod in pods)

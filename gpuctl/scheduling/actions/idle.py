@@ -1,0 +1,147 @@
+"""Having a queue's idle pods give way to any workload that waits, where the queue says so."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from gpuctl.core.allocator.least_loss import GONE, STAYS
+from gpuctl.core.allocator.placement import Candidates
+from gpuctl.core.ledger.arrays import Floats
+from gpuctl.core.model.booking import Booking
+from gpuctl.scheduling.actions.claim import Claim
+from gpuctl.scheduling.decisions import Cause, Victim, WarnIdle
+from gpuctl.scheduling.pending import Pending
+from gpuctl.scheduling.pods import SOON_S, PodState, Stop
+from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.reservations import Owner
+from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.tenants import Figures
+from gpuctl.scheduling.victims import Clearing, within_budgets
+from gpuctl.scheduling.workloads import Workload
+
+NOTICE_S = 60.0
+"""From the warning until a pod may go."""
+_REPLACED_S = 600.0  # after its grace period, for its owner to make the next pod
+
+
+class IdlePods:
+    """Warns those that have been idle for their queue's time, and knows when each may go.
+
+    A dump does not show the warning, so unless `is_live` it is taken to have been on time.
+    """
+
+    def __init__(self, state: ClusterState, pending: Pending, is_live: bool) -> None:
+        self._state, self._pending, self._is_live = state, pending, is_live
+        self._warned: dict[str, tuple[float, float]] = {}  # by UID: idle since, and warned at
+        self._due: dict[str, None] = {}
+        self._gave_way: dict[Owner, list[tuple[str, int, float]]] = {}
+        """By a victim's owner: for whom, how many pods had been seen, and until when."""
+        self.review()
+
+    def review(self) -> None:
+        """The queues have changed."""
+        self._due |= dict.fromkeys(self._state.idle)
+
+    def follow(self, pod: PodState) -> None:
+        if pod.uid in self._state.idle or pod.uid in self._warned:
+            group = self._state.groups.of(pod.uid)
+            self._due |= dict.fromkeys((pod.uid, *(group.placed if group else ())))
+        if self._gave_way and pod.pending and pod.owner in self._gave_way and not pod.behind:
+            self._line_up(pod, pod.owner)
+
+    def step(self) -> WarnIdle | None:
+        state, now_s = self._state, self._state.wall_s()
+        while self._due:
+            pod = state.pods.get(uid := self._due.popitem()[0])
+            queue = state.queues.of(pod.namespace) if pod else None
+            since_s = state.tenants.idle_since_s(pod) if pod and pod.runs else math.inf
+            if pod is None or queue is None or queue.idle is None or since_s == math.inf:
+                self._warned.pop(uid, None)
+            elif now_s < (warn_s := since_s + queue.idle.after_s):
+                self._warned.pop(uid, None)
+                state.timers.at(warn_s, partial(self._due.__setitem__, uid, None))
+            elif self._warned.get(uid, (None,))[0] != since_s:
+                self._warned[uid] = since_s, now_s if self._is_live else warn_s
+                for after_s in (NOTICE_S, NOTICE_S + SOON_S) if queue.idle.reclaims else ():
+                    state.timers.at(self._warned[uid][1] + after_s, partial(self._offer, uid))
+                return WarnIdle(uid, since_s, queue.idle.reclaims)
+        return None
+
+    def claim(self, workload: Workload, nodes: Candidates | None) -> Claim | None:
+        """The least harmful evictions of pods that have had their notice."""
+        state = self._state
+        overdue_s = {uid: s for uid in self._warned if (s := self._overdue_s(uid)) >= 0}
+        if not overdue_s or not (plan := _Idle(state, workload, overdue_s).run(nodes)):
+            return None
+        victims = []
+        for each in plan.evictions:
+            pod = state.pods[each.uid]
+            grace_s = int(SOON_S) if pod.grace_s > SOON_S else None
+            victims.append(Victim(each, grace_s, not state.disruptions.allow([pod])))
+        return Claim(plan, Cause.IDLE, tuple(victims)) if victims else None
+
+    def gave_way(self, claim: Claim) -> None:
+        """Their replacements must not take a guarantee back from the pod that has waited."""
+        state, now_s = self._state, self._state.wall_s()
+        for pod in (state.pods[each.booking.uid] for each in claim.victims):
+            if pod.owner is not None:
+                entry = claim.plan.bookings[0].uid, state.seen, now_s + pod.grace_s + _REPLACED_S
+                self._gave_way.setdefault(pod.owner, []).append(entry)
+                state.timers.at(entry[2], partial(self._forget, pod.owner, entry))
+
+    def _line_up(self, pod: PodState, owner: Owner) -> None:
+        for entry in self._gave_way[owner]:
+            if pod.first_seen > entry[1]:
+                pod.behind = entry[0]
+                self._forget(owner, entry)
+                return
+
+    def _forget(self, owner: Owner, entry: tuple[str, int, float]) -> None:
+        if entry in (entries := self._gave_way.get(owner, [])):
+            entries.remove(entry)
+            if not entries:
+                del self._gave_way[owner]
+
+    def _overdue_s(self, uid: str) -> float:
+        """For how long it has been free to go. Negative if it is not."""
+        state, (since_s, warned_s) = self._state, self._warned[uid]
+        pod = state.pods.get(uid)
+        queue = state.queues.of(pod.namespace) if pod else None
+        if not (pod and pod.runs and queue and queue.idle and queue.idle.reclaims):
+            return -1
+        is_same = state.tenants.idle_since_s(pod) == since_s
+        return state.wall_s() - warned_s - NOTICE_S if is_same else -1
+
+    def _offer(self, uid: str) -> None:
+        if uid in self._warned:
+            self._pending.wake_all()
+
+
+class _Idle(Clearing):
+    def __init__(
+        self, state: ClusterState, workload: Workload, overdue_s: dict[str, float]
+    ) -> None:
+        super().__init__(state, workload, Bound.LIMIT)
+        self._overdue_s = overdue_s
+
+    def is_gone(self, pod: PodState) -> bool:
+        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+
+    def tiers(self, figures: Figures) -> Floats:
+        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
+        tiers = np.where(is_soon, GONE, STAYS)
+        entries = self.state.tenants.holdings.entries(self._overdue_s)
+        tiers[entries] = figures.tier[entries]
+        return tiers
+
+    def permits(self, sets: list[list[Booking]]) -> bool:
+        """As for any borrower, a budget delays it by ten minutes at most."""
+        state, overdue_s = self.state, self._overdue_s
+        pods = [state.pods[each.uid] for unit in sets for each in unit]
+        if any(map(state.disruptions.is_spared, pods)):
+            return False
+        if not all(pod.uid in overdue_s or not pod.uses_gpu for pod in pods):
+            return False
+        recent = (p.held for p in pods if p.held and overdue_s.get(p.uid, SOON_S) < SOON_S)
+        return within_budgets(state, list(recent))
