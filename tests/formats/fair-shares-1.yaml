@@ -28,4 +28,5 @@ metadata:
     gpuctl.io/on-kept-cards: 0b6f3c1e
     gpuctl.io/waits-behind: 77aa01c2
 spec:
+  nodeName: a
   containers: [{name: main, resources: {limits: {gpuctl.io/gpu: "1"}}}]
