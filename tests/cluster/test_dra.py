@@ -124,7 +124,7 @@ def test_a_container_has_only_its_own_devices_whatever_its_env_says(world, clust
         " ".join([",".join(uuids), "/dev/nvidia-uvm", *nodes, "/dev/nvidiactl", "cat:"])
     )
     assert said.endswith("Operation not permitted")
-    assert cluster.output("pair", "bystander") == "/"
+    assert cluster.output("pair", "bystander") == "void/"
 
 
 def test_pods_that_the_kubelet_rejects_or_loses_mislead_nobody(world, cluster):
