@@ -245,20 +245,20 @@ def test_preemption_respects_budgets_and_never(cluster, serve):
 
 
 def test_the_preempt_verb_takes_its_victims_from_one_card(cluster, serve):
+    def fill():
+        """By name, each pod's card. Victims that the verb has named are taken to be leaving."""
+        cluster.delete(paths.pods("default"))
+        eventually(lambda: serve.metric("gpuctl_card_pods") == 0 == serve.metric("gpuctl_claims"))
+        slow = {"memory": "8Gi", "terminationGracePeriodSeconds": 600}
+        return {f"v{n}": run_pod(cluster, f"v{n}", **slow) for n in range(4)}
+
     add_nodes(cluster, serve, a=(2,))
-    cards = {
-        f"v{n}": run_pod(cluster, f"v{n}", memory="8Gi", terminationGracePeriodSeconds=600)
-        for n in range(4)
-    }
-    uids = {cluster.pod(name)["metadata"]["uid"]: card for name, card in cards.items()}
-    check_invariants(cluster, serve)
-    for number, proposed in enumerate(
-        ([], list({card: uid for uid, card in uids.items()}.values()))
-    ):
+    for proposes_one_of_each in (False, True):
+        uids = {cluster.pod(name)["metadata"]["uid"]: card for name, card in fill().items()}
+        check_invariants(cluster, serve)
+        by_card = {card: uid for uid, card in uids.items()} if proposes_one_of_each else {}
         asker = cluster.create_pod(
-            pod(
-                f"asker-{number}", memory="16Gi", priorityClassName="urgent", schedulerName="nobody"
-            )
+            pod("asker", memory="16Gi", priorityClassName="urgent", schedulerName="nobody")
         )
         # Nobody is evicted for a pod that the watch has not shown.
         eventually(lambda: serve.metric("gpuctl_pending_pods", reason="untried") == 1)
@@ -266,13 +266,12 @@ def test_the_preempt_verb_takes_its_victims_from_one_card(cluster, serve):
             serve,
             "preempt",
             Pod=asker,
-            NodeNameToMetaVictims={"a": {"Pods": [{"UID": u} for u in proposed]}},
+            NodeNameToMetaVictims={"a": {"Pods": [{"UID": u} for u in by_card.values()]}},
         )
         chosen = [uids[each["UID"]] for each in reply["NodeNameToMetaVictims"]["a"]["Pods"]]
         assert len(chosen) == 2 and len(set(chosen)) == 1
-        cluster.delete(paths.pods("default", f"asker-{number}"))
-        eventually(lambda: serve.metric("gpuctl_claims") == 0)
 
+    cards = fill()
     cluster.create_pod(pod("urgent", memory="16Gi", priorityClassName="urgent"))
     victims = eventually(lambda: len(leaving(cluster)) >= 2 and leaving(cluster))
     for name in victims:
