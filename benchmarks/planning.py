@@ -95,7 +95,7 @@ def many_sizes(scratch, options):
 
     runs = [partial(run_of, None, "--no-further"), partial(run_of, None)]
     runs += [partial(run_of, options.baseline)] if options.baseline else []
-    for nodes in (30, 300):
+    for nodes in options.nodes:
         dump.write_text(as_stdin(stress_fleets.varied(options.seed, nodes)))
         (seconds, cost), (further_s, _), *baseline = (each for (each,) in side_by_side(runs, 1))
         rows.append(
@@ -118,6 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--baseline", help="a checkout of another version, to compare with")
     parser.add_argument("--seed", type=int, default=0, help="of the fleets with many sizes")
+    parser.add_argument("--nodes", type=int, nargs="+", default=[30, 300], help="of those fleets")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         for part in [parts[options.only]] if options.only else parts.values():

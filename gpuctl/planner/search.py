@@ -96,9 +96,10 @@ class Search:
         return self._finished(answer)
 
     def run_briefly(self, starts: Sequence[Draft] = ()) -> Answer:
-        """For the cost alone, from the best start. Only a small fleet gets every search."""
+        """For the cost alone, from the best start. Only a small, plain fleet gets every search."""
         fleet, limits = self._fleet, self._limits
-        is_small = (len(fleet.homes) + len(fleet.waiting)) * _STEPS_A_POD <= limits.steps
+        pods = len(fleet.homes) + len(fleet.waiting)
+        is_small = pods * _STEPS_A_POD <= limits.steps and not self._is_varied()
         begun = [carry_out(fleet, draft) for draft in starts]
         begun = [each for each in begun if self._allows(each[0])] or [self._unmoved()]
         first, sim = min(begun, key=lambda each: each[0].rank)
@@ -113,7 +114,7 @@ class Search:
             lambda: self._exchanged(self._best(plans), floor),
         ]
         for search in searches:
-            if not floor or self._best(plans).hourly > floor * _NEAR_ENOUGH:
+            if not floor or self._best(plans).hourly > floor + 1e-9:
                 plans += search()
         answer = Answer(self._best(plans), None)
         if limits.spare_percent or limits.survive:
@@ -241,14 +242,17 @@ class Search:
     def _exchanged(self, plan: FleetPlan, lower_bound: float) -> list[FleetPlan]:
         """For pods of many sizes, where the solver finds little."""
         fleet = self._fleet
-        uids = [uid for uid in (*fleet.homes, *fleet.waiting) if uid not in fleet.fixed]
         if plan.hourly <= lower_bound * _NEAR_ENOUGH or self._limits.max_moves is not None:
             return []
-        if not is_varied(fleet, uids):
+        if not self._is_varied():
             return []
         sim = applied(fleet, plan)
         Trimmer(sim, self._budget(0.05), exchanges=True).trim(floor=lower_bound * _NEAR_ENOUGH)
         return [carry_out(fleet, sim.draft())[0]] if sim.hourly < plan.hourly else []
+
+    def _is_varied(self) -> bool:
+        fleet = self._fleet
+        return is_varied(fleet, [u for u in (*fleet.homes, *fleet.waiting) if u not in fleet.fixed])
 
     def _anchors(self, plan: FleetPlan) -> dict[str, dict[str, str]]:
         nodes = self._fleet.nodes | {

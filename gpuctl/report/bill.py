@@ -31,7 +31,7 @@ def notes(report: Json) -> list[str]:
         if period["counted"]:
             words = "In the gaps, gpuctl went on counting, and the nodes on either side are billed"
         if report["priced"]:
-            words += f": {amount(report, period['gapCost'])} of the cost, which `plan` leaves out"
+            words += f": {amount(report, period['gapCost'])} of the cost, which a plan leaves out"
         lines.append(f"{words}.")
     if report["total"]["usedCardHours"] is not None:
         lines.append("Used is the compute that pods did. Idle is booked with no activity at all.")

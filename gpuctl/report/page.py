@@ -28,18 +28,27 @@ def render(report: Json, origin: Origin) -> str:
         overview=[
             grids.by_place(report, "pool"),
             grids.by_place(report, "zone"),
-            grids.by_namespace(report),
+            _cards_by_namespace(report),
             grids.by_queue(report),
             grids.fair_shares(report),
             grids.against(report),
             grids.idle(report),
         ],
         details=[
+            grids.by_namespace(report),
             grids.by_model(report),
             *grids.changes(report),
             _reasons("Left where they are", left),
         ],
     )
+
+
+def _cards_by_namespace(report: Json) -> Grid:
+    """What is asked for, held or not, is easily taken for what is held. So that comes later."""
+    keys = ("name", "heldGpus", "waitingWholeCards", "pods", "waiting")
+    header = ("namespace", "cards held", "whole cards waited for", "pods", "pods waiting")
+    rows = [tuple(each[key] for key in keys) for each in report["namespaces"]]
+    return Grid("By namespace", header, rows)
 
 
 def render_plan(report: Json) -> str:

@@ -106,9 +106,9 @@ def _of_period(report: Json) -> str:
     if period["saving"] < 1e-6:
         return f"{first}, and no saving was found."
     return (
-        f"{first} and could have cost {total_of(plan, period['possibleCost'])}: a saving of "
-        f"{a_month(plan, period['monthlySaving'] / HOURS_A_MONTH)} "
-        f"({period['saving'] / period['cost']:.0%})."
+        f"{first} and could have cost {total_of(plan, period['possibleCost'])}: "
+        f"{period['saving'] / period['cost']:.0%} less, or "
+        f"{a_month(plan, period['monthlySaving'] / HOURS_A_MONTH)}."
     )
 
 
@@ -164,9 +164,9 @@ def _changes(report: Json) -> str:
 def _of_waiting(report: Json) -> Iterator[str]:
     plan, cost = report["plan"], report["plan"]["hourlyCost"]
     if extra := cost["forWaiting"]:
-        words = f"That includes {a_month(plan, extra)} for the pods that wait"
+        words = f"Nodes that it adds or keeps for waiting pods cost {a_month(plan, extra)}"
         if (rest := cost["now"] - cost["planned"] + extra) > 1e-6:
-            words += f"; on those that run, it saves {a_month(plan, rest)}"
+            words += f"; without them, it saves {a_month(plan, rest)}"
         yield f"{words}."
     if left := len(plan["unplaced"]):
         why = "; the nodes allowed cannot suffice for them all" if plan["cannotSuffice"] else ""

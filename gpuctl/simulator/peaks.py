@@ -4,13 +4,14 @@ import csv
 import itertools
 import math
 import re
+from unicodedata import normalize
 
 import msgspec
 from msgspec import Struct
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
-from gpuctl.inputs.files.csv_table import Table, plain_number, read_table
+from gpuctl.inputs.files.csv_table import Table, json_in, plain_number, read_table
 from gpuctl.inputs.usage import BUSY_QUANTILE, DAY_S, MAX_REPLY_BYTES, POD_LABELS, Usage, pod_key
 from gpuctl.objects import quantity
 from gpuctl.objects.meta import epoch_s
@@ -58,9 +59,8 @@ def read_peaks(path: str) -> Usage:
     content = encoding.read_utf8(path, most_bytes=MAX_REPLY_BYTES)
     if not content or content.isspace():
         raise InputError(f"{label} is empty; check that the command that wrote it succeeded")
-    # A saved reply may come under a comment, such as its query.
-    if reply := re.match(rb"(?:\s*(?:#|//)[^\n]*\n)*\s*(?=[\[{])", content):
-        _read_reply(content[reply.end() :], label, usage)
+    if reply := json_in(content):
+        _read_reply(reply, label, usage)
     else:
         _read_csv(content, label, usage)
     if not usage:
@@ -145,7 +145,7 @@ def _read_csv(content: bytes, label: str, usage: Usage) -> None:
 
 
 def _number(cell: str, most: float, column: str, place: str) -> float:
-    plain = cell.replace(",", ".")
+    plain = normalize("NFKC", cell).replace(",", ".")
     if not (
         re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?([eE][+-]?[0-9]{1,2})?", plain)
         and float(plain) <= most
@@ -169,7 +169,7 @@ def _is_grafanas(columns: list[str]) -> bool:
 
 def _read_grafanas(content: bytes, table: Table, usage: Usage) -> None:
     """A panel's data: the time, and a column for each series, headed by its labels or its pod."""
-    header = content.decode().split("\n", table.line)[table.line - 1].rstrip("\r")
+    header = content.splitlines()[table.line - 1].decode()
     series = []
     for heading in next(csv.reader([header], delimiter=table.delimiter, skipinitialspace=True))[
         1 : len(table.columns)
@@ -177,7 +177,7 @@ def _read_grafanas(content: bytes, table: Table, usage: Usage) -> None:
         labels = dict(re.findall(r'(\w+)="([^"]*)"', heading))
         if name := labels.get("__name__") or heading.partition("{")[0].strip() if labels else "":
             _check_is_memory(name, table.label)
-        key = pod_key(labels) if labels else heading.strip()
+        key = pod_key(labels) if labels else heading.strip().lower()
         if not key or not re.fullmatch(r"[a-z0-9.-]+(/[a-z0-9.-]+)?", key):
             raise InputError(
                 f"{table.label}: the column {quoted(heading)} names no pod; set the panel's legend "

@@ -152,6 +152,8 @@ def costs(*flags, objects):
             *("g4dn.12xlarge", "us-east-1", {"reserved": 2.5}),
         ),
         (azure(), "Standard_NC64as_T4_v3", "eastus", {"reserved": 2.5, "spot": 1.5}),
+        (f"// saved today\n{azure()}", "Standard_NC64as_T4_v3", "eastus", None),
+        ("```csv\ntype,hourly\nbig,4\n```\n", "big", "us", {}),
         (OPENCOST, "any", "here", None),
         (COMPARISON, "g4dn.12xlarge", "us-east-1", {"reserved": 2.5}),
         ('type,monthly\ng4dn.12xlarge,"$2,920.00"\n', "g4dn.12xlarge", "us-east-1", {}),
@@ -236,6 +238,12 @@ def test_a_node_that_is_paid_for_is_filled_first_and_never_bought(kind, saved):
     assert (found["remove"], found["moves"][0]["to"]["node"]) == (["n0"], "paid")
     waiting = [fleets.owned(pod(f"w{n}", {GPU: 4})) for n in range(3)]
     assert costs(*flags, objects=[objects[0], *waiting]) == (1, 9)
+
+
+@pytest.mark.parametrize("day", ["30.06.2027", "6/30/2027", "30 Jun 2027", "June 30, 2027"])
+def test_a_commitments_end_as_people_write_it(day, saved):
+    text = COMMITTED.format(1).replace("2027-06-30", f'"{day}"')
+    assert read_prices(saved(text)[1:]).rows[1].until.isoformat() == "2027-06-30"
 
 
 def test_two_clusters_share_one_commitment(saved, tmp_path):

@@ -1,6 +1,7 @@
 """One size for each workload, and patches that Kubernetes' own tools accept."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
@@ -105,3 +106,31 @@ def test_kubectl_and_kustomize_accept_the_patches(peaks, tmp_path):
             "requests": {"cpu": "1"},
         }
         assert [each["name"] for each in patched["containers"]] == ["main", "proxy"]
+
+
+def test_the_commands_adopt_a_node_before_the_patch_and_remove_the_others_last(peaks):
+    objects = [*CLUSTER[:2], *CLUSTER[4:6]]
+    found = plan(*peaks(embed_7d9f8_aaaaa=2000), "--no-further", objects=objects)["plan"]
+    (action,), (adopted,) = found["actions"], found["adopt"]
+    assert (action["hourlySaving"], action["risk"], action["owners"]) == (1, "high", ["default"])
+    script = "\n".join(action["commands"])
+    steps = f"adopt --probe -- {adopted}", "rollout status", f"delete node/{found['remove'][0]}"
+    assert list(map(script.index, steps)) == sorted(map(script.index, steps))
+    assert script.index("kubectl patch deployment/embed") < script.index("rollout status")
+
+
+def test_a_workload_that_an_operator_writes_gets_no_patch(peaks, tmp_path):
+    objects = json.loads(json.dumps([*CLUSTER[:2], *CLUSTER[4:6]]))
+    for each in objects[2:]:
+        each["metadata"]["labels"]["serving.kserve.io/inferenceservice"] = "iris"
+    flags = *peaks(embed_7d9f8_aaaaa=2000), "--no-further", "--patches", tmp_path / "patches"
+    found = plan(*flags, objects=objects)["plan"]
+    assert found["resize"][0]["setIn"] == "the InferenceService iris"
+    assert list((tmp_path / "patches").iterdir()) == []
+    assert "kubectl patch" not in "\n".join(found["actions"][0]["commands"])
+
+
+def test_a_name_stays_one_word_in_a_command():
+    name = "n; touch $(x) 'y'"
+    (action,) = plan(objects=[node({GPU: 1}, T4, name=name)])["plan"]["actions"]
+    assert shlex.split(action["commands"][0]) == ["kubectl", "cordon", f"node/{name}"]

@@ -53,6 +53,12 @@ def is_csv(content: bytes) -> bool:
     return False
 
 
+def json_in(content: bytes) -> bytes | None:
+    """A saved reply, which may come under a comment or in a code fence. None for a table."""
+    above = re.match(rb"(?:\s*(?:#|//|```)[^\n]*\n)*\s*(?=[\[{])", content[:8192])
+    return content[above.end() :].rstrip().removesuffix(b"```") if above else None
+
+
 def read_table(content: bytes, label: str, is_header: Callable[[list[str]], bool]) -> Table:
     """The table under the first line that passes `is_header`, or else the likeliest header."""
     stream = io.StringIO(content.decode(), newline="")
@@ -105,7 +111,7 @@ def _rows(
         for row in reader:
             cells, line = list(map(str.strip, row)), reader.line_num + above
             first = cells[0] or next(filter(None, cells), "") if cells else ""
-            if not first or first[0] == "#" or _is_total(first, cells):
+            if not first or first.startswith(("#", "```")) or _is_total(first, cells):
                 continue
             if (
                 first[-1:].lower() == columns[0][-1:]

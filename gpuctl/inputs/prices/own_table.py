@@ -25,6 +25,10 @@ _OTHERS = {
 }
 _DAY = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})([T ][0-9:.]+(Z|[+-][0-9:]+)?)?")
 _DAY_LAST = re.compile(r"([0-9]{1,2})([-/.])([0-9]{1,2})\2([0-9]{4})")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAMED_MONTH = re.compile(
+    rf"(?:([0-9]{{1,2}})[ -])?({'|'.join(_MONTHS)})[a-z]*[ -](?:([0-9]{{1,2}}),? )?([0-9]{{4}})"
+)
 
 
 def is_header(columns: list[str]) -> bool:
@@ -127,6 +131,9 @@ def _day(cell: str) -> date:
         one, other, year = int(found[1]), int(found[3]), int(found[4])
         pairs = [(other, one)] if found[2] == "." else [(one, other), (other, one)]
         orders = {(year, month, day) for month, day in pairs if month <= 12}
+    elif found := _NAMED_MONTH.fullmatch(cell.lower()):
+        month = _MONTHS.index(found[2]) + 1
+        orders = {(int(found[4]), month, int(day)) for day in (found[1], found[3]) if day}
     try:
         (only,) = orders
         return date(*only)

@@ -7,7 +7,7 @@ import msgspec
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
-from gpuctl.inputs.files.csv_table import Table, read_table
+from gpuctl.inputs.files.csv_table import Table, json_in, read_table
 from gpuctl.inputs.prices import amounts, aws, azure, catalogs, own_table
 from gpuctl.inputs.prices.model import MAX_FILE_BYTES, PriceList, Row, spelling
 from gpuctl.text import quoted
@@ -52,8 +52,8 @@ def _read(path: str) -> PriceList:
     content = encoding.read_utf8(path, most_bytes=MAX_FILE_BYTES)
     if not content or content.isspace():
         raise InputError(f"{label} is empty; check that the command that wrote it succeeded")
-    if content[:4096].lstrip()[:1] in (b"{", b"["):
-        return _read_json(content, label)
+    if reply := json_in(content):
+        return _read_json(reply, label)
     table = read_table(content, label, lambda names: any(test(names) for test, _ in _TABLES))
     reader = next((read for test, read in _TABLES if test(table.columns)), own_table.read)
     return reader(table)
