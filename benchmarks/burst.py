@@ -10,7 +10,6 @@ from tabulate import tabulate
 
 from benchmarks import synthetic
 from gpuctl.kube import paths
-from gpuctl.server.extender.nominate import FEWEST_NODES
 from tests.core.generated import shares_and_cards
 from tests.testbed import specs
 from tests.testbed.cluster import Cluster
@@ -32,12 +31,12 @@ def queue(cluster, pods):
     each(cluster.create_pod, pods)
 
 
-def pods_per_second(cluster, config, count):
-    """From the first bind to the last."""
+def pods_per_second(cluster, config, count, start=None):
+    """From the first bind to the last. `start` begins it, in place of a new kube-scheduler."""
     path = f"{paths.pods('default')}?watch=true&fieldSelector=spec.nodeName!="
     bound_s = {}  # by UID
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(cluster.restart_scheduler, config)
+        pool.submit(start or (lambda: cluster.restart_scheduler(config)))
         while len(bound_s) < count:  # a busy API server ends a watch early
             for line in cluster.lines(path):
                 if uid := line.partition(b'"uid":"')[2][:36]:
@@ -95,7 +94,7 @@ def rate(nodes, count, rounds, baseline):
         if baseline:
             others = {"baseline": lambda: start_baseline(cluster, baseline)}
         starts = others | {"gpuctl": cluster.serve}
-        rates, refused, nominated = {name: [] for name in starts}, 0, 0
+        rates, refused = {name: [] for name in starts}, 0
         cpu_s = {name: [] for name in ("baseline", "gpuctl")}
         for _ in range(rounds):
             for name, start in starts.items():
@@ -109,19 +108,18 @@ def rate(nodes, count, rounds, baseline):
                     cpu_s[name].append(extender.metric(_CPU) - before_s)
                 if name == "gpuctl":
                     refused += extender.metric("gpuctl_binds_total", result="refused")
-                    nominated += extender.metric("gpuctl_planned_pods_total")
                 cluster.kill_programs()
     _compare("Pods a second", rates, ".0f")
     _compare("CPU seconds of serve", {name: found for name, found in cpu_s.items() if found}, ".1f")
     print(
-        f"Of {count * rounds} pods: {nominated:.0f} nominated, {refused:.0f} binds refused\n",
+        f"Of {count * rounds} pods: {refused:.0f} binds refused\n",
         flush=True,
     )
 
 
 def packing():
     """The burst above leaves its cluster mostly empty, so this one is made to overflow."""
-    nodes, shapes = shares_and_cards(seed=1, nodes=FEWEST_NODES)
+    nodes, shapes = shares_and_cards(seed=1, nodes=400)
     with Cluster() as cluster:
         cluster.install_crds()
 
@@ -143,13 +141,12 @@ def packing():
 
         dump = cluster.kubectl("get", "nodes,gpunodes,pods", "-A", "-o", "json").stdout
         simulated = booked_percent("simulate", "-", text=dump)
-        serve = cluster.schedule_with(cluster.serve())
+        cluster.schedule_with(cluster.serve())
         eventually(
             lambda: all(p["status"].get("conditions") for p in cluster.items(paths.pods())),
             every_s=2,
         )
         print(f"Allocated: {booked_percent('status'):.2f}% live, {simulated:.2f}% simulated")
-        print(f"Nominated: {serve.metric('gpuctl_planned_pods_total'):.0f}")
 
 
 def read_options(description):

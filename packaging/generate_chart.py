@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from gpuctl.config.load import effective
-from gpuctl.config.schema import json_schema
+from gpuctl.config.schema import RETIRED, json_schema
 from gpuctl.core.policies import policy_names
 from gpuctl.hardware.presets import PRESETS
 from gpuctl.install import flags, settings, versions, workloads
@@ -158,7 +158,7 @@ def _text(pattern: str) -> Json:
 
 def _settings_schema() -> Json:
     """The programs' own schema, narrowed to what works inside the pods."""
-    properties = json_schema()["properties"]
+    properties = json_schema()["properties"] | {key: {"deprecated": True} for key in RETIRED}
     narrower: dict[str, Json] = {key: {"enum": [""]} for key in settings.DECIDED} | {
         "emulate": {"enum": ["", *PRESETS]},
         "listen": {"pattern": r"^(localhost|127(\.[0-9]{1,3}){3}|\[::1\]):[0-9]{1,5}$"},

@@ -11,7 +11,7 @@ import jsonschema
 import msgspec
 
 from gpuctl.config.common import Settings
-from gpuctl.config.schema import FORMAT_VERSION, GROUPS, Setting, json_schema, settings_of
+from gpuctl.config.schema import FORMAT_VERSION, GROUPS, RETIRED, Setting, json_schema, settings_of
 from gpuctl.errors import InputError
 from gpuctl.files.encoding import read_utf8
 from gpuctl.files.yaml_values import yaml_value
@@ -99,7 +99,7 @@ def _read_file(path: str) -> dict[str, Any]:
     values = yaml_value(read_utf8(path, most_bytes=_LARGEST_FILE_BYTES), path)
     if not isinstance(values, dict | None):
         raise InputError(f"{path} must hold one mapping of settings; see `gpuctl dump-config`")
-    values = values or {}
+    values = {key: value for key, value in (values or {}).items() if key not in RETIRED}
     properties = json_schema()["properties"]
     for key, value in values.items():
         if key not in properties:

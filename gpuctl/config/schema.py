@@ -13,6 +13,8 @@ from gpuctl.config.controller import ControllerSettings
 from gpuctl.config.serve import ServeSettings
 
 FORMAT_VERSION = 1
+RETIRED = ("planAhead",)
+"""Settings that a stored file may have, and that no longer mean anything."""
 GROUPS: tuple[type[Settings], ...] = (ServeSettings, AgentSettings, ControllerSettings)
 
 

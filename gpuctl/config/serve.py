@@ -22,8 +22,8 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     preemption: Annotated[
         bool, Meta(description="Evict lower priorities when only fragmentation blocks a pod.")
     ] = True
-    plan_ahead: Annotated[
-        bool, Meta(description="In a burst on a large cluster, nominate nodes for queued pods.")
+    direct: Annotated[
+        bool, Meta(description="Bind the pods that it fully understands without kube-scheduler.")
     ] = True
     gate_after_pods: Annotated[
         int,

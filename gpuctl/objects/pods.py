@@ -242,6 +242,10 @@ class Pod(Object):
             yield Role.APP, container
 
     @property
+    def is_direct(self) -> bool:
+        return self.spec.scheduler_name == names.DIRECT_SCHEDULER
+
+    @property
     def names_gpuctl(self) -> bool:
         """Whether any container mentions one of gpuctl's resources, rightly or wrongly."""
         return any(

@@ -255,6 +255,7 @@ class Pending:
         return (
             state.account_of(unit),
             flags,
+            unit.direct,
             lending,
             owner,
             unit.behind,

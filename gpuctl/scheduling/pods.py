@@ -12,6 +12,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.errors import InputError
 from gpuctl.objects import names
+from gpuctl.objects.allow_list import unlisted
 from gpuctl.objects.asks import is_guest, keeps_apart
 from gpuctl.objects.groups import Membership, marked_as, read_membership
 from gpuctl.objects.meta import epoch_s
@@ -22,7 +23,7 @@ from gpuctl.objects.resource_claims import other_claims
 from gpuctl.objects.ties import PER_NODE, Tie, asks_to_spread, read_tie, replica_of
 from gpuctl.scheduling.reservations import Owner, Reservation, Turn
 
-INVALID_REQUEST = "invalid-request"
+INVALID_REQUEST, NOT_DIRECT = "invalid-request", "not-direct"
 SOON_S = 570.0
 """A pod whose grace period ends within this time is about to leave."""
 STUCK_S = 120.0
@@ -106,11 +107,22 @@ def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> R
         reading.uses_gpu = reading.request.shape.needs_gpu
     except InputError as error:
         reading.problem, reading.uses_gpu = Problem(INVALID_REQUEST, str(error)), pod.names_gpuctl
+    if pod.is_direct and reading.request and not pod.spec.node_name:
+        _keep_to_allow_list(reading, pod)
     if pod.spec.node_name:
         reading.booking, reading.record_problem = read_booking(pod, reading.request)
         if reading.booking.grants:  # whatever its limits and annotations say now, the record stands
             reading.problem, reading.uses_gpu = None, True
     return reading
+
+
+def _keep_to_allow_list(reading: Reading, pod: Pod) -> None:
+    if found := pod.metadata.annotations.get(names.UNLISTED) or unlisted(pod):
+        reason = (
+            f"{names.DIRECT_SCHEDULER} does not follow {found}; "
+            f"create the pod again, with schedulerName: {names.SCHEDULER}"
+        )
+        reading.request, reading.problem = None, Problem(NOT_DIRECT, reason)
 
 
 @dataclass(slots=True, eq=False)
@@ -139,6 +151,8 @@ class PodState:
     """For a trace's pod, which has no labels."""
     deadline_s: float = math.inf
     """For how long it may run: its ``activeDeadlineSeconds``."""
+    direct: bool = False
+    """`serve` binds it by itself, so nothing waits for kube-scheduler's word on it."""
     gated: bool = False
     """Whether it has gpuctl's own scheduling gate, which only kube-scheduler heeds."""
     group: Membership | None = None
@@ -295,7 +309,8 @@ class PodState:
         self.service, self.apart = replica_of(pod, owner) if shares else None, reading.apart
         self.created, self.started = metadata.creation_timestamp, pod.status.start_time
         self.manifest = pod if reading.booking is None or reading.record_problem else None
-        self.ready = False
+        self.ready, self.direct = False, pod.is_direct
+        self.tried |= self.direct
         for each in pod.status.conditions:
             self.ready |= (each.type, each.status) == ("Ready", "True")
             self.tried |= (each.type, each.status) == ("PodScheduled", "False")

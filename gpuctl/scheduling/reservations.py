@@ -21,10 +21,8 @@ Owner = tuple[str, str]
 class Reason(enum.Enum):
     """Why cards are reserved. The values label a metric."""
 
-    PLANNED = "planned"
-    """The pod is next in kube-scheduler's queue, and has been told its node early."""
     HELD = "held"
-    """Filter has answered with the node, and bind is expected."""
+    """Filter has answered with the node, or another scheduler has nominated it."""
     NOMINATED = "nominated"
     """It is the workload's turn, and the room is free or is being made."""
     GATHERED = "gathered"
@@ -100,13 +98,13 @@ class Reservation:
 
     @property
     def is_ready(self) -> bool:
-        """Whether the room is free, and only kube-scheduler is awaited."""
+        """Whether the room is free, and only its Binding is awaited."""
         return not self.waits_for and self.reason is not Reason.KEPT
 
     @property
     def is_tentative(self) -> bool:
         """Whether its queue's guarantee is still open to other pods."""
-        return self.reason in (Reason.KEPT, Reason.PLANNED) or self.heir is not None
+        return self.reason is Reason.KEPT or self.heir is not None
 
     def yields_to(self, rank: Rank, seen: int) -> bool:
         """Room that evictions have made is not for those who waited then, and could not make it."""

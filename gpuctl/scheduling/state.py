@@ -17,8 +17,8 @@ from functools import partial
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.inventory import Node
-from gpuctl.core.model.request import Request
 from gpuctl.core.policies import DEFAULT_POLICY, Policies
 from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.objects.groups import PodGroup
@@ -304,9 +304,9 @@ class ClusterState:
 
     # Questions.
 
-    def discourages(self, request: Request, nodes: Iterable[str] | None = None) -> bool:
+    def discourages(self, rules: Constraints | None, nodes: Iterable[str] | None = None) -> bool:
         """Whether any of the nodes (default: all) has a soft taint that the pod would avoid."""
-        tainted, rules = self._discouraging, request.constraints
+        tainted = self._discouraging
         names = tainted if nodes is None or not tainted else tainted.keys() & nodes
         return rules is not None and any(
             taint.effect == "PreferNoSchedule" and not rules.tolerates(taint)

@@ -1,6 +1,6 @@
 """Running the cycle whenever the state changes, and passing each decision to its handler."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from gpuctl.config.serve import ServeSettings
@@ -39,15 +39,23 @@ class Driver:
             self.soon,
         ]
         """Called when this replica leads again, or for the first time."""
+        self.keep_pace: Callable[[], Awaitable[bool]] | None = None
+        """Awaited between steps. It returns True if it has let others run."""
         self._passes = executor.queue("cycle", self._pass, always=True, last_retry_s=5)
         self._takeovers = executor.queue("takeover", self._take_over)
-        state.pod_listeners.append(self.soon)
+        state.pod_listeners.append(self._follow)
         state.node_listeners.append(self.soon)
         state.rule_listeners.append(self.soon)
         state.timers.on_sooner = self.soon
 
     def soon(self, *_: object) -> None:
         self._passes.add("all", _SETTLE_S)
+
+    def _follow(self, pod: PodState) -> None:
+        is_awaited = (
+            pod.direct and pod.waiting and pod.group is None and pod.uid in self._state.pods
+        )
+        self._passes.add("all", 0 if is_awaited else _SETTLE_S)
 
     def catch_up(self, pod: PodState) -> Workload:
         """Serve the workloads that are ahead of a single pod, and return it as it then ranks."""
@@ -81,7 +89,9 @@ class Driver:
     def _takes(self, pod: PodState) -> bool:
         """A pod in no queue or group is left to kube-scheduler's order, until that refuses it."""
         request = pod.request
-        if request is None or not pod.uses_gpu or pod.obstacle or pod.manifest is None:
+        if request is None or pod.obstacle or pod.manifest is None:
+            return False
+        if not (pod.uses_gpu or pod.direct):
             return False
         if request.constraints is not None and request.constraints.gates:
             return False
@@ -91,6 +101,8 @@ class Driver:
         state, pace = self._state, Pace()
         while not self._executor.problem() and (decisions := self.cycle.step()) is not None:
             self.carry_out(decisions)
+            if self.keep_pace and await self.keep_pace():
+                pace = Pace()
             await pace.rest()
         if self._executor.problem():
             self._stand_by()

@@ -44,6 +44,8 @@ class Informers:
         """Called with the name of a Node that has changed in any way."""
         self.ended_listeners: list[Callable[[Pod], object]] = []
         """Called with a pod that has failed."""
+        self.object_listeners: list[Callable[[], object]] = []
+        """Called when an object that the rules read has changed, such as a volume."""
         self._gpunodes: dict[str, Loose] = {}
         self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
         self.sharing = SharingWatches(client, state)
@@ -137,6 +139,8 @@ class Informers:
         if (
             pod.spec.node_name
             or pod.names_gpuctl
+            or pod.is_direct
+            or pod.status.nominated_node_name
             or may_be_member(pod)
             or names.PLACEHOLDER in pod.metadata.labels
             or pod.uid in self._state.pods
@@ -187,18 +191,32 @@ class Informers:
     def _watch_of(self, client: Client, kind: Kind) -> Watch[Object]:
         rules = self._state.rules
         prefix = f"/apis/{kind.group}/{kind.version}" if kind.group else f"/api/{kind.version}"
+
+        def changed(item: Object) -> None:
+            rules.set_object(kind.kind, msgspec.to_builtins(item))
+            self._tell_of_object()
+
+        def deleted(key: str) -> None:
+            rules.remove_object(kind.kind, *key.split("/"))
+            self._tell_of_object()
+
         return Watch(
             client,
             paths.path(prefix, kind.plural),
             kind.form,
-            changed=lambda item: rules.set_object(kind.kind, msgspec.to_builtins(item)),
-            deleted=lambda key: rules.remove_object(kind.kind, *key.split("/")),
+            changed=changed,
+            deleted=deleted,
             key=_by_key,
         )
 
     async def _mark_complete(self, kind: Kind, watch: Watch[Object]) -> None:
         await watch.synced.wait()
         self._state.rules.mark_complete(kind.kind)
+        self._tell_of_object()
+
+    def _tell_of_object(self) -> None:
+        for listener in self.object_listeners:
+            listener()
 
 
 def _by_key(item: Object) -> str:

@@ -54,9 +54,6 @@ class Metrics(Collector):
         self.evictions = Counter(
             "gpuctl_preemption_evictions", "Pods that serve evicted.", registry=registry
         )
-        self.planned = Counter(
-            "gpuctl_planned_pods", "Queued pods told their node early.", registry=registry
-        )
         self.wakes = Counter("gpuctl_wakes", "Refused pods touched for retry.", registry=registry)
         for result in ("bound", "refused"):
             self.binds.labels(result)

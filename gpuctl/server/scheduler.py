@@ -24,6 +24,9 @@ from gpuctl.server.controllers.queue_status import QueueStatus
 from gpuctl.server.controllers.repack import Repacker
 from gpuctl.server.controllers.rollouts import StalledRollouts
 from gpuctl.server.controllers.scale_up import ScaleUp
+from gpuctl.server.direct.binds import Binds
+from gpuctl.server.direct.conditions import Conditions
+from gpuctl.server.direct.nominees import Nominees
 from gpuctl.server.driver import Driver
 from gpuctl.server.evictions import Evictions
 from gpuctl.server.executor import Executor, Wait
@@ -31,7 +34,6 @@ from gpuctl.server.extender.bind import Binder
 from gpuctl.server.extender.filter import Filter
 from gpuctl.server.extender.gate import GatedPods
 from gpuctl.server.extender.holds import Holds
-from gpuctl.server.extender.nominate import EarlyNomination
 from gpuctl.server.extender.permit import Permit
 from gpuctl.server.extender.preempt import Preempt
 from gpuctl.server.extender.requeue import Requeue
@@ -65,14 +67,17 @@ class Scheduler:
         requeue = Requeue(executor, state, metrics.wakes.inc)
         holds = Holds(state, requeue, settings.hold_seconds)
         permit = Permit(executor, state, driver, holds, requeue)
-        early = EarlyNomination(executor, state, holds, requeue, metrics.planned.inc)
-        if settings.plan_ahead:
-            state.pod_listeners.append(early.follow)
-        self.filter = Filter(state, driver, holds, early, permit, metrics.reasons.__setitem__)
+        self.filter = Filter(state, driver, holds, permit, metrics.reasons.__setitem__)
         self.binder = Binder(executor, state, holds, permit, claims)
         self.preempt = Preempt(state, driver)
         StaleNominations(executor, state)
         GatedPods(executor, state, settings.gate_after_pods, requeue, metrics.reasons.__setitem__)
+
+        direct = Binds(executor, state, self.binder, permit)
+        driver.keep_pace = direct.keep_pace
+        informers.object_listeners.append(driver.soon)
+        Conditions(executor, state, cycle.pending, metrics.reasons)
+        Nominees(executor, state)
 
         marks = NodeMarks(settings, executor, state, informers.nodes)
         scale_up = ScaleUp(settings, executor, state, cycle.provisioner, marks)
@@ -89,6 +94,7 @@ class Scheduler:
             group = state.groups.gathering(decision.plan.bookings[0].uid)
             permit.gather(group, decision) if group else holds.nominate(decision)
             cycle.started(decision)
+            direct.start(decision, group)
 
         driver.handlers |= {
             Start: start,

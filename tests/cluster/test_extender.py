@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuctl.kube import paths
-from gpuctl.server.extender.nominate import FEWEST_NODES
 from tests.testbed import auditor, specs
 from tests.testbed.proxy import FaultyApi
 from tests.testbed.replicas import NAMESPACE, Replica
@@ -291,22 +290,6 @@ def test_the_one_free_card_among_500_nodes_is_found_at_once(cluster, serve):
     )
     assert run_pod(cluster, "needle", memory="12Gi").startswith("GPU-n377-")
     assert cluster.events("needle", "FailedScheduling") == []
-
-
-def test_a_burst_is_told_its_nodes_early_and_a_wrong_guess_refuses_nobody(cluster, serve):
-    add_nodes(cluster, serve, **{f"n{n}": (1, 8192) for n in range(FEWEST_NODES)})
-    cluster.restart_scheduler({})
-    names = [f"queued-{number:02}" for number in range(40)]
-    for name in names:
-        cluster.create_pod(pod(name, memory="4Gi"))
-    eventually(lambda: serve.metric("gpuctl_waiting_pods") == len(names))
-    call(serve, "filter", Pod=cluster.pod(names[0]), NodeNames=["n0"])
-    spoilt = eventually(lambda: cluster.pod(names[-1])["status"].get("nominatedNodeName"))
-    cluster.gpuctl("cordon", spoilt)
-    eventually(lambda: serve.metric("gpuctl_card_in_service") == FEWEST_NODES - 1)
-    cluster.schedule_with(serve)
-    assert spoilt not in {cluster.record(name)["node"] for name in names}
-    assert cluster.events(names[-1], "FailedScheduling") == []
 
 
 def test_the_controller_judges_by_its_own_clock_and_a_standby_takes_over(cluster, serve):

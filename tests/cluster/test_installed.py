@@ -364,7 +364,7 @@ def test_the_certificate_rotates_without_a_restart(cluster):
         context.wrap_socket(raw, server_hostname=f"gpuctl.{NAMESPACE}.svc").close()
     assert (
         cluster.create_pod(plain("after", {"gpuctl.io/gpu": "1"}))["spec"]["schedulerName"]
-        == "gpuctl"
+        == "gpuctl-direct"
     )
     now = ready_pods(cluster, "scheduler")
     assert [c["restartCount"] for each in now for c in each["status"]["containerStatuses"]] == [

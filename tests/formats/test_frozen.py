@@ -126,3 +126,8 @@ def test_the_stamp_in_the_kubelets_checkpoint(shape, tmp_path):
         "MIG-1",
     )
     assert "another container" in read_stamp(("u", "other"), entry).refusal
+
+
+def test_settings_that_name_a_retired_one_still_open(tmp_path):
+    (path := tmp_path / "gpuctl.yaml").write_text("planAhead: false\nholdSeconds: 7\n")
+    assert yaml.safe_load(run("dump-config", "--config", path).stdout)["holdSeconds"] == 7

@@ -52,27 +52,6 @@ async def test_a_pod_holds_its_share_until_it_is_terminal():
 
 
 @on_virtual_time
-async def test_filter_waits_for_a_crowd_of_binds_to_thin_but_not_for_ones_that_hang():
-    async with serving(a=(4,)) as rig:
-
-        async def waited_s(prefix, count):
-            pods = [rig.create(f"{prefix}{number}", memory="100Mi") for number in range(count)]
-            binds = [asyncio.create_task(rig.bind(pod, "a")) for pod in pods]
-            await asyncio.sleep(0)
-            began_s = virtual_time.now_s()
-            await rig.serve.binder.keep_pace()
-            ended_s = virtual_time.now_s()
-            for each in binds:
-                each.cancel()
-            await asyncio.gather(*binds, return_exceptions=True)
-            return round(ended_s - began_s, 3)
-
-        assert (await waited_s("few", 15), await waited_s("many", 16)) == (0, 0.001)
-        rig.api.fail("POST", "/binding", "hang")
-        assert (await waited_s("hung", 16), await waited_s("after", 0)) == (0.25, 0)
-
-
-@on_virtual_time
 async def test_bind_books_the_node_that_it_is_given():
     async with serving(a=(1,), b=(1,)) as rig:
         other = {"a": "b", "b": "a"}[rig.filter(rig.create("p", memory="1Gi")).nodes[0]]

@@ -50,6 +50,7 @@ def tell(seed):
     if draw.rng.random() < 0.25:
         draw.idleness()
     draw.parts(random.Random(f"parts {seed}"))
+    draw.paths(random.Random(f"paths {seed}"))
     return Story(draw.settings, tuple(sorted(draw.steps, key=lambda step: step.at_s)))
 
 
@@ -74,7 +75,7 @@ def _shorter(story):
 
 
 _OPTIONAL = {"priority", "budget", "grace_s", "hangs", "within", "never", "min_runtime_s", "limit"}
-_OPTIONAL |= {"roles", "segments"}
+_OPTIONAL |= {"roles", "segments", "direct"}
 _OPTIONAL |= {"weight", "reclaim", "users", "user", "guest", "deadline", "idle", "idle_after_s"}
 
 
@@ -171,6 +172,13 @@ class _Draw:
                 terms["segments"] = f"{label}={rng.choice(steps)}"
             elif minimum < size:
                 terms["roles"] = rng.choice([{"a": 1, "b": 1}, {"a": 0, "b": 2}])
+
+    def paths(self, rng):
+        """No workload is bound directly, all are, or each goes either way or both."""
+        ways = rng.choice([[None], [True], [None, True, "some"]])
+        for workload in self.given(*_WORKLOADS):
+            if way := rng.choice(ways):
+                workload["direct"] = way
 
     def given(self, *whats):
         """The arguments of these steps, to add to."""

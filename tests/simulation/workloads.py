@@ -74,6 +74,8 @@ class Workload:
             "preemptionPolicy": "Never" if terms.get("never") else "PreemptLowerPriority",
             "terminationGracePeriodSeconds": terms.get("grace_s", 30),
         }
+        if terms.get("direct") is True or (terms.get("direct") == "some" and len(self.pods) % 2):
+            del pod["spec"]["schedulerName"]  # so the webhook chooses
         if terms.get("deadline"):
             pod["spec"]["activeDeadlineSeconds"] = self.runs_s + 30
         if self.kind:

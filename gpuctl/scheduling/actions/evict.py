@@ -182,11 +182,14 @@ class Evictor:
         plan: Plan | NoPlan = NoPlan()
         if is_allowed and all(may_preempt(state, pod) for pod in pods):
             plan = preempt(state, workload, self._nodes)
-        wants_refusal, until_s = self._is_live and isinstance(plan, Plan), math.inf
+        needs_refusal = self._is_live and not all(pod.direct for pod in pods)
+        if self._is_live and not needs_refusal and isinstance(plan, Plan) and plan.unknown:
+            plan = NoPlan()
+        wants_refusal, until_s = needs_refusal and isinstance(plan, Plan), math.inf
         decisions: list[Decision] = []
-        if isinstance(plan, NoPlan) and plan.ran_out and (refusal or not self._is_live):
+        if isinstance(plan, NoPlan) and plan.ran_out and (refusal or not needs_refusal):
             decisions.append(CutShort(pods[0].uid))
-        elif isinstance(plan, Plan) and self._is_live and refusal is None:
+        elif isinstance(plan, Plan) and needs_refusal and refusal is None:
             if now_s - pods[0].asked_s >= _ASK_AGAIN_S and (plan.evictions or pods[0].gated):
                 pods[0].asked_s = now_s
                 decisions.append(Ask(pods[0].uid))

@@ -109,6 +109,9 @@ class Claims:
                 self._judge_sole_user(found, namespace, use.name)
             if claim.spec.volume_name:
                 self._judge_bound(found, use.name, claim)
+            elif mounts.direct:
+                why = f"claim {use.name} is not bound, and only kube-scheduler binds volumes"
+                found.refuse(Code.VOLUME_CLAIM, f"{why}; use schedulerName: gpuctl")
             elif storage_class := self._class_that_waits(found, namespace, use.name, claim):
                 waiting.append(_Waiting(use.name, claim, storage_class))
         return waiting

@@ -77,6 +77,8 @@ class Mounts(Struct, kw_only=True):
     local_data: bool
     """It has a hostPath or an emptyDir on disk, and its author does not say that it may be lost."""
     created: bool
+    direct: bool = False
+    """Its scheduler binds no volumes."""
 
 
 class Facts(Struct, gc=False):
@@ -206,6 +208,7 @@ def _read_mounts(pod: Pod) -> Mounts:
             if not each.name or each.name not in disposable
         ),
         created=bool(pod.metadata.uid),
+        direct=pod.is_direct and not pod.spec.node_name,
     )
 
 

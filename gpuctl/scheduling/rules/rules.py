@@ -102,6 +102,11 @@ class Rules:
         self._catalog.mark_complete(kind)
         self._object_changed(kind)
 
+    def is_bound(self, namespace: str, name: str) -> bool:
+        """Whether that PersistentVolumeClaim is known to have its volume."""
+        claim = self._catalog.claims.get(name, namespace)
+        return claim is not None and claim.status.phase == "Bound"
+
     def _object_changed(self, kind: str) -> None:
         self._creations.forget_accounts()
         if kind == "Namespace" and self._peers:
@@ -273,7 +278,7 @@ class Rules:
             parts += own, pod.namespace, *(term.selector.matches(pod.labels) for term in terms)
         if mounts and (mounts.exclusives or mounts.claims or mounts.disks):
             claims = tuple(uid if use.template else use.name for use in mounts.claims)
-            parts += mounts.exclusives, mounts.disks, pod.namespace, claims
+            parts += mounts.exclusives, mounts.disks, pod.namespace, claims, mounts.direct
         return tuple(parts) or None
 
     def layout(self, uid: str) -> Layout:

@@ -78,7 +78,7 @@ class Backlog:
         place = None
         if pod.manifest is not None and pod.bound is None and not pod.terminating:
             spec = pod.manifest.spec
-            if pod.gated or (pod.uses_gpu and not spec.scheduling_gates):
+            if pod.gated or (pod.uses_gpu and not (spec.scheduling_gates or pod.direct)):
                 place = spec.priority or 0, pod.gated
         if (before := self._places.get(pod.uid)) == place:
             return
@@ -108,6 +108,6 @@ class Backlog:
 
 def may_be_gated(pod: PodState) -> bool:
     """A group must be seen whole, and another's gate has an owner who expects the pod to go on."""
-    if pod.request is None or not pod.uses_gpu or pod.group is not None:
+    if pod.request is None or not pod.uses_gpu or pod.group is not None or pod.direct:
         return False
     return pod.request.constraints is None or not pod.request.constraints.gates

@@ -4,8 +4,6 @@ Cards are reserved before the write is sent, and every write names the pod's res
 once the pod has any other version, that write can never land, and the cards can be released.
 """
 
-import asyncio
-import contextlib
 import logging
 
 from msgspec.structs import replace
@@ -37,8 +35,6 @@ log = logging.getLogger(__name__)
 CONFIRM_S = 5.0  # the watch has normally reported a written record long before this
 _WRITE_S = 8.0  # within the shipped extender timeout
 _ATTEMPTS = 3
-_MOST_UNDER_WAY = 16
-_PACE_S = 0.25  # binds that hang must not stop filter
 
 
 class Binder:
@@ -54,20 +50,6 @@ class Binder:
     ) -> None:
         self._executor, self._state, self._holds, self._permit = executor, state, holds, permit
         self._claims = claims
-        self._under_way, self._one_ended = 0, asyncio.Event()
-
-    async def keep_pace(self) -> None:
-        """Wait while many writes are under way. Filter calls it, to slow kube-scheduler down.
-
-        That does not wait for its binds. In a burst they would crowd out the early nominations,
-        and it would then spend its lead on passes over all nodes.
-        """
-        if self._under_way >= _MOST_UNDER_WAY:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PACE_S):
-                    while self._under_way >= _MOST_UNDER_WAY:
-                        self._one_ended.clear()
-                        await self._one_ended.wait()
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> None:
         """Bind a pod to the node, or raise `RunError` or `InputError` with the reason why not."""
@@ -112,6 +94,11 @@ class Binder:
             raise RunError(f"an earlier Binding of {pod.key} may still land; waiting for it")
         if pod.request is None:
             raise InputError(pod.problem.reason if pod.problem else "its request is unreadable")
+        held = self._holds.valid(pod)
+        if held is None or held.node != node:
+            if pod.direct:
+                raise RunError(f"{node} has changed since it was chosen for {pod.key}")
+            held = None
         if not pod.request.shape.needs_gpu:
             await self._send(manifest, node, metadata)
             return
@@ -121,7 +108,10 @@ class Binder:
         ):
             raise RunError(f"{pod.key} waits for its group {group.name}")
         state.observe(pod)
-        assumed = self._assume(pod, pod.request, node, version)
+        if held is None:
+            assumed = self._assume_any(pod, pod.request, node, version)
+        else:
+            state.assume(assumed := Assumed(held, version))
         booking = assumed.booking
         metadata["annotations"] = {
             names.ALLOCATION: encode_record(booking),
@@ -130,7 +120,6 @@ class Binder:
         if pod.is_lodger:
             metadata["annotations"][names.LODGER] = pod.uid
         is_refused, confirm_in_s = False, 0.0
-        self._under_way += 1
         try:
             await self._claims.allocate(manifest, booking)
             await self._send(manifest, node, metadata)
@@ -142,20 +131,15 @@ class Binder:
             is_refused = error.status == 429 or not error.transient
             raise
         finally:
-            self._under_way -= 1
-            self._one_ended.set()
             if pod.assumed is assumed and is_refused:  # the cards are there for the next attempt
                 self._holds.hold(manifest, booking, Rank(Level.BINDING), CONFIRM_S)
             elif pod.assumed is assumed:
                 state.assume(replace(assumed, confirm_at_s=state.wall_s() + confirm_in_s))
         log.debug("record written pod=%s node=%s", pod.key, node)
 
-    def _assume(self, pod: PodState, request: Request, node: str, version: str) -> Assumed:
-        """Book the cards that are held for it there, or else any that it can have."""
+    def _assume_any(self, pod: PodState, request: Request, node: str, version: str) -> Assumed:
+        """None of the node's cards are held for it, so book any that it can have."""
         state = self._state
-        if (held := self._holds.valid(pod)) and held.node == node:
-            state.assume(assumed := Assumed(held, version))
-            return assumed
         workload = workload_of(state, pod)
         assert workload is not None
         for lifted in ([], yielding(state, workload, borrows=True)):

@@ -26,7 +26,6 @@ from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.workloads import Workload
 from gpuctl.server.driver import Driver
 from gpuctl.server.extender.holds import Holds
-from gpuctl.server.extender.nominate import EarlyNomination
 from gpuctl.server.extender.permit import Permit
 
 _TOP_SCORE = 10
@@ -54,11 +53,10 @@ class Filter:
         state: ClusterState,
         driver: Driver,
         holds: Holds,
-        early: EarlyNomination,
         permit: Permit,
         explained: Callable[[str, str], object],
     ) -> None:
-        self._state, self._driver, self._holds, self._early = state, driver, holds, early
+        self._state, self._driver, self._holds = state, driver, holds
         self._permit, self._explained = permit, explained
 
     def filter(self, manifest: Pod, nodes: Sequence[str]) -> Verdict:
@@ -73,8 +71,6 @@ class Filter:
         pod = state.meet(manifest)
         if pod is None or pod.terminating:
             return Verdict("deleted", unresolvable=dict.fromkeys(nodes, "the pod is deleted"))
-        # If its early nomination is refused, kube-scheduler's full pass follows at once.
-        is_last_word = nodes != (self._early.reached(pod),)
         if pod.bound:
             raise RunError(f"{pod.key} is already bound")
         if pod.problem is not None or pod.request is None or pod.obstacle:
@@ -90,17 +86,15 @@ class Filter:
                 return Verdict("placed", [answer])
             self._explained(pod.uid, answer.code)
             return Verdict(answer.code, unresolvable=dict.fromkeys(nodes, answer.reason))
-        verdict = self._filter_single(pod, manifest, nodes, is_last_word)
-        if not verdict.nodes and is_last_word:
+        verdict = self._filter_single(pod, manifest, nodes)
+        if not verdict.nodes:
             self._explained(pod.uid, verdict.outcome)
             if verdict.failed and pod.preempts:
                 pod.refusal = Offered(state.wall_s(), verdict.failed.keys())
             self._driver.refused(pod)
         return _without_futile_preemption(verdict) if may_preempt(state, pod) else verdict
 
-    def _filter_single(
-        self, pod: PodState, manifest: Pod, nodes: Candidates, is_last_word: bool
-    ) -> Verdict:
+    def _filter_single(self, pod: PodState, manifest: Pod, nodes: Candidates) -> Verdict:
         state, workload = self._state, self._driver.catch_up(pod)
         if workload.offered:  # this call's nodes are newer
             workload = replace(workload, offered={})
@@ -108,7 +102,7 @@ class Filter:
         request, own, held = workload.requests[0], pod.reservation, self._holds.valid(pod)
         is_settled = pod.lost_bind or (own is not None and own.evicted_at is not None)
         has_choice = not is_settled and (
-            has_soft_preferences(manifest) or state.discourages(request, nodes)
+            has_soft_preferences(manifest) or state.discourages(request.constraints, nodes)
         )
         if held and held.node in nodes and own and own.reason is not Reason.HELD and not has_choice:
             self._holds.hold(manifest, held, workload.rank)
@@ -120,14 +114,14 @@ class Filter:
         else:
             verdict, booking = self._decide(workload, nodes, has_choice, ())
         # A pod is never refused for the sake of those that it outranks.
-        if not verdict.nodes and is_last_word and lifted:
+        if not verdict.nodes and lifted:
             verdict, booking = self._decide(workload, nodes, has_choice, lifted)
         if booking is not None:
             self._holds.hold(manifest, booking, workload.rank)
             displace(state, workload, [booking], lifted)
-        elif own is not None and own.reason in (Reason.HELD, Reason.PLANNED):
+        elif own is not None and own.reason is Reason.HELD:
             state.forget(pod.uid)
-        elif own is not None and own.is_ready and not verdict.nodes and is_last_word:
+        elif own is not None and own.is_ready and not verdict.nodes:
             self._holds.not_passed(pod, nodes) if held else state.forget(pod.uid)
         return verdict
 

@@ -1,13 +1,16 @@
-"""Holding a pod's cards until kube-scheduler has brought it to filter, and then to bind."""
+"""Holding a pod's cards until its Binding is written."""
 
 from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.core.model.booking import Booking
+from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.decisions import Start
 from gpuctl.scheduling.pods import Offered, PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.scheduling.workloads import Workload
 from gpuctl.server.extender.requeue import ITSELF_S, Requeue
 
 NOMINATION_S = 30.0  # kube-scheduler backs off for 10 s at most
@@ -54,11 +57,6 @@ class Holds:
         deadline_s = self._state.wall_s() + for_s
         self._state.reserve(Reservation(Reason.HELD, held_rank(rank), deadline_s), [booking])
 
-    def plan(self, booking: Booking) -> None:
-        """It is next in kube-scheduler's queue."""
-        deadline_s = self._state.wall_s() + self._hold_s
-        self._state.reserve(Reservation(Reason.PLANNED, Rank(Level.SPARE), deadline_s), [booking])
-
     def not_passed(self, pod: PodState, nodes: tuple[str, ...]) -> None:
         """kube-scheduler has refused the node that is reserved for it, and passed only these."""
         state, reservation = self._state, pod.reservation
@@ -84,10 +82,22 @@ class Holds:
         books = state.ledger.books(booking.node)
         if reservation.bases[pod.uid] != (books.node, pod.request.shape) or books.unsettled:
             return None
+        if pod.direct and not self._keeps_rules(pod.request, booking, reservation):
+            return None
         own = {grant.uuid for grant in booking.grants}
         if any(each.uuid in own for each in overbookings(books)) and not self._is_first(pod):
             return None
         return None if state.queues.passed(booking, Bound.LIMIT) else booking
+
+    def _keeps_rules(self, request: Request, booking: Booking, own: Reservation) -> bool:
+        """Nobody else checks a direct pod, and another scheduler may have bound pods meanwhile."""
+        state = self._state
+        later = (each for each in state.reservations if not each.is_ready or each.rank > own.rank)
+        gone = [uid for each in later for uid in each.bookings]
+        plan = fit_at(state, Workload((request,)), [booking], Bound.NONE, gone)
+        return plan is not None and not any(
+            each.command for each in plan.unknown.get(request.uid, ())
+        )
 
     def _is_first(self, pod: PodState) -> bool:
         """Whether its cards are overbooked only by others that wait for pods to leave them."""

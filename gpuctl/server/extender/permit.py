@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -75,6 +75,8 @@ class Permit:
         self._attempts: dict[Group, _Attempt] = {}
         self._waits: dict[Group, _Wait] = {}
         self._groups: dict[str, Group] = {}  # by member, which `state` forgets before we are told
+        self.cleared_listeners: list[Callable[[str], object]] = []
+        """Called with the UID of each member that is let through."""
         self._queue = executor.queue("permit", self._tend, always=True)
         state.pod_listeners.append(self._follow)
 
@@ -123,7 +125,7 @@ class Permit:
         if (group := self.group_of(pod)) is None:
             return
         attempt = self._attempts.get(group)
-        if attempt and _is_held(pod, node):
+        if attempt and _is_held(pod, node) and pod.uid not in attempt.cleared:
             self._come_forward(pod, attempt.passed)
             self._open(group, attempt)
             with contextlib.suppress(TimeoutError):
@@ -133,6 +135,19 @@ class Permit:
             raise RunError(
                 f"{pod.key} waits for its group {group.name}, which is not ready to bind"
             )
+
+    def come_together(self, group: Group, pods: Iterable[PodState]) -> None:
+        """For members that `serve` binds itself, of which none need wait in a call."""
+        attempt = self._attempts[group]
+        for pod in pods:
+            self._come_forward(pod, attempt.passed)
+        self._open(group, attempt)
+
+    def lets_through(self, pod: PodState) -> bool:
+        """Whether `wait` would return at once."""
+        if (group := self.group_of(pod)) is None:
+            return True
+        return group in self._attempts and pod.uid in self._attempts[group].cleared
 
     def _come_forward(self, pod: PodState, those: set[str]) -> None:
         if pod.uid not in those and pod.reservation and pod.manifest:
@@ -154,9 +169,11 @@ class Permit:
             if stale:
                 return
             attempt.is_open, attempt.reservation.rank = True, Rank(Level.BINDING)
-        for uid in set(ready) - attempt.cleared:
+        for uid in sorted(set(ready) - attempt.cleared):
             attempt.cleared.add(uid)
             attempt.verdicts[uid].set()
+            for listener in self.cleared_listeners:
+                listener(uid)
 
     def _is_sound(self, pod: PodState) -> bool:
         state, request, booking = self._state, pod.request, pod.booking
@@ -164,6 +181,8 @@ class Permit:
             return False
         if self._holds.valid(pod):
             return True
+        if pod.direct:
+            return False
         with as_seen_by(state, Workload((request,)), ()):
             return isinstance(judge_offered(state, request, [booking.node])[0], Placement)
 

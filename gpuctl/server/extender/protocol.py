@@ -118,7 +118,6 @@ class Extender:
     async def _filter(self, args: _Args) -> object:
         whole = args.whole_nodes() if args.node_names is None else None
         try:
-            await self._scheduler.binder.keep_pace()
             await self._require_active()
             verdict = self._scheduler.filter.filter(args.pod, args.node_names or list(whole or ()))
         except RunError as error:

@@ -33,7 +33,8 @@ class Requeue:
 
     def wake(self, uid: str, after_s: float = 0.0) -> None:
         """A pod that cannot be touched is retried alone, with backoff."""
-        self._touches.add(uid, after_s)
+        if (pod := self._state.pods.get(uid)) and (pod.gated or not pod.direct):
+            self._touches.add(uid, after_s)
 
     def cut_short(self, uid: str) -> None:
         self._notices.add(uid)

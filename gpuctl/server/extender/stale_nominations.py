@@ -38,7 +38,7 @@ class StaleNominations:
 
 def _is_stale(pod: PodState) -> bool:
     node = pod.manifest.status.nominated_node_name if pod.manifest else ""
-    if not (node and pod.uses_gpu and pod.pending and pod.tried):
+    if not (node and pod.uses_gpu and pod.pending and pod.tried) or pod.direct:
         return False
     reserved, booking = pod.reservation, pod.booking
     return not (

@@ -89,11 +89,12 @@ def admit(
     `slice_mib` has each MIG profile's least size, and `taints` are the keys to tolerate.
     """
     parsed = typed(pod, Pod, "the pod")
+    scheduler = names.DIRECT_SCHEDULER if parsed.is_direct else names.SCHEDULER
     if names.GROUP_LABEL in parsed.metadata.labels:
         read_membership(parsed)
         # Another gang scheduler would wait for the GPU members, which are no longer its own.
         if not any(map(names.is_foreign_gpu, _limit_names(parsed))):
-            pod["spec"]["schedulerName"] = names.SCHEDULER
+            pod["spec"]["schedulerName"] = scheduler
     if not parsed.names_gpuctl:
         return []
     asks = {ask.container: ask for ask in read_request(parsed, default_count=True).shape.asks}
@@ -115,9 +116,9 @@ def admit(
             if names.is_foreign_gpu(name) and str(value) != "0":
                 raise InputError(f"it asks for GPUs through both gpuctl and {name}; keep one")
     warnings = []
-    if parsed.spec.scheduler_name not in _OWN_OR_NO_SCHEDULER:
+    if parsed.spec.scheduler_name not in (*_OWN_OR_NO_SCHEDULER, scheduler):
         warnings.append(f"schedulerName is changed from {parsed.spec.scheduler_name} to gpuctl")
-    pod["spec"]["schedulerName"] = names.SCHEDULER
+    pod["spec"]["schedulerName"] = scheduler
     for key in dict.fromkeys(taints):
         if not _tolerates(parsed, key):
             toleration = {"key": key, "operator": "Exists", "effect": "NoSchedule"}

@@ -14,7 +14,7 @@ from gpuctl.objects.pods import Pod
 from gpuctl.objects.pools import read_pools
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.extender.backlog import Backlog
-from gpuctl.server.webhook import mutation, translation
+from gpuctl.server.webhook import mutation, schedulers, translation
 from gpuctl.server.webhook.catalogue import Catalogue
 from gpuctl.server.webhook.claims import admit_claims
 from gpuctl.server.webhook.gating import gate
@@ -29,7 +29,7 @@ class Webhook:
     """Its `quotas` must be run beside it."""
 
     def __init__(self, settings: ServeSettings, client: Client, state: ClusterState) -> None:
-        self._settings, self._client = settings, client
+        self._settings, self._client, self._state = settings, client, state
         self._catalogue = Catalogue(state.ledger, read_pools(settings.pools))
         self.quotas = Quotas(client, settings.namespace, self._catalogue.holdings)
         self._groups, self._backlog = state.groups, Backlog(state, settings.gate_after_pods)
@@ -42,6 +42,7 @@ class Webhook:
         }
 
     async def _admit(self, asked: Admission) -> list[str]:
+        names_none = schedulers.take_back_choice(asked.object)
         warnings = mutation.admit(
             asked.object,
             self._catalogue.slice_mib(),
@@ -54,6 +55,10 @@ class Webhook:
             mutation.hide_from_autoscaler(asked.object)
         namespace = asked.namespace or pod.namespace
         warnings += check_member(self._groups, namespace, pod)
+        if pod.is_direct:
+            warnings += schedulers.check_direct(asked.object, pod)
+        elif names_none and pod.names_gpuctl:
+            schedulers.choose_direct(asked.object, pod, namespace, self._settings, self._state)
         warnings += gate(asked.object, namespace, self._backlog)
         if pod.names_gpuctl:  # last, so that a pod which is refused above reserves nothing
             async with _in_time(namespace):

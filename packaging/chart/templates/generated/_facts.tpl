@@ -24,7 +24,7 @@ defaults:
   policy: ''
   holdSeconds: 10.0
   preemption: true
-  planAhead: true
+  direct: true
   gateAfterPods: 100
   fairShareHalfLifeSeconds: 86400.0
   replicaName: ''
@@ -95,7 +95,7 @@ readBy:
   - policy
   - holdSeconds
   - preemption
-  - planAhead
+  - direct
   - gateAfterPods
   - fairShareHalfLifeSeconds
   - replicaName
