@@ -1,5 +1,6 @@
 """Holding a pod's cards until its Binding is written."""
 
+from gpuctl.core.ledger.arrays import free_on_host
 from gpuctl.core.ledger.overbooking import overbookings
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
@@ -92,6 +93,10 @@ class Holds:
     def _keeps_rules(self, request: Request, booking: Booking, own: Reservation) -> bool:
         """Nobody else checks a direct pod, and another scheduler may have bound pods meanwhile."""
         state = self._state
+        books = state.ledger.books(booking.node)
+        is_plain = state.rules.signature(request.uid) is None and not booking.host.other
+        if is_plain and books.node is not None and all(free_on_host(books.node, books)):
+            return True
         later = (each for each in state.reservations if not each.is_ready or each.rank > own.rank)
         gone = [uid for each in later for uid in each.bookings]
         plan = fit_at(state, Workload((request,)), [booking], Bound.NONE, gone)
