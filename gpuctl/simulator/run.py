@@ -1,7 +1,9 @@
 """Driving the cycle on a snapshot: each decision is applied to its state, and to nothing else."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from gpuctl.errors import RunError
 from gpuctl.inputs.model import Snapshot
 from gpuctl.scheduling.cycle import Cycle, Options
 from gpuctl.scheduling.decisions import Cause, CutShort, Decision, Evict, Start
@@ -10,6 +12,8 @@ from gpuctl.scheduling.ranks import unit_of
 from gpuctl.simulator.reasons import Reasons
 
 Progress = Callable[[list[PodState]], Iterable[PodState]]
+MOST_EVICTIONS = 100
+"""Of one pod, while none arrives and none ends. More would be a fault of the cycle's."""
 
 
 class DryRun:
@@ -31,6 +35,7 @@ class DryRun:
             preempts=evicts or preempts, keeps=snapshot.installed, nodes=self.candidates
         )
         self._set_aside: dict[str, PodState] = {}
+        self._evicted = Counter[str]()
         self.state.foresee(policy_name)
         self.state.mark_synced()
 
@@ -111,12 +116,13 @@ class DryRun:
             if victim.terminating:
                 state.remove_pod(victim.uid)
                 continue
+            self._evicted[victim.uid] += 1
+            if self._evicted[victim.uid] > MOST_EVICTIONS:
+                raise RunError(f"{victim.key} is evicted again and again; please report this input")
             state.seen += 1
-            victim.turn, victim.seen, victim.tried = (
-                (len(state.pods) + state.seen, ""),
-                state.seen,
-                False,
-            )
+            victim.turn, victim.tried = (len(state.pods) + state.seen, ""), False
+            victim.first_seen = victim.seen = state.seen
+            state.set_idle(victim.uid, None)
             if victim.owner is None:
                 self._set_aside[victim.uid] = victim
             self.snapshot.unbind(victim, why)

@@ -15,11 +15,10 @@ from gpuctl.scheduling.pods import Assumed, PodState, Problem
 from gpuctl.scheduling.quotas import Line
 from gpuctl.scheduling.ranks import unit_of, workload_of
 from gpuctl.scheduling.timers import Timers
-from gpuctl.simulator.run import DryRun
+from gpuctl.simulator.run import MOST_EVICTIONS, DryRun
 
 GRACE_S = 30
 """How long an evicted pod takes to stop: Kubernetes' default."""
-_MOST_EVICTIONS = 100  # of one pod, while none arrives and none ends
 
 
 class Timeline:
@@ -175,10 +174,10 @@ class Timeline:
         self.lost_s += self._stop(pod)
         self.evictions += 1
         self._evicted[pod.uid] += 1
-        if self._evicted[pod.uid] > _MOST_EVICTIONS:
+        if self._evicted[pod.uid] > MOST_EVICTIONS:
             raise RunError(
                 f"the replay cannot end: by {self.now_s:,} s, {pod.name} was evicted "
-                f"{_MOST_EVICTIONS} times with no pod coming or ending; please report this input"
+                f"{MOST_EVICTIONS} times with no pod coming or ending; please report this input"
             )
         pod.terminating, pod.ends_s = True, self.now_s + GRACE_S
         self.state.refresh(pod)

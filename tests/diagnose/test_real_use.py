@@ -5,7 +5,7 @@ import json
 
 from freezegun import freeze_time
 
-from tests.running import as_stdin, run
+from tests.running import as_stdin, run, simulate
 from tests.simulator.test_questions import bound, explain
 from tests.testbed import specs
 
@@ -49,3 +49,17 @@ def test_explain_names_the_fault_of_a_pods_card():
     objects = [*node(healthy=False, fault="Xid 79"), bound("p", "a", 0), bound("q", "a", 1)]
     assert explain("p", objects)["reason"] == "GPU 0 has failed: Xid 79."
     assert explain("q", objects)["reason"] is None
+
+
+@freeze_time("2026-03-02T12:00:00Z")
+def test_the_replacement_of_an_idle_pod_is_not_idle():
+    """Else two idle replicas would take each other's card for ever."""
+    queue = specs.gpuqueue("default", idle={"afterSeconds": 60, "action": "Reclaim"})
+    owner = {"ownerReferences": [{"kind": "ReplicaSet", "name": "nb", "controller": True}]}
+    pods = [bound(f"nb-{index}", "a", index) for index in range(4)]
+    for pod in pods:
+        pod["metadata"] |= owner
+    idle = [idle_since(f"nb-{index}", "09:00") for index in range(2)]
+    report = simulate("--preempt", objects=[*node(), queue, *pods, *idle, specs.pod("new")])
+    states = {each["name"]: each["state"] for each in report["pods"]}
+    assert states["new"] == "placed" and list(states.values()).count("bound") == 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from unittest.mock import ANY
 
 import pytest
 
@@ -193,7 +194,7 @@ async def test_beside_another_drivers_claim_ours_is_a_placeholder_that_names_no_
     async with serving_both() as rig:
         create(rig, schedulerName="gpuctl-claims", **copy.deepcopy(NIC))
         await asyncio.sleep(1)
-        assert claim(rig)["status"] == {"allocation": {"devices": {}}}
+        assert claim(rig)["status"] == {"allocation": {"devices": {}, "allocationTimestamp": ANY}}
         assert await rig.schedule("p", ["dra"])
         assert len(results(rig)) == 1 and "nodeSelector" not in claim(rig)["status"]["allocation"]
 
