@@ -42,6 +42,7 @@ def pytest_collection_modifyitems(items):
         "faults",
     ]
     places = {f"cluster/test_{name}": place for place, name in enumerate(first)}
+    places["simulation/test_seeds"] = 0
     items.sort(key=lambda item: places.get(f"{item.path.parent.name}/{item.path.stem}", len(first)))
 
 

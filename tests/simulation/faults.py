@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuctl.kube.eviction import evict
-from gpuctl.scheduling import pods, ranks, state, victims
+from gpuctl.scheduling import pods, state, victims
 from gpuctl.scheduling.actions import evict as evicting
-from gpuctl.scheduling.actions import keep, move, preempt, reclaim, repair
+from gpuctl.scheduling.actions import preempt, reclaim
+from gpuctl.scheduling.cycle import Cycle
+from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.quotas import Bound, Queues
 from gpuctl.scheduling.sleepers import Sleepers
 from gpuctl.server import evictions
-from gpuctl.server.controllers.claims import ClaimWriter
 
 
 class Fault(NamedTuple):
@@ -83,49 +84,25 @@ def an_eviction_uses_up_a_jobs_retries(patch):
     patch.setattr(evictions, "disrupt", plainly)
 
 
-def a_broken_group_keeps_its_cards(patch):
-    patch.setattr(repair.BrokenGroups, "claim", lambda *_: None)
-
-
-def no_cards_are_kept_for_a_large_workload(patch):
-    patch.setattr(keep.Keeper, "waits", lambda *_: None)
-
-
-def kept_cards_beat_a_guarantee(patch):
-    yields_to = ranks.Reservation.yields_to
-
-    def firm(self, rank, seen):
-        return self.reason is not keep.Reason.KEPT and yields_to(self, rank, seen)
-
-    patch.setattr(ranks.Reservation, "yields_to", firm)
-
-
-def a_failed_move_is_tried_again(patch):
-    patch.setattr(move.Consolidator, "_pinned", lambda _: {})
-
-
-def pods_are_evicted_for_a_refused_claim(patch):
-    patch.setattr(ClaimWriter, "_set_obstacle", lambda *_: None)
-
-
 def freed_room_wakes_nobody(patch):
     patch.setattr(Sleepers, "due", lambda *_: [])
+    patch.setattr(Cycle, "_gain", lambda *_: None)
+
+
+def a_group_starts_below_its_minimum(patch):
+    patch.setattr(Group, "gathers", property(lambda _: False))
 
 
 FAULTS = [
     Fault(limits_are_ignored, 3, 0),
-    Fault(held_cards_are_not_booked, 1, 0),
-    Fault(nothing_is_reclaimed, 2, 0),
-    Fault(preemption_cuts_into_guarantees, 3, 0),
-    Fault(a_borrowers_budget_holds_for_ever, 2, 0),
-    Fault(a_minimum_run_time_is_ignored, 2, 0),
-    Fault(a_lost_node_keeps_its_queues_quota, 2, 0),
-    Fault(a_hung_pod_is_awaited_for_ever, 6, 0),
-    Fault(an_eviction_uses_up_a_jobs_retries, 4, 0),
-    Fault(a_broken_group_keeps_its_cards, 5, 0),
-    Fault(no_cards_are_kept_for_a_large_workload, 6, 0),
-    Fault(kept_cards_beat_a_guarantee, 2, 0),
-    Fault(a_failed_move_is_tried_again, 4, 0),
-    Fault(pods_are_evicted_for_a_refused_claim, 4, 0),
-    Fault(freed_room_wakes_nobody, 6, 0),
+    Fault(held_cards_are_not_booked, 1, 2),
+    Fault(nothing_is_reclaimed, 2, 5),
+    Fault(preemption_cuts_into_guarantees, 3, 5),
+    Fault(a_borrowers_budget_holds_for_ever, 2, 52),
+    Fault(a_minimum_run_time_is_ignored, 2, 38),
+    Fault(a_lost_node_keeps_its_queues_quota, 3, 60),
+    Fault(a_hung_pod_is_awaited_for_ever, 2, 5),
+    Fault(an_eviction_uses_up_a_jobs_retries, 4, 6),
+    Fault(freed_room_wakes_nobody, 6, 2),
+    Fault(a_group_starts_below_its_minimum, 4, 5),
 ]

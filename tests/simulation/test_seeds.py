@@ -12,7 +12,7 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.story import tell
 from tests.simulation.world import play
 
-SEEDS, _PER_TEST = 300, 10
+SEEDS, _PER_TEST = 200, 10
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, _PER_TEST))

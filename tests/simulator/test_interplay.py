@@ -36,7 +36,7 @@ def test_a_replay_of_two_elastic_groups_ends_with_four_evictions(tmp_path):
 
 
 def test_a_replay_that_cannot_end_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(timeline, "_MOST_EVICTIONS", 0)
+    monkeypatch.setattr(timeline, "MOST_EVICTIONS", 0)
     result = replay(tmp_path, elastic_rows(), *two_teams())
     assert result.exit_code == 1 and "the replay cannot end" in result.stderr
 
