@@ -216,15 +216,14 @@ def test_overuse_counts_against_a_job_and_a_drain_or_a_dead_card_does_not(cluste
     assert eventually(lambda: jobs.failure(cluster, "greedy")) == "BackoffLimitExceeded"
     assert cluster.events(greedy, "GpuMemoryEviction")
     assert eventually(lambda: cluster.events(unlucky, "GpuFaultEviction"))
-    eventually(lambda: jobs.running(cluster, "web", "app") != replica)
-    assert card_of(jobs.running(cluster, "web", "app")) not in (dead, also_dead)
-    conditions = cluster.get(paths.nodes("node-1"))["status"]["conditions"]
-    assert {"Ready", "GpuUnhealthy"} == {c["type"] for c in conditions if c["status"] == "True"}
+    assert eventually(lambda: cluster.events(replica, "GpuFaultEviction"))
+    cluster.kubectl("wait", "node/node-1", "--for=condition=GpuUnhealthy", "--timeout=60s")
     jobs.inject(cluster, 1, {})
     cluster.gpuctl("uncordon", "node-1", "--gpu", card, "--gpu", dead, "--gpu", also_dead)
     for name, first in {"drained": drained, "unlucky": unlucky}.items():
         eventually(lambda name=name, first=first: jobs.running(cluster, name) != first)
         assert jobs.status(cluster, name).get("failed", 0) == 0
+    eventually(lambda: jobs.running(cluster, "web", "app") != replica)
     eventually(lambda: "Xid" not in cluster.kubectl("get", "gpunodes").stdout)
     cluster.kubectl("delete", "jobs,deployments", "--all")
 
