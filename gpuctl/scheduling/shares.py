@@ -95,6 +95,24 @@ class Shares:
         mean = self._mean(use) // _NEGLIGIBLE * _NEGLIGIBLE  # as a status and a dump would give it
         return (mean + part * (use.amount + more)) / self.weight(account) / CARD
 
+    def is_due(self, account: Account, more: int) -> bool:
+        """Whether it, or an ancestor, could take so much from its siblings and not pass them."""
+        for length in range(1, len(account) + 1):
+            own = account[:length]
+            siblings = (a for a in self._uses if len(a) == length and a[:-1] == own[:-1])
+            rivals = [each for each in siblings if each != own and self._uses[each].amount]
+            theirs, weight = sum(map(self.amount, rivals)), sum(map(self.weight, rivals))
+            if rivals and (self.amount(own) + more) * weight <= (theirs - more) * self.weight(own):
+                return True
+        return False
+
+    def has_more(self, account: Account, than: Account) -> bool:
+        """For its weight, where the two part in the tree."""
+        pairs = enumerate(zip(account, than, strict=False), 1)
+        length = next((n for n, (a, b) in pairs if a != b), 0)
+        one, other = account[:length], than[:length]
+        return self.amount(one) * self.weight(other) > self.amount(other) * self.weight(one)
+
     def stamp(self, account: Account) -> tuple[int, int]:
         """The same for as long as the figures at and below the account are."""
         return self._use(account).version, int(self._now_s())

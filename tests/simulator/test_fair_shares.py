@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from benchmarks import fairness
 from gpuctl.objects import queue_tree
 from tests.running import as_stdin, run, simulate, states
 from tests.simulator.test_questions import bound, cluster, explain
@@ -153,3 +154,10 @@ def test_a_guest_in_a_trace_runs_on_kept_cards_and_starts_again(tmp_path):
     report = simulate(trace, "--replay", objects=list(cluster(a=(2,))))
     assert [each["waitedSeconds"] for each in report["pods"]] == [0, 5029, 0]
     assert (report["replay"]["evictions"], report["replay"]["lostGpuHours"]) == (1, 1.28)
+
+
+def test_a_team_of_large_jobs_gains_its_share_from_one_of_small_jobs():
+    """The small jobs begin with every card, and would take each back as it falls free."""
+    teams = {"a": (1, 50), "b": (8, 50)}
+    got, used = fairness.weights({"a": ("", 1), "b": ("", 1)}, teams, days=1.5, mean_h=2)
+    assert got["b"] > 25 and used > 85

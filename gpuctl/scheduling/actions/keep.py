@@ -1,12 +1,14 @@
 """Keeping the cards that fall free for a workload that smaller ones would otherwise pass for ever.
 
-Kept cards stand idle, so one workload at a time keeps those of a kind. One that its queue's limit
-stops keeps headroom instead, from that queue's pods alone.
+Kept cards stand idle, so one workload at a time keeps those of a kind. More do only for a queue
+that is below its fair share. One that its queue's limit stops keeps headroom instead, from that
+queue's pods alone.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +19,7 @@ from gpuctl.core.allocator.least_loss import GONE, STAYS, Harm
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
+from gpuctl.objects.gpuqueues import CARD
 from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s
 from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.pods import PodState, Stop
@@ -42,12 +45,21 @@ STARVING_S = 300.0
 """After waiting so long, a workload keeps the cards that fall free."""
 FIRST_PATIENCE_S = 4 * 3600.0
 """If none of the pods that it waits for ends in this time, it lets the cards go for a while.
-The next time it waits twice as long, so it starts in the end unless they never do."""
+The next to keep such cards waits twice as long, so one starts in the end unless they never do."""
 _REST_S = 600.0
 _RECHOOSE_S = 120.0
+_MOST_KEPT = 0.25  # of the cards of a kind, if several keep them
 _AFTER_CLAIMS = 3  # its place among guarantees
 
 _Entry = tuple[Order, int, Unit]
+
+
+@dataclass(frozen=True)
+class _Further:
+    """The slot of a workload that keeps cards beside the first."""
+
+    slot: Hashable
+    unit: Unit
 
 
 @dataclass
@@ -73,7 +85,7 @@ class Keeper:
         self._behind: dict[Hashable, Turns[Unit]] = {}  # by what a holder keeps
         self._set_aside: dict[Hashable, list[_Entry]] = {}  # by kind, those with nothing to keep
         self._retry_s = math.inf
-        self._lapses: dict[Unit, int] = {}
+        self._lapses = Counter[Hashable]()  # by slot
 
     def waits(self, unit: Unit, order: Order) -> None:
         """It has been tried in vain."""
@@ -89,8 +101,8 @@ class Keeper:
     def forget(self, unit: Unit) -> None:
         """It waits no longer."""
         self._known.pop(unit, None)
-        self._lapses.pop(unit, None)
         if not self._known:
+            self._lapses.clear()
             self._due, self._behind, self._set_aside = Turns(self._state.shares), {}, {}
 
     def changed(self) -> None:
@@ -102,7 +114,7 @@ class Keeper:
     def expired(self, reservation: Reservation) -> None:
         for slot, holder in list(self._holders.items()):
             if holder.reservation is reservation:
-                self._lapses[holder.unit] = self._lapses.get(holder.unit, 0) + 1
+                self._lapses[_first(slot)] += 1
                 self._vacate(slot, requeue=False)
                 self._queue_at(self._state.wall_s() + _REST_S, holder.unit)
 
@@ -140,13 +152,13 @@ class Keeper:
         holder, awaited = self._holders[slot], [state.pods.get(uid) for uid in own.waits_for]
         left = [pod for pod in awaited if pod and pod.held]
         if len(left) < holder.awaited:
-            holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(unit)
+            holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(slot)
         workload = _as_keeper(workload)
         gone = own.waits_for.union(backfilled(state, own))
         with as_seen_by(state, workload):
             is_sound = fit_at(state, workload, own.bookings.values(), Bound.NONE, gone)
         if (
-            self._slot(workload) != slot
+            self._slot(workload) != _first(slot)
             or own.rank[:2] != workload.rank[:2]
             or not is_sound
             or any(pod.stop is Stop.STUCK for pod in left)
@@ -154,8 +166,10 @@ class Keeper:
             state.cancel(own)
         elif now_s >= holder.chosen_s + _RECHOOSE_S:
             holder.chosen_s = now_s
-            plan = self._plan(workload, own.limit, None)
-            if plan and set(plan.bookings) != set(own.bookings.values()):
+            plan = self._plan(workload, slot, None)
+            is_new = plan and set(plan.bookings) != set(own.bookings.values())
+            # Young pods always look likelier to end, and it would follow them for ever.
+            if plan and is_new and len(plan.evictions) < len(left):
                 self._hold(slot, unit, holder.order, workload, plan, own.deadline_s)
 
     def _try(self, entry: _Entry, workload: Workload) -> None:
@@ -164,14 +178,39 @@ class Keeper:
         holder = self._holders.get(slot)
         kind = slot, workload.rank[:2], order.account
         kind_of_pods = kind, workload.kind(state.rules)
+        if holder and not _unseats(order, holder.order) and self._may_add(slot, order, workload):
+            further = _Further(slot, unit)
+            if plan := self._plan(workload, further, None):
+                deadline_s = state.wall_s() + self._patience_s(slot)
+                self._hold(further, unit, order, workload, plan, deadline_s)
+                return
         if holder is not None and not _unseats(order, holder.order):
             self._behind.setdefault(slot, Turns(state.shares)).push(entry)
         elif kind_of_pods in self._set_aside:
             self._set_aside[kind_of_pods].append(entry)
-        elif plan := self._plan(workload, _limit_of(slot), holder):
-            self._hold(slot, unit, order, workload, plan, state.wall_s() + self._patience_s(unit))
+        elif plan := self._plan(workload, slot, holder):
+            self._hold(slot, unit, order, workload, plan, state.wall_s() + self._patience_s(slot))
         else:
             self._set_aside[kind_of_pods] = [entry]
+
+    def _may_add(self, slot: Hashable, order: Order, workload: Workload) -> bool:
+        """Nodes drain slowly, so one at a time a queue of large jobs would never catch up."""
+        state, first = self._state, workload.requests[0]
+        if not order.account or _limit_of(slot):
+            return False
+        kept = own = state.queues.least_cost(workload.core.requests, workload.core.least)
+        for holder in (each for key, each in self._holders.items() if _first(key) == slot):
+            if holder.reservation.is_swap:
+                continue
+            cost = sum(map(state.queues.cost, holder.reservation.bookings.values()))
+            kept += cost
+            if holder.order.account == order.account:
+                own += cost
+        if not state.shares.is_due(order.account, own):
+            return False
+        models = usable_models(state, first.shape, first.constraints)
+        cards = sum(card.model in models for node in state.ledger.nodes() for card in node.cards)
+        return kept <= _MOST_KEPT * cards * CARD
 
     def _slot(self, workload: Workload) -> Hashable:
         """What it would keep: the line whose limit stops it, if one does, and else some models."""
@@ -182,14 +221,24 @@ class Keeper:
                     return line
         return frozenset(usable_models(state, requests[0].shape, requests[0].constraints))
 
-    def _plan(self, workload: Workload, limit: Line | None, holder: _Holder | None) -> Plan | None:
-        state = self._state
+    def _plan(self, workload: Workload, slot: Hashable, holder: _Holder | None) -> Plan | None:
+        state, limit = self._state, _limit_of(slot)
         if never_fits(state, workload, self._nodes) or (limit and not self._has_hope(workload)):
             return None
         lifted = [*yielding(state, workload), *([holder.reservation] if holder else ())]
         with as_seen_by(state, workload, lifted):
             bound = Bound.NONE if limit else Bound.LIMIT
-            return _Ending(state, workload, bound).run(self._nodes)
+            if not isinstance(slot, _Further):
+                return _Ending(state, workload, bound).run(self._nodes)
+            return _Fewest(state, workload, self._within_their_shares(workload)).run(self._nodes)
+
+    def _within_their_shares(self, workload: Workload) -> list[str]:
+        """The UIDs of the pods whose cards it would gain nothing by, or should not have."""
+        state = self._state
+        own = state.account_of(state.pods[workload.requests[0].uid])
+        accounts = {uid: state.account_of(pod) for uid, pod in state.pods.items() if pod.held}
+        spared = {each for each in set(accounts.values()) if not state.shares.has_more(each, own)}
+        return [uid for uid, account in accounts.items() if account in spared]
 
     def _has_hope(self, workload: Workload) -> bool:
         """Whether it would be within its limits once the pods that end have done so."""
@@ -237,15 +286,23 @@ class Keeper:
         unit = self._holders.pop(slot).unit
         if requeue:
             self._queue(unit)
+        if isinstance(slot, _Further):  # its half-drained node is worth taking over
+            self._call_next(slot.slot)
         self._promote()
 
     def _promote(self) -> None:
         """Where nobody keeps anything, it is the next one's turn."""
         for slot in [slot for slot in self._behind if slot not in self._holders]:
-            self._behind[slot].pop(entry := self._behind[slot].first())
-            self._due.push(entry)
-            if not self._behind[slot]:
+            self._call_next(slot)
+
+    def _call_next(self, slot: Hashable) -> None:
+        while behind := self._behind.get(slot):
+            behind.pop(entry := behind.first())
+            if not behind:
                 del self._behind[slot]
+            if entry[2] in self._known:
+                self._due.push(entry)
+                return
 
     def _retry(self) -> None:
         set_aside, self._set_aside, self._retry_s = self._set_aside, {}, math.inf
@@ -253,8 +310,8 @@ class Keeper:
             if entry[2] in self._known:
                 self._due.push(entry)
 
-    def _patience_s(self, unit: Unit) -> float:
-        return FIRST_PATIENCE_S * 2.0 ** min(self._lapses.get(unit, 0), 20)
+    def _patience_s(self, slot: Hashable) -> float:
+        return FIRST_PATIENCE_S * 2.0 ** min(self._lapses[_first(slot)], 20)
 
     def _queue_at(self, time_s: float, unit: Unit) -> None:
         if time_s <= self._state.wall_s():
@@ -272,6 +329,10 @@ def _unseats(order: Order, holder: Order) -> bool:
     if order.account == holder.account or order[:2] != holder[:2]:
         return order[:4] <= holder[:4]
     return order.preempts and order.place < holder.place
+
+
+def _first(slot: Hashable) -> Hashable:
+    return slot.slot if isinstance(slot, _Further) else slot
 
 
 def _limit_of(slot: Hashable) -> Line | None:
@@ -310,3 +371,23 @@ class _Ending(Clearing):
 
     def permits(self, sets: list[list[Booking]]) -> bool:
         return True
+
+
+class _Fewest(_Ending):
+    """By their number alone, so that a successor chooses the node that is half drained."""
+
+    def __init__(self, state: ClusterState, workload: Workload, spared: Collection[str]) -> None:
+        super().__init__(state, workload, Bound.LIMIT)
+        self._spared = spared
+
+    def tiers(self, figures: Figures) -> Floats:
+        tiers = super().tiers(figures)
+        tiers[self.state.tenants.holdings.entries(self._spared)] = STAYS
+        return tiers
+
+    def losses(self, figures: Figures) -> Floats:
+        return np.ones_like(figures.began_s)
+
+    def harm(self, victims: Iterable[Booking]) -> Harm:
+        count = len(list(units(self.state, victims)))
+        return 0.0 if count else GONE, float(count)

@@ -22,7 +22,12 @@ from gpuctl.scheduling.rules.amounts import is_extended
 from gpuctl.scheduling.rules.catalog import Catalog
 from gpuctl.scheduling.rules.holdings import Holdings
 
-_CLOUD_LABELS = ("cloud.google.com/gke-", "eks.amazonaws.com/", "kubernetes.azure.com/")
+_CLOUD_LABELS = (
+    "cloud.google.com/gke-",
+    "eks.amazonaws.com/",
+    "karpenter.k8s.aws/",
+    "kubernetes.azure.com/",
+)
 """These clouds turn on ExtendedResourceToleration, which is off elsewhere."""
 _WEBHOOK_TOLERATION = Toleration("nvidia.com/gpu", "Exists", "", "NoSchedule")
 """That of the default `tolerateTaints`."""
