@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuctl.core.model.inventory import GPUCTL
 from gpuctl.diagnose.audit import Finding
+from gpuctl.errors import InputError
 from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.kube import paths
@@ -130,12 +131,16 @@ def over_quota(
         if pod.names_gpuctl and pod.spec.node_name and not pod.terminal:
             bound[pod.namespace].append(pod)
     for quota in quotas:
-        namespace, hard = quota.metadata.namespace or "default", thousandths(quota.spec.hard)
+        namespace = quota.metadata.namespace or "default"
+        try:
+            hard, used = thousandths(quota.spec.hard), thousandths(quota.status.used)
+        except InputError:  # a warning of the snapshot's names it
+            continue
         if hard.keys().isdisjoint((CARDS, MEMORY)):
             continue
         within = [pod for pod in bound[namespace] if pod_usage(pod).is_within(quota.scopes)]
         # The quota's own status has the pods of other device plugins.
-        held = Counter({CARDS: thousandths(quota.status.used).get(CARDS, 0)})
+        held = Counter({CARDS: used.get(CARDS, 0)})
         for pod in within:
             held.update(holdings.of(read_demand(pod)))
         said = {

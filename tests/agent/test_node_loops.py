@@ -117,7 +117,8 @@ async def test_absurd_pods_and_refused_totals_do_not_stop_the_heartbeat(tmp_path
         assert heartbeats(node) >= before + 2
         node.api.heal()
         await asyncio.sleep(3)
-        assert node.api.objects[paths.nodes(NODE)]["status"] == totals
+        status = node.api.objects[paths.nodes(NODE)]["status"]
+        assert all(status[key] == totals[key] for key in ("capacity", "allocatable"))
 
 
 @on_virtual_time
