@@ -267,6 +267,10 @@ class PodState:
         return Stop.NO < self.stop < Stop.STUCK
 
     @property
+    def leaves_soon(self) -> bool:
+        return self.stop in (Stop.SOON, Stop.OVERDUE)
+
+    @property
     def pending(self) -> bool:
         """Whether it wants a node, with or without a reservation."""
         return not (self.assumed or self.bound or self.terminating) and self.request is not None

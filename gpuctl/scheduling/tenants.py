@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuctl.core.allocator.holdings import Holdings
-from gpuctl.core.ledger.arrays import Floats, Interned
+from gpuctl.core.ledger.arrays import Bools, Floats, Interned
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects import names
@@ -72,6 +72,10 @@ class Figures(NamedTuple):
     """1 if it is a service's, and so never ends by itself."""
     guest: Floats
     lodger: Floats
+
+    @property
+    def leaves_soon(self) -> Bools:
+        return np.asarray((self.stop == Stop.SOON) | (self.stop == Stop.OVERDUE))
 
 
 class Tenants:

@@ -15,7 +15,7 @@ from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
-from gpuctl.scheduling.pods import PodState, Stop
+from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Reservation
 from gpuctl.scheduling.state import ClusterState
@@ -62,12 +62,11 @@ def send_guests_away(
 
 class _Lodgers(Clearing):
     def is_gone(self, pod: PodState) -> bool:
-        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+        return pod.leaves_soon
 
     def tiers(self, figures: Figures) -> Floats:
-        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
         may_go = figures.lodger * figures.runs > 0
-        return np.where(is_soon, GONE, np.where(may_go, figures.tier, STAYS))
+        return np.where(figures.leaves_soon, GONE, np.where(may_go, figures.tier, STAYS))
 
     def permits(self, sets: list[list[Booking]]) -> bool:
         pods = (self.state.pods[each.uid] for unit in sets for each in unit)

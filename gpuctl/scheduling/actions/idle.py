@@ -12,7 +12,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim, WarnIdle
 from gpuctl.scheduling.pending import Pending
-from gpuctl.scheduling.pods import SOON_S, PodState, Stop
+from gpuctl.scheduling.pods import SOON_S, PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
@@ -126,11 +126,10 @@ class _Idle(Clearing):
         self._overdue_s = overdue_s
 
     def is_gone(self, pod: PodState) -> bool:
-        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+        return pod.leaves_soon
 
     def tiers(self, figures: Figures) -> Floats:
-        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
-        tiers = np.where(is_soon, GONE, STAYS)
+        tiers = np.where(figures.leaves_soon, GONE, STAYS)
         entries = self.state.tenants.holdings.entries(self._overdue_s)
         tiers[entries] = figures.tier[entries]
         return tiers

@@ -268,10 +268,11 @@ class _Borrowers(Clearing):
         min_runtime_s = np.where(is_guest, 0, tenants.by_line(figures, self._min_runtime_s))
         unripe_s = np.where(min_runtime_s > 0, figures.began_s + min_runtime_s - now_s, 0)
         stopping_s = np.where(figures.grace_s > PATIENCE_S, figures.grace_s, 0)
-        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
         waits_s = np.select(
-            [is_soon, is_cut, is_slow, is_lent & is_queued, is_lent],
+            [figures.leaves_soon, is_cut, is_slow, is_lent & is_queued, is_lent],
             [0, PATIENCE_S, figures.ends_s - now_s, unripe_s, stopping_s],
             math.inf,
         )
-        return waits_s, np.select([is_cut, is_soon | is_slow], [LOWEST, GONE], figures.tier)
+        return waits_s, np.select(
+            [is_cut, figures.leaves_soon | is_slow], [LOWEST, GONE], figures.tier
+        )

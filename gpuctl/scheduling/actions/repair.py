@@ -12,7 +12,7 @@ from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pending import Pending
-from gpuctl.scheduling.pods import SOON_S, PodState, Stop
+from gpuctl.scheduling.pods import SOON_S, PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.ranks import BROKEN_S, is_under_repair
 from gpuctl.scheduling.reservations import Reason
@@ -88,11 +88,10 @@ class _Abandoned(Clearing):
         self._uids = [uid for group in groups for uid in (*group.placed, *group.hosts)]
 
     def is_gone(self, pod: PodState) -> bool:
-        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+        return pod.leaves_soon
 
     def tiers(self, figures: Figures) -> Floats:
-        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
-        tiers = np.where(is_soon, GONE, STAYS)
+        tiers = np.where(figures.leaves_soon, GONE, STAYS)
         entries = self.state.tenants.holdings.entries(self._uids)
         tiers[entries] = figures.tier[entries]
         return tiers

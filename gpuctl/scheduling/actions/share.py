@@ -18,7 +18,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
-from gpuctl.scheduling.pods import PodState, Stop
+from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.shares import Account
 from gpuctl.scheduling.state import ClusterState
@@ -68,11 +68,12 @@ class _BeyondShare(Clearing):
         ripe_s = np.where(figures.guest, 0, figures.began_s + runtimes_s)
         is_young = (ripe_s > self.now_s) & (runtimes_s > 0)
         self.retry_s = min(self.retry_s, ripe_s[may_go & is_young].min(initial=math.inf))
-        is_soon = (figures.stop == Stop.SOON) | (figures.stop == Stop.OVERDUE)
-        return np.where(is_soon, GONE, np.where(may_go & ~is_young, figures.tier, STAYS))
+        return np.where(
+            figures.leaves_soon, GONE, np.where(may_go & ~is_young, figures.tier, STAYS)
+        )
 
     def is_gone(self, pod: PodState) -> bool:
-        return pod.stop in (Stop.SOON, Stop.OVERDUE)
+        return pod.leaves_soon
 
     def permits(self, sets: list[list[Booking]]) -> bool:
         state, victims = self.state, [each for unit in sets for each in unit]
