@@ -85,7 +85,7 @@ def test_the_executable_reads_a_kubeconfig(cluster):
 def test_the_manuals_check_reaches_the_webhook_and_makes_no_pod(cluster):
     manual = (ROOT / "docs/installing.rst").read_text()
     (command,) = re.findall(r"(?s)kubectl run check .*?\n\n", manual)
-    assert cluster.shell(command).stdout == "gpuctl"
+    assert cluster.shell(command).stdout == "gpuctl-direct"
     assert cluster.find(paths.pods("default", "check")) is None
 
 
