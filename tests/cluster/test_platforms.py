@@ -131,7 +131,7 @@ def test_on_gke_the_limit_library_lets_a_plain_images_shell_start(cluster):
     shutil.copy(built, root / LIBRARY[1:])
     try:
         script = (
-            "while read line; do case $line in *libvgpu*) echo loaded;; esac; done </proc/$$/maps"
+            "while read line; do case $line in *libvgpu*) echo loaded;; esac; done </proc/self/maps"
         )
         pod = installed.plain("shell", {"gpuctl.io/memory": "1Gi"}, image=PLAIN_IMAGE)
         pod["spec"]["containers"][0]["command"] = ["/bin/sh", "-c", script]
