@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
     first = [
         "installed",
         "dra",
+        "dra_later",
         "handoff",
         "cards",
         "upgrade",
@@ -47,14 +48,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="module")
-def new_cluster():
-    """``new_cluster(kubelets=N)`` starts a cluster that lasts until the end of the module."""
+def new_cluster(request):
+    """``new_cluster(kubelets=N)`` starts a cluster that lasts until the end of the module.
+
+    It has the feature gates that the module lists in `GATES`.
+    """
+    gates = getattr(request.module, "GATES", ())
     with contextlib.ExitStack() as stack:
 
         def start(kubelets=0, **options):
             if reason := tools.why_no_kubelets() if kubelets else tools.why_no_control_plane():
                 pytest.skip(reason)
-            return stack.enter_context(Cluster(kubelets, **options))
+            return stack.enter_context(Cluster(kubelets, gates=gates, **options))
 
         yield start
 

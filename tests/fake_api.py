@@ -34,6 +34,8 @@ class FakeApi(Client):
         """The names of evicted pods; and calls that timed out, and may yet `land`."""
         self.lagging, self.backlog = False, []
         """While `lagging`, changes wait in `backlog` until `deliver`."""
+        self.dropped = set()
+        """The fields of a device that a dry run loses, as if their feature were off."""
         self._followers, self.faults, self.all_events = {}, [], []
 
     # What a test does.
@@ -120,6 +122,11 @@ class FakeApi(Client):
                 elif fault.kind == "landed":
                     self._answer(method, path, body)
                 raise ApiError(fault.kind if isinstance(fault.kind, int) else 504, str(fault.kind))
+        if (params or {}).get("dryRun") and path.endswith("/resourceslices"):
+            for device in body["spec"]["devices"]:
+                for key in self.dropped:
+                    device.pop(key, None)
+            return json.dumps(body).encode()
         return json.dumps(_selected(self._answer(method, path, body), params or {})).encode()
 
     def _answer(self, method, path, body):

@@ -19,14 +19,20 @@ CALL_S = 10.0
 
 
 class Listener:
-    """One service on one socket. An answer that raises `RunError` fails that call."""
+    """A service and any `others`, on one socket. An answer that raises `RunError` fails its call."""
 
-    def __init__(self, socket: Path, service: str, methods: Methods) -> None:
-        handlers = {name: _handler(*method) for name, method in methods.items()}
-        self._socket = socket
-        self._server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(service, handlers)]
-        )
+    def __init__(
+        self,
+        socket: Path,
+        service: str,
+        methods: Methods,
+        others: Mapping[str, Methods] | None = None,
+    ) -> None:
+        handlers = [
+            grpc.method_handlers_generic_handler(name, {m: _handler(*e) for m, e in own.items()})
+            for name, own in {service: methods, **(others or {})}.items()
+        ]
+        self._socket, self._server = socket, grpc.aio.server(handlers=handlers)
 
     async def start(self) -> None:
         """Raises `RunError`."""

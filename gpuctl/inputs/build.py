@@ -17,16 +17,21 @@ from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.inputs.inference import infer_grants
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.nodes import read_nodes, unseen_node, with_new_cards
+from gpuctl.inputs.own_claims import OwnClaims
 from gpuctl.inputs.requests import Requests, may_be_foreign
 from gpuctl.inputs.sharing import add_sharing
 from gpuctl.inputs.workloads import expand
 from gpuctl.objects import names
 from gpuctl.objects.dialects import Context, Held, Meaning, foreign_booking, unused_claims
+from gpuctl.objects.dialects.dra import objects as dra
+from gpuctl.objects.dialects.dra.cluster import SYSTEM, Cluster
+from gpuctl.objects.dialects.dra.requests import is_for_cards
 from gpuctl.objects.dialects.unknown import unknown_requests
 from gpuctl.objects.gpupods import parse_gpupod
 from gpuctl.objects.meta import epoch_s
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_record
+from gpuctl.objects.resource_claims import extended_resources
 from gpuctl.scheduling.pods import (
     INVALID_REQUEST,
     Assumed,
@@ -84,6 +89,11 @@ class _Builder:
                 raise InputError(f"the input already has a node {node.name}; rename that one")
             self._state.set_node(node)
 
+        self._add_device_classes()
+        if any(pod.spec.resource_claims for pod in pods):
+            own = OwnClaims(self._context, self._ledger.nodes())
+            pods = [own.admit(pod) if pod.spec.resource_claims else pod for pod in pods]
+            dump.pods |= {pod.key: pod for pod in pods if pod.spec.resource_claims}
         bound = [pod for pod in pods if pod.spec.node_name]
         for pod in sorted(bound, key=lambda each: (_created(each), each.key)):
             self._add_bound(pod)
@@ -110,6 +120,15 @@ class _Builder:
                 except InputError as error:
                     if not self._dump.leave_out(kind.kind, raw, str(error)):
                         raise
+
+    def _add_device_classes(self) -> None:
+        if self._dump.custom[dra.GROUP, "DeviceClass"]:
+            cluster = self._context.once(SYSTEM, Cluster)
+            self._state.device_resources = frozenset(
+                resource
+                for resource, name in cluster.resources.items()
+                if is_for_cards(dra.Request(device_class_name=name), cluster) is False
+            )
 
     def _live_pods(self) -> list[Pod]:
         pods, uids = [], set()
@@ -156,6 +175,10 @@ class _Builder:
             self._notes[f"gpuctl does not understand {what}"].append(pod.key)
         for what in others:
             self._notes[f"{what} is counted as a plain resource, not as cards"].append(pod.key)
+        if not self._state.device_resources.isdisjoint(extended_resources(pod)):
+            meaning = meaning or Meaning((), ())
+            command = f"kubectl describe pod -n {pod.namespace} {pod.metadata.name}"
+            meaning = replace(meaning, unknown=(*meaning.unknown, ("other devices", command)))
         if meaning:
             self._add_device_rules(pod, meaning)
         return reading, [] if reading.uses_gpu and not (meaning and meaning.unread) else doubtful

@@ -6,6 +6,7 @@ from gpuctl.install import card_guard, cel
 from gpuctl.install.options import SERVICE_PORTS, Options, resource
 from gpuctl.install.policies import policies
 from gpuctl.objects import installation, names, resource_claims
+from gpuctl.objects.groups import MARKERS
 from gpuctl.objects.meta import Json
 
 
@@ -13,9 +14,17 @@ def admission(options: Options) -> Iterator[Json]:
     yield from policies(options)
     if options.hide_gpus:
         yield from card_guard.policy(options)
+    if options.uses_dra:
+        yield _device_class()
     yield _webhooks(options)
     if "usage" in options.ports:
         yield _api_service(options)
+
+
+def _device_class() -> Json:
+    own = {"cel": {"expression": f"device.driver == '{resource_claims.DRIVER}'"}}
+    kind = f"{resource_claims.API_VERSION}/DeviceClass"
+    return resource(kind, resource_claims.DRIVER, "scheduler", spec={"selectors": [own]})
 
 
 def _service(options: Options, port: str) -> Json:
@@ -70,10 +79,26 @@ def _webhooks(options: Options) -> Json:
         f"c.?resourceClaimName.orValue('').matches('{resource_claims.NAME_PATTERN}') || "
         f"object.spec.?schedulerName.orValue('') == '{names.SCHEDULER}')"
     )
-    hooks = [
-        hook(
-            installation.TRANSLATE_PATH, "Fail", f"{cel.asks_for(foreign)} || {annotated}", opted_in
-        ),
+    marks = " || ".join(
+        f"object.metadata.?{field}.orValue({{}}).exists(k, k in {cel.strings(MARKERS)})"
+        for field in ("labels", "annotations")
+    )
+    is_foreign = f"{cel.asks_for(foreign)} || {annotated}"
+    is_marked = f"({marks} || has(dyn(object).spec.schedulingGroup))"
+    has_no_gpu = f"!({cel.asks_for(names.GPU_RESOURCE_PREFIXES)})"
+    hooks = []
+    if options.uses_dra:
+        # It comes first, so that the others see the limits. It cannot fail closed, as most claims
+        # are other drivers'. A pod that it misses gets no card, and an event.
+        has_claims = (
+            "object.spec.?resourceClaims.orValue([]).exists(c, "
+            f"!c.?resourceClaimName.orValue('').matches('{resource_claims.NAME_PATTERN}'))"
+        )
+        hooks.append(hook(installation.CLAIMS_PATH, "Ignore", has_claims) | {"timeoutSeconds": 10})
+    hooks += [
+        hook(installation.TRANSLATE_PATH, "Fail", is_foreign, opted_in),
+        hook(installation.TRANSLATE_PATH, "Ignore", f"{is_marked} && {has_no_gpu}", opted_in)
+        | {"name": f"members.{names.GROUP}"},
         hook(
             installation.ADMIT_PATH,
             "Fail",

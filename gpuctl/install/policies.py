@@ -16,6 +16,8 @@ _OWN_NODES = "request.userInfo.extra[?'authentication.kubernetes.io/node-name'].
 def policies(options: Options) -> Iterator[Json]:
     yield from _records(options)
     yield from _agents(options)
+    if options.uses_dra:
+        yield from _claims(options)
     yield from _priority(options)
     yield from _queues()
     yield from _uninstalling(options)
@@ -26,7 +28,7 @@ def _records(options: Options) -> Iterator[Json]:
 
     A record in a new pod is harmless, because it cannot name that pod's UID.
     """
-    kept = (names.ALLOCATION, *variables.PINS.values(), installation.TRANSLATED_FROM)
+    kept = (names.ALLOCATION, names.CLAIMS, *variables.PINS.values(), installation.TRANSLATED_FROM)
     guarded = cel.starts_with("k", kept)
     label = f"dyn({{}}).metadata.?labels[?'{installation.TRANSLATED_LABEL}'].orValue('')"
     annotations = "dyn({}).metadata.?annotations.orValue({{}})"
@@ -102,6 +104,34 @@ def _agents(options: Options) -> Iterator[Json]:
         is_agent,
         namespaces=[{"key": cel.NAMESPACE_NAME, "operator": "In", "values": [options.namespace]}],
         validations=[forbid(own_lease, message)],
+    )
+
+
+def _claims(options: Options) -> Iterator[Json]:
+    """Lets only `serve` give a claim cards, and keeps a second pod off a claim that has some.
+
+    The ResourceSlices are a mirror, and any other scheduler would take them for an offer.
+    """
+    cards = (
+        "dyn({}).?status.?allocation.?devices.?results.orValue([])"
+        f".filter(r, r.driver == '{names.GROUP}')"
+    )
+    yield from cel.policy(
+        "gpuctl-claims",
+        [rule("UPDATE", "resourceclaims/status", group="resource.k8s.io")],
+        f"request.userInfo.username != '{options.user('scheduler')}'",
+        variables={"new": cards.format("object"), "old": cards.format("oldObject")},
+        validations=[
+            forbid(
+                "size(variables.new) == 0 || variables.new == variables.old",
+                f"only gpuctl allocates devices of {names.GROUP}; create the pod again, with a "
+                f"claim of the class {names.GROUP} that exists already",
+            ),
+            forbid(
+                "size(variables.new) == 0 || size(dyn(object).status.?reservedFor.orValue([])) < 2",
+                "this claim holds another pod's GPUs; name a ResourceClaimTemplate in its place",
+            ),
+        ],
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from gpuctl.install.options import Options, resource
 from gpuctl.objects import installation, names, repack_lease
-from gpuctl.objects.groups import POD_GROUP_VERSIONS
+from gpuctl.objects.groups import NATIVE, POD_GROUP_VERSIONS
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.rules import KINDS, Kind
 
@@ -33,7 +33,9 @@ def rbac(options: Options) -> Iterator[Json]:
     if options.uses_dra:
         reads_claims = [_rule(_DRA, "resourceclaims", "get")]
         writes_claims = [
-            _rule(_DRA, "resourceclaims", "create get"),
+            _rule(_DRA, "resourceclaims", "create get patch"),
+            _rule(_DRA, "resourceclaimtemplates", "get"),
+            _rule(_DRA, "resourceslices", "list watch create delete"),
             # From Kubernetes 1.36 on, writing an allocation needs the second too.
             _rule(_DRA, "resourceclaims/status resourceclaims/binding", "update patch"),
         ]
@@ -55,6 +57,8 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(names.GROUP, "gpunodes gpuqueues", "list watch"),
             _rule(names.GROUP, "gpuqueues/status", "patch"),
             _rule(names.GROUP, "gpupods", _READ),
+            _rule(NATIVE, "podgroups/status", "patch"),
+            _rule(_DRA, "deviceclasses", "list watch"),
             *writes_claims,
             *checks_callers,
             _rule(

@@ -41,6 +41,18 @@ def resource_claims(namespace: str | None = None, name: str | None = None) -> st
     return path("/apis/resource.k8s.io/v1", "resourceclaims", namespace, name)
 
 
+def claim_templates(namespace: str, name: str) -> str:
+    return path("/apis/resource.k8s.io/v1", "resourceclaimtemplates", namespace, name)
+
+
+def resource_slices(name: str | None = None) -> str:
+    return path("/apis/resource.k8s.io/v1", "resourceslices", None, name)
+
+
+def device_classes() -> str:
+    return path("/apis/resource.k8s.io/v1", "deviceclasses")
+
+
 def budgets() -> str:
     return path("/apis/policy/v1", "poddisruptionbudgets")
 

@@ -13,7 +13,7 @@ import msgspec
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.objects.pods import Pod
-from gpuctl.objects.resource_claims import ENTRY, claim_name
+from gpuctl.objects.resource_claims import own_claims
 
 _Listed = Mapping[str, Any]
 """By key: None for any value, a set of the allowed values, or the fields of its object or items."""
@@ -87,7 +87,7 @@ def _unlisted_fields(value: object, listed: _Listed, place: str) -> Iterator[str
 def _unlisted_needs(pod: Pod) -> Iterator[str]:
     """Another extended resource may stand for the devices of a DRA driver."""
     for entry in pod.spec.resource_claims:
-        if entry.name != ENTRY or not claim_name(pod):
+        if entry.name not in own_claims(pod):
             yield f"the claim {entry.name}"
     for _, container in pod.containers():
         for name in (*container.resources.limits, *container.resources.requests):

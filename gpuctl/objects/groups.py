@@ -27,6 +27,7 @@ from gpuctl.objects.roles import (
 )
 
 TRACE_COLUMN = "group"
+KUEUE_MARKER = "kueue.x-k8s.io/pod-group-name"
 
 PLUGINS, VOLCANO, KAI, NATIVE = (
     "scheduling.x-k8s.io",
@@ -67,7 +68,7 @@ MARKERS = {
     ),
     "scheduling.k8s.io/group-name": _Marker(VOLCANO),
     "scheduling.volcano.sh/group-name": _Marker(VOLCANO),
-    "kueue.x-k8s.io/pod-group-name": _Marker("", "kueue.x-k8s.io/pod-group-total-count"),
+    KUEUE_MARKER: _Marker("", "kueue.x-k8s.io/pod-group-total-count"),
     "gang.scheduling.koordinator.sh/name": _Marker(
         "", "gang.scheduling.koordinator.sh/min-available"
     ),

@@ -12,6 +12,7 @@ SERVICE = "gpuctl"
 WEBHOOKS = "gpuctl"
 """The MutatingWebhookConfiguration."""
 ADMIT_PATH, TRANSLATE_PATH, HIDE_PATH = "/admit", "/translate", "/hide"
+CLAIMS_PATH = "/claims"
 CARD_GUARD = "gpuctl-cards"
 """The ValidatingAdmissionPolicy that keeps the cards from containers that ask for none."""
 

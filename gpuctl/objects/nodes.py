@@ -29,6 +29,7 @@ class NodeStatus(Wire):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     conditions: tuple[Condition, ...] = ()
+    declared_features: tuple[str, ...] = ()
 
 
 class NodeObject(Object):
@@ -56,6 +57,7 @@ def read_host(node: NodeObject) -> Node:
         labels=labels if node.metadata.uid else {HOSTNAME: node.metadata.name} | labels,
         # `serve` takes that one off for any pod that it plans there.
         taints=tuple(each for each in node.spec.taints if each.key != names.UNNEEDED_TAINT),
+        features=status.declared_features,
         cordoned=node.spec.unschedulable,
         ready=all(c.status == "True" for c in status.conditions if c.type == "Ready"),
     )

@@ -47,6 +47,12 @@ class Port(Wire):
     protocol: str = ""
 
 
+class RestartRule(Wire):
+    """What follows when a container exits."""
+
+    action: str = ""
+
+
 class Container(Wire):
     """An app, init or sidecar container."""
 
@@ -54,6 +60,7 @@ class Container(Wire):
     image: str = ""
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
     ports: tuple[Port, ...] = ()
 
 
@@ -150,6 +157,7 @@ class PodSpec(Wire):
     preemption_policy: str = ""
     volumes: tuple[Volume, ...] = ()
     host_network: bool = False
+    host_users: bool | None = None
     runtime_class_name: str = ""
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int | None = None

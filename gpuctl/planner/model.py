@@ -213,7 +213,8 @@ class _Builder:
             if constraints and (barred := feasibility.barred(self._table, constraints)) is not None:
                 rows &= ~barred
             if key[1] is not None and (excluded := rules.judge(uid).excluded):
-                rows &= ~excluded.by_code.get(Code.VOLUME_NODE, np.False_)
+                for code in (Code.VOLUME_NODE, Code.NODE_FEATURE):
+                    rows &= ~excluded.by_code.get(code, np.False_)
             for label, value in pins:
                 nodes = self._state.ledger.nodes()
                 rows &= named_rows(

@@ -142,7 +142,14 @@ class Group:
     @property
     def is_broken(self) -> bool:
         """Whether it holds cards although it is below its minimum, with members waiting."""
-        return bool(self.placed and (self.waiting or self.held)) and self.is_short
+        has_unplaced = self.waiting or self.held or (self.absent and self.unplaced)
+        return bool(self.placed and has_unplaced) and self.is_short
+
+    @property
+    def unplaced(self) -> list[PodState]:
+        """Its GPU members that wait, also those that an obstacle keeps from counting."""
+        hindered = (pod for pod in self.absent.values() if pod.pending and pod.obstacle)
+        return [*self.waiting.values(), *self.held.values(), *hindered]
 
     @property
     def surplus(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
@@ -114,6 +115,15 @@ def read_pod(pod: Pod, request_of: Callable[[Pod], Request] = read_request) -> R
         if reading.booking.grants:  # whatever its limits and annotations say now, the record stands
             reading.problem, reading.uses_gpu = None, True
     return reading
+
+
+def without_resources(request: Request, resources: Collection[str]) -> Request:
+    host = request.shape.host
+    if len(other := tuple(each for each in host.other if each[0] not in resources)) == len(
+        host.other
+    ):
+        return request
+    return replace(request, shape=replace(request.shape, host=replace(host, other=other)))
 
 
 def _keep_to_allow_list(reading: Reading, pod: Pod) -> None:
@@ -243,7 +253,10 @@ class PodState:
     @property
     def has_other_claims(self) -> bool:
         """Whether it needs another driver's devices, of which only kube-scheduler knows."""
-        return self.manifest is not None and bool(other_claims(self.manifest))
+        pod = self.manifest
+        return bool(
+            pod and (other_claims(pod) or pod.spec.scheduler_name == names.CLAIMS_SCHEDULER)
+        )
 
     @property
     def held(self) -> Booking | None:

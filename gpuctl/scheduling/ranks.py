@@ -271,7 +271,7 @@ def _is_barred(state: ClusterState, pod: PodState) -> bool:
 def _open_nodes(state: ClusterState, excluded: Exclusions | None) -> Candidates | None:
     """Those that its volumes allow. Rules about other pods bar no node for good."""
     by_code = excluded.by_code.items() if excluded else ()
-    lasting = [rows for code, rows in by_code if code is Code.VOLUME_NODE]
+    lasting = [rows for code, rows in by_code if code in (Code.VOLUME_NODE, Code.NODE_FEATURE)]
     if not lasting:
         return None
     rows = state.ledger.table().rows.items()

@@ -32,7 +32,7 @@ _UNCOUNTED = "gated, invalid or being deleted"
 _NOT_FOR_CARDS = frozenset(
     {Code.QUEUE, Code.POD_AFFINITY, Code.POD_ANTI_AFFINITY, Code.TOPOLOGY_SPREAD, Code.HOST_PORT}
     | {Code.VOLUME_NODE, Code.VOLUME_LIMIT, Code.VOLUME_IN_USE, Code.VOLUME_CLAIM, Code.GATED}
-    | {Code.QUOTA, Code.LIMIT_RANGE, Code.RUNTIME_CLASS}
+    | {Code.QUOTA, Code.LIMIT_RANGE, Code.RUNTIME_CLASS, Code.NODE_FEATURE}
 )
 
 

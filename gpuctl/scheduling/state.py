@@ -26,7 +26,7 @@ from gpuctl.objects.pods import Pod
 from gpuctl.objects.queue_tree import QueueTree
 from gpuctl.scheduling.disruptions import Disruptions
 from gpuctl.scheduling.groups import Group, Groups
-from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod
+from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod, without_resources
 from gpuctl.scheduling.quotas import Queues, Standing, cost_by_model
 from gpuctl.scheduling.reservations import Owner, Reservation
 from gpuctl.scheduling.rules import Rules
@@ -64,6 +64,8 @@ class ClusterState:
         """By UID, in the order in which they were first seen."""
         self.idle: dict[str, float] = {}
         """By UID, since when its agent says that a pod has been idle. Ask `tenants` if it is."""
+        self.device_resources: frozenset[str] = frozenset()
+        """The extended resources that a DeviceClass serves, of which no Node states a total."""
         self.shares = Shares(self.wall_s)
         self._follow_ledger(Rules(self.ledger))
         self.synced = False
@@ -165,6 +167,13 @@ class ClusterState:
             known.update({key: stated} if stated else {})
             if group := self.groups.by_key.get(key):
                 self.group_changed(group)
+
+    def set_device_resources(self, resources: frozenset[str]) -> None:
+        if resources != self.device_resources:
+            self.device_resources = resources
+            for pod in list(self.unrecorded.values()):
+                if pod.manifest and pod.pending:
+                    self._update(pod.manifest, read_pod(pod.manifest), watched=pod.watched)
 
     def set_idle(self, uid: str, since_s: float | None) -> None:
         """Take what a GpuPod says."""
@@ -368,6 +377,7 @@ class ClusterState:
         fork.disruptions = self.disruptions.fork(fork.reconsider)
         fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
         fork._lost = set(self._lost)
+        fork.device_resources = self.device_resources
         fork.idle.update(self.idle)
         for uid, pod in self.pods.items():
             own = fork.pods[uid] = copy.copy(pod)
@@ -391,6 +401,8 @@ class ClusterState:
         if (pod := self.pods.get(manifest.uid)) is None:
             self._enter(pod := PodState(manifest.uid, manifest.namespace, manifest.metadata.name))
         pod.watched = watched
+        if self.device_resources and reading.request:
+            reading.request = without_resources(reading.request, self.device_resources)
         pod.describe(manifest, reading, self.wall_s())
         self.rules.set_pod(manifest)
         # A pod that went around the scheduler is bound before its record is written, so a version
@@ -513,7 +525,7 @@ class ClusterState:
                 group.short_since_s = None
         elif group.short_since_s is None:
             # If it broke before we looked, that is when its owner made the newest replacement.
-            made_s = (pod.created_s for pod in (*group.waiting.values(), *group.held.values()))
+            made_s = (pod.created_s for pod in group.unplaced)
             group.short_since_s = self.wall_s() if self.synced else max(made_s)
 
     def _move_replica(self, uid: str, service: Owner | None) -> None:

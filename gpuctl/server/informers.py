@@ -17,6 +17,7 @@ from gpuctl.kube.watch import Watch, by_name
 from gpuctl.objects import names
 from gpuctl.objects.activity import Activity
 from gpuctl.objects.budgets import Budget
+from gpuctl.objects.dialects.dra.cluster import CLASS_PREFIX
 from gpuctl.objects.groups import may_be_member
 from gpuctl.objects.meta import Loose, Object, epoch_s
 from gpuctl.objects.nodes import NodeObject, read_node
@@ -44,9 +45,14 @@ class Informers:
         """Called with the name of a Node that has changed in any way."""
         self.ended_listeners: list[Callable[[Pod], object]] = []
         """Called with a pod that has failed."""
+        self.claim_listeners: list[Callable[[Pod], object]] = []
+        """Called with each version of any scheduler's pod that has claims."""
+        self.removal_listeners: list[Callable[[str], object]] = []
+        """Called with the UID of any pod that has gone."""
         self.object_listeners: list[Callable[[], object]] = []
         """Called when an object that the rules read has changed, such as a volume."""
         self._gpunodes: dict[str, Loose] = {}
+        self._class_resources: dict[str, tuple[str, ...]] = {}
         self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
         self.sharing = SharingWatches(client, state)
         self.queues = (self._dead_agents.queue, self.sharing.queue)
@@ -55,7 +61,7 @@ class Informers:
             paths.pods(),
             Pod,
             changed=self.set_pod,
-            deleted=state.remove_pod,
+            deleted=self.remove_pod,
             skipped=self._skip_pod,
             params=_PODS,
         )
@@ -98,7 +104,17 @@ class Informers:
             key=lambda each: each.spec.pod_uid,
             optional=True,
         )
-        self.watches: Sequence[Watch[Any]] = (*self.vital, *self._for_rules.values(), gpupods)
+        classes = Watch(
+            client,
+            paths.device_classes(),
+            Loose,
+            changed=self.set_device_class,
+            deleted=self.remove_device_class,
+            key=by_name,
+            optional=True,
+        )
+        others: Sequence[Watch[Any]] = (*self._for_rules.values(), gpupods, classes)
+        self.watches: Sequence[Watch[Any]] = (*self.vital, *others)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -132,7 +148,26 @@ class Informers:
     def set_activity(self, gpupod: Activity) -> None:
         self._state.set_idle(gpupod.spec.pod_uid, epoch_s(gpupod.status.idle_since))
 
+    def set_device_class(self, raw: Loose) -> None:
+        name, stated = raw.metadata.name, raw.spec.get("extendedResourceName")
+        self._class_resources[name] = (f"{CLASS_PREFIX}{name}", *filter(None, [stated]))
+        self._read_classes()
+
+    def remove_device_class(self, name: str) -> None:
+        self._class_resources.pop(name, None)
+        self._read_classes()
+
+    def _read_classes(self) -> None:
+        self._state.set_device_resources(frozenset().union(*self._class_resources.values()))
+
+    def remove_pod(self, uid: str) -> None:
+        self._state.remove_pod(uid)
+        for listener in self.removal_listeners:
+            listener(uid)
+
     def set_pod(self, pod: Pod) -> None:
+        for listener in self.claim_listeners if pod.spec.resource_claims else ():
+            listener(pod)
         if pod.terminal:
             for listener in (self._dead_agents.pod_ended, *self.ended_listeners):
                 listener(pod)

@@ -79,6 +79,8 @@ async def main(settings: ServeSettings) -> None:
             group.create_task(leadership.run())
             group.create_task(scheduler.repacker.run())
             group.create_task(scheduler.repacker.watch.run())
+            if scheduler.mirror:
+                group.create_task(scheduler.mirror.watch.run())
             if uses_tls:
                 group.create_task(serve_tls(settings, client, state, metrics.registry, tls_open))
             for queue in health.queues:

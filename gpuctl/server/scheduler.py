@@ -2,6 +2,7 @@
 
 from gpuctl.config.serve import ServeSettings
 from gpuctl.kube.client import Client
+from gpuctl.objects.resource_claims import DRA
 from gpuctl.runtime.http import Probe
 from gpuctl.scheduling.decisions import (
     Announce,
@@ -19,7 +20,10 @@ from gpuctl.server.controllers.claims import ClaimWriter
 from gpuctl.server.controllers.direct_binds import DirectBinds
 from gpuctl.server.controllers.group_repair import GroupRepair
 from gpuctl.server.controllers.idle_pods import IdleNotices
+from gpuctl.server.controllers.late_claims import LateClaims
+from gpuctl.server.controllers.mirror import Mirror
 from gpuctl.server.controllers.node_marks import NodeMarks
+from gpuctl.server.controllers.pod_groups import PodGroupStatus
 from gpuctl.server.controllers.queue_status import QueueStatus
 from gpuctl.server.controllers.repack import Repacker
 from gpuctl.server.controllers.rollouts import StalledRollouts
@@ -64,6 +68,14 @@ class Scheduler:
         claims = ClaimWriter(executor, state, settings.hand_off)
         driver.takeover_listeners.append(claims.take_over)
 
+        self.mirror = None
+        if settings.hand_off == DRA:
+            self.mirror, late = (
+                Mirror(executor, client, state, informers.nodes),
+                LateClaims(executor),
+            )
+            informers.claim_listeners.append(late.follow)
+            informers.removal_listeners.append(late.forget)
         requeue = Requeue(executor, state, metrics.wakes.inc)
         holds = Holds(state, requeue, settings.hold_seconds)
         permit = Permit(executor, state, driver, holds, requeue)
@@ -87,6 +99,7 @@ class Scheduler:
         Bindings(executor, state)
         GroupRepair(executor, state, evictions)
         QueueStatus(executor, state, cycle.pending, sharing.stored, sharing.problems)
+        PodGroupStatus(executor, state, sharing.native)
         StalledRollouts(executor, state)
         DirectBinds(executor, state, self.binder)
 

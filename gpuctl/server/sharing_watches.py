@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from gpuctl.errors import InputError
 from gpuctl.kube import paths
@@ -9,7 +10,7 @@ from gpuctl.kube.client import Client
 from gpuctl.kube.watch import Watch, by_name
 from gpuctl.kube.workqueue import WorkQueue
 from gpuctl.objects.gpuqueues import GpuQueue, parse_gpuqueue, read_history
-from gpuctl.objects.groups import POD_GROUP_VERSIONS, read_pod_group
+from gpuctl.objects.groups import NATIVE, POD_GROUP_VERSIONS, read_pod_group
 from gpuctl.objects.meta import Loose
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
@@ -27,6 +28,8 @@ class SharingWatches:
         self.stored: dict[str, Loose] = {}
         self.problems: dict[str, str] = {}
         """By name, why a queue's latest spec is not in force. Its last good one still is."""
+        self.native: dict[tuple[str, str], tuple[str, Loose]] = {}
+        """By namespace and name, Kubernetes' own PodGroups, each with its API's path."""
         self._parsed: dict[str, GpuQueue] = {}
         self._unrecalled: dict[str, Loose] = {}  # those whose stored history is yet to be read
         self.gpuqueues = Watch(
@@ -49,11 +52,12 @@ class SharingWatches:
         """Follow each kind of PodGroup that has been found."""
         async with asyncio.TaskGroup() as group:
             while True:
+                prefix = await self._served.get()
                 watch = Watch(
                     self._client,
-                    await self._served.get(),
+                    paths.path(prefix, "podgroups"),
                     Loose,
-                    changed=self.set_pod_group,
+                    changed=partial(self.set_pod_group, prefix=prefix),
                     deleted=self.remove_pod_group,
                     key=lambda raw: f"{raw.metadata.namespace}/{raw.metadata.name}",
                     optional=True,
@@ -89,11 +93,14 @@ class SharingWatches:
             name, raw = self._unrecalled.popitem()
             self._state.shares.recall(name, read_history(raw))
 
-    def set_pod_group(self, raw: Loose) -> None:
+    def set_pod_group(self, raw: Loose, prefix: str = "") -> None:
+        if prefix.startswith(f"/apis/{NATIVE}/"):
+            self.native[raw.metadata.namespace, raw.metadata.name] = prefix, raw
         self._state.set_pod_group(raw.metadata.namespace, raw.metadata.name, read_pod_group(raw))
 
     def remove_pod_group(self, key: str) -> None:
         namespace, _, name = key.partition("/")
+        self.native.pop((namespace, name), None)
         self._state.set_pod_group(namespace, name, None)
 
     def _follow(self, pod: PodState) -> None:
@@ -106,6 +113,6 @@ class SharingWatches:
         for version in POD_GROUP_VERSIONS[api_group]:
             prefix = f"/apis/{api_group}/{version}"
             if await self._client.find(prefix, Loose) is not None:
-                self._served.put_nowait(paths.path(prefix, "podgroups"))
+                self._served.put_nowait(prefix)
                 return None
         return _DISCOVER_S

@@ -337,7 +337,9 @@ def test_a_record_that_overbooks_never_starts(world, cluster):
     status = claim_of(cluster, "honest")["status"]
     status["reservedFor"] = [{"resource": "pods", "name": "double", "uid": uid}]
     name = claim_of(cluster, "double")["metadata"]["name"]
-    cluster.patch(f"{paths.resource_claims('default', name)}/status", {"status": status})
+    second_chooser = "system:serviceaccount:gpuctl-system:gpuctl-scheduler"
+    path = f"{paths.resource_claims('default', name)}/status"
+    cluster.call("PATCH", path, {"status": status}, "application/merge-patch+json", second_chooser)
     record = {"version": 1, "podUID": uid, "node": "node-1", "containers": {"main": [device]}}
     binding = {
         "apiVersion": "v1",
@@ -345,9 +347,8 @@ def test_a_record_that_overbooks_never_starts(world, cluster):
         "metadata": {"name": "double", "annotations": {auditor.RECORD: json.dumps(record)}},
         "target": {"kind": "Node", "name": "node-1"},
     }
-    second_chooser = "--as=system:serviceaccount:gpuctl-system:gpuctl-scheduler"
     path = f"{paths.pods('default', 'double')}/binding"
-    cluster.kubectl("create", "--raw", path, "-f", "-", second_chooser, text=json.dumps(binding))
+    cluster.call("POST", path, binding, user=second_chooser)
     eventually(lambda: world.phase("double") == "Failed")
     assert "are booked of" in cluster.events("double", "GpuRefused")[0]
     assert "containerID" not in cluster.pod("double")["status"]["containerStatuses"][0]
@@ -405,7 +406,6 @@ def test_a_pod_also_gets_another_drivers_device(world, cluster, node):
         assert record["node"] == f"node-{node}"
         assert cluster.output("both") == f"one {record['containers']['main'][0]['uuid']}/1024"
         cluster.kubectl("delete", "pod", "both", "--grace-period=1")
-    cluster.kubectl("delete", "resourceslices,deviceclasses,resourceclaimtemplates", "--all")
 
 
 def test_use_is_measured_and_overuse_is_evicted(world, cluster):

@@ -21,6 +21,7 @@ from gpuctl.objects.meta import Loose, Object, typed
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.controllers.mirror import StoredSlice
 from gpuctl.server.informers import Informers
 from gpuctl.server.metrics import Metrics
 from gpuctl.server.scheduler import Scheduler
@@ -74,13 +75,16 @@ def wire(settings, api, watches, state, why_not, until_active=None):
         informers.set_activity,
         lambda each: state.set_idle(each.spec.pod_uid, None),
     )
-    follow("pods", Pod, informers.set_pod, lambda pod: state.remove_pod(pod.uid))
+    follow("pods", Pod, informers.set_pod, lambda pod: informers.remove_pod(pod.uid))
     follow(
         "leases",
         Loose,
         lambda each: each.metadata.name != "gpuctl-repack" or serve.repacker.set_lease(each),
         lambda _: None,
     )
+    if mirror := serve.mirror:
+        follow("resourceslices", StoredSlice, mirror.set_slice, _by_name(mirror.remove_slice))
+        mirror.watch.synced.set()
     state.mark_synced()
     return Wired(serve, informers, metrics)
 

@@ -45,8 +45,10 @@ class ApiFailure(AssertionError):
 class Cluster:
     """A control plane of that release of Kubernetes, with that many real nodes."""
 
-    def __init__(self, kubelets=0, version=tools.KUBERNETES_VERSION, *, has_own_network=False):
-        self.kubelets, self.version = kubelets, version
+    def __init__(
+        self, kubelets=0, version=tools.KUBERNETES_VERSION, *, has_own_network=False, gates=()
+    ):
+        self.kubelets, self.version, self._gates = kubelets, version, gates
         self._has_own_network = has_own_network or bool(kubelets)
         self.processes = []
         self._exit = contextlib.ExitStack()
@@ -70,6 +72,8 @@ class Cluster:
             "HELM_CACHE_HOME": str(self.state / "helm-cache"),
             "PATH": f"{self.tools}/bin:{os.environ['PATH']}",
         }
+        if self._gates:
+            self.env["TESTBED_FEATURE_GATES"] = ",".join(f"{each}=true" for each in self._gates)
         if not self._has_own_network:
             self.env["TESTBED_CONTROLLERS"] = "*,-node-lifecycle-controller"
         self.sh("up", *(("--kubelet", self.kubelets) if self._has_own_network else ()))

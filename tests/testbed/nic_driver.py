@@ -13,7 +13,7 @@ DRIVER, API = "nic.example.com", "/apis/resource.k8s.io/v1"
 
 
 class NicDriver(grpc.GenericRpcHandler):
-    """A pod gets the device through the ResourceClaimTemplate `nic`."""
+    """A pod gets the device through the ResourceClaimTemplate `nic`, or as `example.com/nic`."""
 
     def __init__(self, cluster, node):
         self._cluster, self._node, self._registered = cluster, node, False
@@ -31,9 +31,10 @@ class NicDriver(grpc.GenericRpcHandler):
         pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
         offer = {"driver": DRIVER, "nodeName": node, "pool": pool, "devices": [{"name": "one"}]}
         wish = {"devices": {"requests": [{"name": "nic", "exactly": {"deviceClassName": "nic"}}]}}
+        own = {"cel": {"expression": f"device.driver == '{DRIVER}'"}}
         for path, body in {
             "resourceslices": offer,
-            "deviceclasses": {},
+            "deviceclasses": {"extendedResourceName": "example.com/nic", "selectors": [own]},
             "namespaces/default/resourceclaimtemplates": {"spec": wish},
         }.items():
             cluster.post(f"{API}/{path}", {"metadata": {"name": "nic"}, "spec": body})
@@ -41,6 +42,12 @@ class NicDriver(grpc.GenericRpcHandler):
 
     def __exit__(self, *_):
         self._server.stop(None).wait()
+        for path in (
+            "resourceslices",
+            "deviceclasses",
+            "namespaces/default/resourceclaimtemplates",
+        ):
+            self._cluster.delete(f"{API}/{path}/nic")
 
     def service(self, call):
         def answer(request, _):

@@ -58,6 +58,42 @@ def with_claim(pod, name=None):
     return pod
 
 
+def request(selector=None, *, name="gpu", count=1, **capacity):
+    """Of the class `gpuctl.io`. A selector may begin with the name of an attribute."""
+    exactly = {"deviceClassName": "gpuctl.io", "count": count}
+    if capacity:
+        exactly["capacity"] = {"requests": {key: str(each) for key, each in capacity.items()}}
+    if selector:
+        start = "" if selector.startswith("device.") else 'device.attributes["gpuctl.io"].'
+        exactly["selectors"] = [{"cel": {"expression": start + selector}}]
+    return {"name": name, "exactly": exactly}
+
+
+def claim(name, *requests, namespace="default", **more):
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"devices": {"requests": list(requests), **more}},
+    }
+
+
+def template(name, *requests, **more):
+    made = claim(name, *requests, **more)
+    return made | {"kind": "ResourceClaimTemplate", "spec": {"spec": made["spec"]}}
+
+
+def claiming(name, source, *, is_template=True, **written):
+    """A pod with no limits, whose container uses that template or claim."""
+    entry = {
+        "name": "gpu",
+        "resourceClaimTemplateName" if is_template else "resourceClaimName": source,
+    }
+    made = pod(name, gpu=None, resourceClaims=[entry], **written)
+    made["spec"]["containers"][0]["resources"]["claims"] = [{"name": "gpu"}]
+    return made
+
+
 def devices(node, count=1, memory_mib=16384, model="Tesla T4"):
     """A GpuNode's `status.devices`."""
     card = {"model": model, "memoryMiB": memory_mib, "healthy": True}

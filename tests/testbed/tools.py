@@ -13,6 +13,12 @@ from pathlib import Path
 USUAL_VERSION, OLDEST_VERSION = "1.34.3", "1.31.4"
 KUBERNETES_VERSION = os.environ.get("TESTBED_KUBERNETES_VERSION") or USUAL_VERSION
 HELM_VERSION, PROMETHEUS_VERSION = "4.2.0", "2.34.0"
+LATER_GATES = (
+    *("DRADeviceBindingConditions", "DRAExtendedResource", "DRAConsumableCapacity"),
+    *("DRAPartitionableDevices", "ResourceHealthStatus"),
+    *("NominatedNodeNameForExpectation", "ClearingNominatedNodeNameAfterBinding"),
+)
+"""Those of `USUAL_VERSION` that Kubernetes 1.36 turns on, and that bear on gpuctl."""
 CLUSTER_SH = Path(__file__).with_name("cluster.sh")
 
 

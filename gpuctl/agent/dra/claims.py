@@ -18,6 +18,7 @@ from gpuctl.agent.devices.delivery import Delivery
 from gpuctl.agent.devices.front_end import LastReport, persist
 from gpuctl.agent.devices.prepare import Preparer
 from gpuctl.agent.devices.records import checked_grants
+from gpuctl.agent.dra.plugin import Served
 from gpuctl.agent.dra.specs import ClaimSpecs, device_id
 from gpuctl.agent.gpu.cards import Cards
 from gpuctl.agent.tenants import Owner
@@ -29,7 +30,7 @@ from gpuctl.objects import gpupods, resource_claims
 from gpuctl.objects.gpupods import GpuPod, HeldContainer, HeldDevice
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import lacks_record
-from gpuctl.objects.resource_claims import ResourceClaim, claim_name
+from gpuctl.objects.resource_claims import ResourceClaim, claim_name, own_claims
 
 log = logging.getLogger(__name__)
 
@@ -98,19 +99,29 @@ class Claims:
         self._tenants: dict[str, _Tenant] = {}
         self.queue = WorkQueue[str]("claim", self._reconcile, workers=8, last_retry_s=2)
 
-    async def prepare(self, namespace: str, name: str, uid: str) -> dict[str, str]:
-        """By container, its CDI device. Raises `InputError` or `RunError`."""
+    async def prepare(self, namespace: str, name: str, uid: str) -> dict[str, Served]:
+        """By request, what its container gets. Raises `InputError` or `RunError`."""
         try:
-            tenant = await persist(lambda: self._serve(namespace, name, uid), _PREPARE_S)
+            tenant, containers = await persist(
+                lambda: self._serve(namespace, name, uid), _PREPARE_S
+            )
         except (InputError, RunError) as error:
             log.warning("claim not prepared claim=%s/%s reason=%s", namespace, name, error)
             for each in self._holders_of(namespace, name):
                 each.devices, each.answered = {}, False  # so that the queue has it retried
             self._tell("refused")
             raise
-        tenant.answered = True
+        tenant.answered, tenant.ended = True, False
         self._tell("served")
-        return {container: device_id(tenant.pod.uid, container) for container in tenant.devices}
+        return {
+            request: Served(device_id(tenant.pod.uid, name), [each.uuid for each in held])
+            for request, name in containers.items()
+            if (held := tenant.devices.get(name))
+        }
+
+    def faults(self) -> dict[str, str]:
+        """By each card's UUID, what is wrong with it. That is blank for a sound one."""
+        return {uuid: self._cards.health.fault(uuid) for uuid in self._cards.known}
 
     def unprepare(self, namespace: str, name: str) -> None:
         """Slices and limits follow when the pod has ended, as its booking does."""
@@ -133,27 +144,27 @@ class Claims:
         for pod in concerned:
             tenant = self._tenant(pod)
             if not (tenant.ended or tenant.refusal or (tenant.devices and pod.uid in on_disk)):
-                self.queue.add(pod.uid, _KUBELET_FIRST_S if claim_name(pod) else 0)
+                self.queue.add(pod.uid, _KUBELET_FIRST_S if own_claims(pod) else 0)
         return [self._report(pod, last(pod)) for pod in concerned]
 
-    async def _serve(self, namespace: str, name: str, uid: str) -> _Tenant:
+    async def _serve(self, namespace: str, name: str, uid: str) -> tuple[_Tenant, dict[str, str]]:
+        """The claim's pod, and its containers by request."""
         await self._api.synced()
         claim = await self._api.claim(namespace, name)
         if claim is None or claim.metadata.uid != uid:
             raise InputError(f"the claim {name} is gone")
-        owners = [each for each in claim.metadata.owner_references if each.controller]
-        pod = self._pods.get(owners[0].uid) if owners else None
-        if owners and (pod is None or lacks_record(pod)):  # the watch may be behind
-            pod = await self._api.live(Owner(namespace, owners[0].name, owners[0].uid))
-        if (
-            pod is None
-            or pod.terminal
-            or (pod.spec.node_name, claim_name(pod)) != (self._node, name)
-        ):
+        users = [Owner(namespace, each.name, each.uid) for each in claim.status.reserved_for]
+        if len(users) != 1:
+            raise InputError(f"the claim {name} is reserved for {len(users)} pods, and serves one")
+        pod = self._pods.get(users[0].uid)
+        if pod is None or lacks_record(pod):  # the watch may be behind
+            pod = await self._api.live(users[0])
+        entries = [e for e, each in own_claims(pod).items() if each == name] if pod else []
+        if pod is None or pod.terminal or pod.spec.node_name != self._node or not entries:
             raise InputError(f"the claim {name} belongs to no pod on this node")
         tenant = self._tenant(pod)
         await self._ensure(tenant, claim)
-        return tenant
+        return tenant, claim.containers(pod, entries[0])
 
     async def _reconcile(self, uid: str) -> None:
         tenant, pod = self._tenants.get(uid), self._pods.get(uid)
@@ -177,7 +188,7 @@ class Claims:
                 tenant.answered = False
             try:
                 if not (had_spec or tenant.admitted):
-                    await self._check_claim(tenant.pod, claim)
+                    await self._check_claims(tenant.pod, claim)
                 await self._write_spec(tenant, await self._grants(tenant, checked=had_spec))
                 tenant.problem = ""
             except InputError as error:
@@ -189,23 +200,30 @@ class Claims:
                 tenant.problem = str(error)
                 raise
 
-    async def _check_claim(self, pod: Pod, claim: ResourceClaim | None) -> None:
-        containers = [name for _, name, _ in tenants.gpu_containers(pod)]
+    async def _check_claims(self, pod: Pod, fresh: ResourceClaim | None) -> None:
+        containers, own = [name for _, name, _ in tenants.gpu_containers(pod)], own_claims(pod)
         named = list(filter(resource_claims.is_gpuctls, pod.spec.resource_claims))
-        if not named:
+        if not (named or own):
             raise InputError("this node hands cards over by DRA, and the pod has no claim")
-        if len(named) > 1 or not containers or not claim_name(pod):
-            raise InputError("it names a claim of gpuctl's that is another pod's")
-        resource_claims.check_references(pod, containers)
-        claim = claim or await self._api.claim(pod.namespace, claim_name(pod))
-        if claim is not None and not claim.was_made_for(pod):
-            raise InputError(f"the claim {claim_name(pod)} is another pod's")
-        if claim is None or not claim.is_reserved_for(pod):
-            raise RunError("its claim has not been allocated yet")
-        if not claim.has_results:
-            raise InputError(
-                "its claim was written for the device plugin, which this node has left"
-            )
+        if named:
+            if len(named) > 1 or not containers or not claim_name(pod):
+                raise InputError("it names a claim of gpuctl's that is another pod's")
+            resource_claims.check_references(pod, containers)
+        served: list[str] = []
+        for entry, name in own.items():
+            claim = fresh if fresh and fresh.metadata.name == name else None
+            claim = claim or (await self._api.claim(pod.namespace, name) if name else None)
+            if claim is not None and named and not claim.was_made_for(pod):
+                raise InputError(f"the claim {name} is another pod's")
+            if claim is None or not claim.is_reserved_for(pod):
+                raise RunError("its claim has not been allocated yet")
+            if not claim.has_results:
+                raise InputError(
+                    "its claim was written for the device plugin, which this node has left"
+                )
+            served += claim.containers(pod, entry).values()
+        if sorted(served) != sorted(containers):
+            raise InputError("its claims do not match its GPU containers")
 
     async def _grants(self, tenant: _Tenant, *, checked: bool) -> tuple[Grant, ...]:
         """The pod's record. No await comes between the check and its taking effect for others."""
@@ -298,8 +316,11 @@ class Claims:
         return tenant
 
     def _holders_of(self, namespace: str, name: str) -> list[_Tenant]:
-        wanted = namespace, name
-        return [t for t in self._tenants.values() if (t.pod.namespace, claim_name(t.pod)) == wanted]
+        return [
+            t
+            for t in self._tenants.values()
+            if t.pod.namespace == namespace and name in own_claims(t.pod).values()
+        ]
 
     def _tell(self, result: str) -> None:
         for listener in self.listeners:

@@ -3,22 +3,35 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpuctl.agent import rpc
 from gpuctl.agent.dra import dra_pb2 as pb
+from gpuctl.agent.dra import health_pb2 as health
 from gpuctl.agent.dra import registration_pb2 as registration
 from gpuctl.config.agent import AgentSettings
 from gpuctl.errors import InputError, RunError
-from gpuctl.objects.resource_claims import DRIVER
+from gpuctl.objects.resource_slices import DRIVER, device_name
 
 log = logging.getLogger(__name__)
 
 _SERVICE = "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
 _POLL_S = 1.0
 _PATIENCE_S = 10.0
+_HEALTH_SERVICE = "v1alpha1.DRAResourceHealth"
+_REPEAT_HEALTH_S = 10.0  # after 30 s of silence, the kubelet takes it to be unknown
+
+
+class Served(NamedTuple):
+    """What one container gets."""
+
+    cdi_device: str
+    """It has all of the container's edits."""
+    uuids: Sequence[str]
+    """Those of its cards."""
 
 
 class Handlers(Protocol):
@@ -27,8 +40,11 @@ class Handlers(Protocol):
     registered: bool
     """The plugin keeps it current."""
 
-    async def prepare(self, namespace: str, name: str, uid: str) -> Mapping[str, str]:
-        """By container, the CDI device that has all its edits."""
+    async def prepare(self, namespace: str, name: str, uid: str) -> Mapping[str, Served]:
+        """By request."""
+
+    def faults(self) -> Mapping[str, str]:
+        """By each card's UUID, what is wrong with it, if anything."""
 
     def unprepare(self, namespace: str, name: str) -> None:
         """The claim's pod has stopped for good."""
@@ -54,12 +70,13 @@ class DraPlugin:
             "GetInfo": (registration.InfoRequest, self._info),
             "NotifyRegistrationStatus": (registration.Status, self._notified),
         }
+        report: rpc.Methods = {"NodeWatchResources": (health.WatchRequest, self._health)}
         try:
             self._endpoint.parent.mkdir(parents=True, exist_ok=True)
             async with contextlib.AsyncExitStack() as stack:
                 # In this order: the kubelet may dial the first as soon as it sees the other.
                 for listener in (
-                    rpc.Listener(self._endpoint, _SERVICE, drive),
+                    rpc.Listener(self._endpoint, _SERVICE, drive, {_HEALTH_SERVICE: report}),
                     rpc.Listener(self._registry, "pluginregistration.Registration", register),
                 ):
                     await listener.start()
@@ -104,21 +121,40 @@ class DraPlugin:
         answers = {}
         for claim in request.claims:
             try:
-                ids = await self._handlers.prepare(claim.namespace, claim.name, claim.uid)
+                served = await self._handlers.prepare(claim.namespace, claim.name, claim.uid)
             except (InputError, RunError, OSError) as error:
                 answers[claim.uid] = pb.Prepared(error=f"gpuctl: {error}")
                 continue
+            # One entry for each card, as the kubelet looks its health up by that name.
             devices = [
                 pb.Device(
-                    request_names=[container],
+                    request_names=[request],
                     pool_name=self._node,
-                    device_name=container,
-                    cdi_device_ids=[cdi_id],
+                    device_name=device_name(uuid),
+                    cdi_device_ids=[] if number else [each.cdi_device],
                 )
-                for container, cdi_id in ids.items()
+                for request, each in served.items()
+                for number, uuid in enumerate(dict.fromkeys(each.uuids))
             ]
             answers[claim.uid] = pb.Prepared(devices=devices)
         return pb.PrepareResponse(claims=answers)
+
+    async def _health(self, _: object) -> AsyncIterator[health.Report]:
+        told, silent_s = None, 0.0
+        while True:
+            if (faults := self._handlers.faults()) != told or silent_s >= _REPEAT_HEALTH_S:
+                told, silent_s = faults, 0.0
+                yield health.Report(devices=[self._health_of(*each) for each in faults.items()])
+            await asyncio.sleep(_POLL_S)
+            silent_s += _POLL_S
+
+    def _health_of(self, uuid: str, fault: str) -> health.DeviceHealth:
+        return health.DeviceHealth(
+            device=health.DeviceName(pool_name=self._node, device_name=device_name(uuid)),
+            health=health.UNHEALTHY if fault else health.HEALTHY,
+            last_updated_time=int(time.time()),
+            message=fault[:1024],
+        )
 
     async def _unprepare(self, request: pb.Claims) -> pb.UnprepareResponse:
         for claim in request.claims:

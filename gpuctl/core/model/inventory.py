@@ -112,6 +112,8 @@ class Node(Struct, frozen=True, kw_only=True):
     """Every other allocatable resource that is not a GPU. None if unknown: anything then fits."""
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
+    features: tuple[str, ...] = ()
+    """Those that its kubelet declares, from Kubernetes 1.36 on."""
     cordoned: bool = False
     ready: bool = True
     cards_ready: bool = True

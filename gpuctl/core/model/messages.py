@@ -45,6 +45,7 @@ _RULES = {
     Code.POD_ANTI_AFFINITY: "pod anti-affinity not met",
     Code.TOPOLOGY_SPREAD: "topology spread constraint not met",
     Code.HOST_PORT: "host port in use",
+    Code.NODE_FEATURE: "kubelet does not declare a feature",
     Code.VOLUME_NODE: "volume not available",
     Code.VOLUME_LIMIT: "volume limit reached",
     Code.VOLUME_IN_USE: "volume in use",

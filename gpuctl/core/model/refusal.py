@@ -24,6 +24,7 @@ class Code(enum.IntEnum):
     NO_GPU = enum.auto()
     NODE_SELECTOR = enum.auto()
     TAINT = enum.auto()
+    NODE_FEATURE = enum.auto()
     VOLUME_NODE = enum.auto()
     POD_AFFINITY = enum.auto()
     GROUP = enum.auto()

@@ -91,6 +91,8 @@ class Facts(Struct, gc=False):
     """It is or was on a node, so to judge it is to judge its replacement."""
     peers: PeerRules | None
     mounts: Mounts | None
+    features: tuple[str, ...] = ()
+    """Those that its node must declare."""
 
 
 def read_facts(pod: Pod) -> Facts:
@@ -100,7 +102,14 @@ def read_facts(pod: Pod) -> Facts:
     for volume in spec.volumes:
         # Tokens, ConfigMaps and Secrets decode to a bare name.
         mounts = mounts or volume != Volume(name=volume.name)
+    # https://github.com/kubernetes/component-helpers/tree/v0.36.3/nodedeclaredfeatures/features
+    features: tuple[str, ...] = ()
+    if spec.host_network and spec.host_users is False:
+        features += ("UserNamespacesHostNetworkSupport",)
     for container in spec.containers + spec.init_containers:
+        for rule in container.restart_policy_rules:
+            if rule.action == "RestartAllContainers":
+                features += ("RestartAllContainersOnContainerExits",)
         for port in container.ports:
             mounts = mounts or spec.host_network or port.host_port > 0
     return Facts(
@@ -110,6 +119,7 @@ def read_facts(pod: Pod) -> Facts:
         bool(spec.node_name),
         _read_peer_rules(pod) if spec.affinity or spec.topology_spread_constraints else None,
         _read_mounts(pod) if mounts else None,
+        features,
     )
 
 

@@ -129,6 +129,13 @@ class Nodes:
             rows &= self.meeting_any(constraints.affinity)
         return rows
 
+    def lacking(self, feature: str) -> Bools:
+        """The rows that do not declare it. Where none declares anything, nothing is checked."""
+        column = self._column("features", lambda node: node.features or None)
+        if column.absent.all():
+            return self.filled(False)
+        return column.where(lambda declared: feature not in (declared or ()))
+
     def tolerated(self, constraints: Constraints) -> Bools:
         """The rows with no taint that keeps the pod off."""
 

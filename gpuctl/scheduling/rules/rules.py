@@ -210,7 +210,9 @@ class Rules:
         repelling, creation = self._repellers.of(pod), self._creations.of(uid, pod.namespace)
         devices = self._devices.get(uid)
         within = self._locality.binds(uid)
-        if not (within or repelling or creation or pod.peers or pod.mounts or devices):
+        if not (
+            within or repelling or creation or pod.peers or pod.mounts or devices or pod.features
+        ):
             return UNTOUCHED
         if creation and creation.refusal:
             return Verdict(refusal=creation.refusal)
@@ -225,6 +227,8 @@ class Rules:
             self._locality.judge(found, *bond)
         if pod.mounts:
             self._judge_mounts(found, uid, pod, pod.mounts)
+        for feature in pod.features:
+            found.bar(Code.NODE_FEATURE, self._nodes.lacking(feature), feature)
         if devices:
             self._judge_devices(found, uid, devices)
         return found.verdict()
@@ -271,6 +275,7 @@ class Rules:
             parts.append(creation)
         if devices := self._devices.get(uid):
             parts += devices, devices.companions[:1] == (uid,)
+        parts += pod.features
         if locality and (within := self._locality.binds(uid)):
             parts.append(within)
         if own:

@@ -28,9 +28,13 @@ def admit_claims(pod: Json, hand_off: str) -> None:
     if hand_off != DRA:
         return
     others = resource_claims.other_claims(parsed)
-    if others and pod["spec"].get("schedulerName") == names.SCHEDULER:
+    # Only this profile gives a pod the devices that stand behind an extended resource.
+    is_for_devices = others or any(resource_claims.extended_resources(parsed))
+    if is_for_devices and pod["spec"].get("schedulerName") == names.SCHEDULER:
         pod["spec"]["schedulerName"] = names.CLAIMS_SCHEDULER
     if not gpu_containers or resource_claims.declines_claim(parsed):
+        return
+    if resource_claims.written_claims(parsed):
         return
     if any(entry.name == ENTRY for entry in others):
         raise InputError(f"resourceClaims has an entry {ENTRY}, which gpuctl needs; rename it")

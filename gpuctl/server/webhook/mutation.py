@@ -3,6 +3,7 @@
 The pod has no nulls, and its fields are of the right types: `review` has seen to both.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
@@ -15,7 +16,7 @@ from gpuctl.objects import names, quantity, variables
 from gpuctl.objects.asks import annotated_limits, keeps_apart
 from gpuctl.objects.autoscalers import NO_SCALE_UP
 from gpuctl.objects.dialects import instaslice
-from gpuctl.objects.groups import read_membership
+from gpuctl.objects.groups import KUEUE_MARKER, read_membership
 from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
 from gpuctl.objects.meta import Json, typed
 from gpuctl.objects.pods import Pod
@@ -67,6 +68,15 @@ def rewrite(pod: Json, models: set[str], default_mib: int | None = None) -> list
     if gates := pod["spec"].get("schedulingGates"):
         pod["spec"]["schedulingGates"] = [g for g in gates if g.get("name") != instaslice.GATE]
     return translation.warnings
+
+
+def adopt_member(pod: Json) -> None:
+    """Another scheduler would wait for a group's GPU members, which are no longer its own."""
+    parsed = typed(pod, Pod, "the pod")
+    if not parsed.names_gpuctl and not parsed.spec.node_name and not parsed.is_direct:
+        with contextlib.suppress(InputError):  # its marker is not gpuctl's to refuse
+            if (membership := read_membership(parsed)) and membership.marker != KUEUE_MARKER:
+                pod["spec"]["schedulerName"] = names.SCHEDULER
 
 
 def note_translation(pod: Json, written: Pod) -> None:

@@ -21,6 +21,7 @@ from gpuctl.server.webhook.gating import gate
 from gpuctl.server.webhook.members import check_member
 from gpuctl.server.webhook.quotas import Quotas
 from gpuctl.server.webhook.review import Admission, Step
+from gpuctl.server.webhook.written_claims import WrittenClaims
 
 _PATIENCE_S = 8.0  # the API server waits 10 s, and then says nothing of the cause
 
@@ -32,12 +33,14 @@ class Webhook:
         self._settings, self._client, self._state = settings, client, state
         self._catalogue = Catalogue(state.ledger, read_pools(settings.pools))
         self.quotas = Quotas(client, settings.namespace, self._catalogue.holdings)
+        self._claims = WrittenClaims(client, state, self._catalogue)
         self._groups, self._backlog = state.groups, Backlog(state, settings.gate_after_pods)
 
     def steps(self) -> dict[str, Step]:
         return {
             installation.ADMIT_PATH: self._admit,
             installation.TRANSLATE_PATH: self._translate,
+            installation.CLAIMS_PATH: self._read_claims,
             installation.HIDE_PATH: self._hide,
         }
 
@@ -70,6 +73,10 @@ class Webhook:
                 await self.quotas.check(namespace, asked.object)
         return warnings
 
+    async def _read_claims(self, asked: Admission) -> list[str]:
+        namespace = asked.namespace or typed(asked.object, Pod, "the pod").namespace
+        return await self._claims.admit(asked.object, namespace)
+
     async def _hide(self, asked: Admission) -> list[str]:
         node_name = typed(asked.object, Pod, "the pod").spec.node_name
         visibility.hide(asked.object, asked.old_object, self._catalogue.offered_by(node_name))
@@ -82,6 +89,7 @@ class Webhook:
             namespace = await self._client.find(paths.namespaces(name), Object) or Object()
             default_mib = translation.default_memory_mib(namespace.metadata)
             warnings = mutation.rewrite(asked.object, self._catalogue.models(), default_mib)
+            mutation.adopt_member(asked.object)
             mutation.note_translation(asked.object, written)
             return warnings + await self._admit(asked)
 

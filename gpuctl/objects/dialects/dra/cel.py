@@ -17,7 +17,7 @@ from celpy.celtypes import BoolType, DoubleType, IntType, ListType, MapType, Str
 from celpy.evaluation import Activation, CELEvalError, Evaluator
 
 from gpuctl.objects import quantity
-from gpuctl.objects.dialects.dra.objects import DRIVER, Device, Unreadable
+from gpuctl.objects.dialects.dra.objects import Device, Unreadable
 from gpuctl.text import printable, quoted
 
 _LONGEST = 10 * 1024  # the API server's limit
@@ -204,7 +204,7 @@ def _variable(device: Device) -> MapType:
         domains = _Domains()
         for key, value in values.items():
             domain, _, name = key.rpartition("/")
-            within: Any = domains.setdefault(StringType(domain or DRIVER), MapType())
+            within: Any = domains.setdefault(StringType(domain or device.driver), MapType())
             within[StringType(name)] = value
         return domains
 
@@ -214,7 +214,7 @@ def _variable(device: Device) -> MapType:
         for kind, value in entry.items()
     }
     fields: Any = {
-        "driver": StringType(DRIVER),
+        "driver": StringType(device.driver),
         "allowMultipleAllocations": BoolType(device.allow_multiple_allocations),
         "attributes": by_domain(attributes),
         "capacity": by_domain({key: _quantity(c.value) for key, c in device.capacity.items()}),

@@ -27,7 +27,7 @@ from gpuctl.objects.pods import Named, Pod
 
 SYSTEM = "nvidia-dra"
 DOMAIN_GROUP = "resource.nvidia.com"
-_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
+CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 _USUAL_CLASSES = {DRIVER: "gpu", "mig.nvidia.com": "mig", f"vfio.{DRIVER}": "vfio"}
 
 
@@ -92,7 +92,7 @@ class Cluster:
         """By node. Nodes whose devices are shared on other terms have another `Node.system`."""
         self.systems = list(dict.fromkeys((SYSTEM, *self.system_of.values())))
         self.resources = {
-            f"{_CLASS_PREFIX}{name}": name for name in (*_USUAL_CLASSES, *self.classes)
+            f"{CLASS_PREFIX}{name}": name for name in (*_USUAL_CLASSES, *self.classes)
         }
         """The class that each extended resource stands for."""
         self.resources |= {c.extended_resource_name: name for name, c in self.classes.items()}

@@ -40,6 +40,7 @@ from gpuctl.objects.dialects.dra.requests import (
 from gpuctl.objects.nodes import NodeObject
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.quantity import unbounded
+from gpuctl.objects.resource_claims import own_claims
 from gpuctl.text import listed
 
 CLAIMS = "kubectl get resourceclaims,resourceclaimtemplates,deviceclasses -A -o json"
@@ -205,6 +206,8 @@ def _read_use(reading: _Reading, use: Use, pod: Pod, cluster: Cluster) -> None:
     claim = use.claim
     if names.SCHEDULER in use.key.partition("/")[2] and pod.names_gpuctl:
         return  # gpuctl's own way to reach its agent
+    if use.name in own_claims(pod):
+        return
     if use.problem:
         raise InputError(use.problem)
     if claim and not claim.allocation and not pod.spec.node_name:

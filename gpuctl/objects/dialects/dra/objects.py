@@ -53,6 +53,8 @@ class Device(Wire):
     """A card, or one MIG slice of a card."""
 
     name: str = ""
+    driver: str = DRIVER
+    """That of its slice."""
     attributes: dict[str, dict[str, str | int | bool | list[str | int | bool]]] = {}
     """Each has one entry, whose key is its type."""
     capacity: dict[str, Capacity] = {}

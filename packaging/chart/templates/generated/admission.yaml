@@ -38,11 +38,11 @@ spec:
   - name: old
     expression: 'oldObject == null ? {} : dyn(oldObject).metadata.?annotations.orValue({})'
   validations:
-  - expression: variables.new.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/", "memory.gpuctl.io/",
-      "gpuctl.io/translated-from"].exists(p, k.startsWith(p)) || (k in variables.old && k in variables.new
-      && variables.old[k] == variables.new[k])) && variables.old.all(k, !["gpuctl.io/allocation", "devices.gpuctl.io/",
+  - expression: variables.new.all(k, !["gpuctl.io/allocation", "gpuctl.io/claims", "devices.gpuctl.io/",
       "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p, k.startsWith(p)) || (k in variables.old
-      && k in variables.new && variables.old[k] == variables.new[k]))
+      && k in variables.new && variables.old[k] == variables.new[k])) && variables.old.all(k, !["gpuctl.io/allocation",
+      "gpuctl.io/claims", "devices.gpuctl.io/", "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p,
+      k.startsWith(p)) || (k in variables.old && k in variables.new && variables.old[k] == variables.new[k]))
     message: only gpuctl may change gpuctl.io/allocation, the device annotations and gpuctl.io/translated-from
     reason: Forbidden
   - expression: 'dyn(object).metadata.?labels[?''gpuctl.io/translated''].orValue('''') == (oldObject ==
@@ -190,6 +190,57 @@ spec:
   policyName: gpuctl-heartbeats
   validationActions:
   - Deny
+{{- if include "gpuctl.usesDra" . }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-claims
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - resource.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - UPDATE
+      resources:
+      - resourceclaims/status
+  matchConditions:
+  - name: caller
+    expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gpuctl-scheduler'
+  variables:
+  - name: new
+    expression: dyn(object).?status.?allocation.?devices.?results.orValue([]).filter(r, r.driver == 'gpuctl.io')
+  - name: old
+    expression: dyn(oldObject).?status.?allocation.?devices.?results.orValue([]).filter(r, r.driver ==
+      'gpuctl.io')
+  validations:
+  - expression: size(variables.new) == 0 || variables.new == variables.old
+    message: only gpuctl allocates devices of gpuctl.io; create the pod again, with a claim of the class
+      gpuctl.io that exists already
+    reason: Forbidden
+  - expression: size(variables.new) == 0 || size(dyn(object).status.?reservedFor.orValue([])) < 2
+    message: this claim holds another pod's GPUs; name a ResourceClaimTemplate in its place
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-claims
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-claims
+  validationActions:
+  - Deny
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -629,6 +680,20 @@ spec:
   validationActions:
   - Deny
 {{- end }}
+{{- if include "gpuctl.usesDra" . }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: gpuctl.io
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: scheduler
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == 'gpuctl.io'
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -638,6 +703,39 @@ metadata:
     app.kubernetes.io/name: gpuctl
     app.kubernetes.io/component: scheduler
 webhooks:
+{{- if include "gpuctl.usesDra" . }}
+- name: claims.gpuctl.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: NoneOnDryRun
+  failurePolicy: Ignore
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 10
+  clientConfig:
+    service:
+      namespace: {{ toYaml .Release.Namespace }}
+      name: gpuctl
+      port: 9443
+      path: /claims
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    resources:
+    - pods
+  namespaceSelector:
+    matchExpressions:
+    - key: kubernetes.io/metadata.name
+      operator: NotIn
+      values:
+      - {{ toYaml .Release.Namespace }}
+  matchConditions:
+  - name: concerned
+    expression: object.spec.?resourceClaims.orValue([]).exists(c, !c.?resourceClaimName.orValue('').matches('^gpuctl-[0-9a-f]{20}$'))
+{{- end }}
 - name: translate.gpuctl.io
   admissionReviewVersions:
   - v1
@@ -678,6 +776,54 @@ webhooks:
       r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r, ["nvidia.com/gpu", "nvidia.com/mig-",
       "nvidia.com/priority", "aliyun.com/gpu-", "alibabacloud.com/gpu-", "tencent.com/vcuda-", "instaslice.redhat.com/",
       "mig.das.com/"].exists(p, r.startsWith(p)))) || 'alibabacloud.com/gpu-count' in object.metadata.?annotations.orValue({})
+- name: members.gpuctl.io
+  admissionReviewVersions:
+  - v1
+  sideEffects: NoneOnDryRun
+  failurePolicy: Ignore
+  reinvocationPolicy: IfNeeded
+  timeoutSeconds: 3
+  clientConfig:
+    service:
+      namespace: {{ toYaml .Release.Namespace }}
+      name: gpuctl
+      port: 9443
+      path: /translate
+  rules:
+  - apiGroups:
+    - ''
+    apiVersions:
+    - '*'
+    operations:
+    - CREATE
+    resources:
+    - pods
+  namespaceSelector:
+    matchExpressions:
+    - key: kubernetes.io/metadata.name
+      operator: NotIn
+      values:
+      - {{ toYaml .Release.Namespace }}
+    - key: gpuctl.io/translate
+      operator: In
+      values:
+      - 'true'
+  matchConditions:
+  - name: concerned
+    expression: (object.metadata.?labels.orValue({}).exists(k, k in ["gpuctl.io/group", "scheduling.x-k8s.io/pod-group",
+      "pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name", "scheduling.k8s.io/group-name",
+      "scheduling.volcano.sh/group-name", "kueue.x-k8s.io/pod-group-name", "gang.scheduling.koordinator.sh/name",
+      "pod-group-name", "armadaproject.io/gangId", "yunikorn.apache.org/task-group-name", "godel.bytedance.com/pod-group-name",
+      "grove.io/podgang"]) || object.metadata.?annotations.orValue({}).exists(k, k in ["gpuctl.io/group",
+      "scheduling.x-k8s.io/pod-group", "pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name",
+      "scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name", "kueue.x-k8s.io/pod-group-name",
+      "gang.scheduling.koordinator.sh/name", "pod-group-name", "armadaproject.io/gangId", "yunikorn.apache.org/task-group-name",
+      "godel.bytedance.com/pod-group-name", "grove.io/podgang"]) || has(dyn(object).spec.schedulingGroup))
+      && !((object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r,
+      ["gpuctl.io/", "nvidia.com/gpu", "nvidia.com/mig-", "nvidia.com/priority", "aliyun.com/gpu-", "alibabacloud.com/gpu-",
+      "tencent.com/vcuda-", "instaslice.redhat.com/", "mig.das.com/"].exists(p, r.startsWith(p))) || c.?resources.?requests.orValue({}).exists(r,
+      ["gpuctl.io/", "nvidia.com/gpu", "nvidia.com/mig-", "nvidia.com/priority", "aliyun.com/gpu-", "alibabacloud.com/gpu-",
+      "tencent.com/vcuda-", "instaslice.redhat.com/", "mig.das.com/"].exists(p, r.startsWith(p)))))
 - name: admit.gpuctl.io
   admissionReviewVersions:
   - v1

@@ -153,6 +153,19 @@ rules:
   - list
   - watch
 - apiGroups:
+  - scheduling.k8s.io
+  resources:
+  - podgroups/status
+  verbs:
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - deviceclasses
+  verbs:
+  - list
+  - watch
+- apiGroups:
 {{- if include "gpuctl.usesDra" . }}
   - resource.k8s.io
   resources:
@@ -160,6 +173,22 @@ rules:
   verbs:
   - create
   - get
+  - patch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaimtemplates
+  verbs:
+  - get
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceslices
+  verbs:
+  - list
+  - watch
+  - create
+  - delete
 - apiGroups:
   - resource.k8s.io
   resources:
