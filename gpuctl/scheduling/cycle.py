@@ -26,7 +26,7 @@ from gpuctl.scheduling.misses import Misses
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import Unit, displace, pods_of, workload_of, yielding
+from gpuctl.scheduling.ranks import Unit, displace, order_of, pods_of, workload_of, yielding
 from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.turns import Order, is_ahead
@@ -139,6 +139,10 @@ class Cycle:
             state.observe(pod)
         starting = self._as_it_starts(pods[0], workload, own)
         if plan := fit(state, starting, own, self._options.nodes):
+            is_promised = own is not None and own.reason is not Reason.KEPT
+            if state.reservations and not is_promised and (first := self._start_holder(unit, workload)):
+                self.pending.retry(unit)
+                return [first]
             return [self._start(unit, starting, plan, own)]
         if isinstance(unit, Group) and 0 < len(unit.held) < unit.needed and not unit.placed:
             for uid in list(unit.held):  # the rest do not fit beside them, so all are packed anew
@@ -149,6 +153,15 @@ class Cycle:
         if own is not None and own.reason is Reason.KEPT and own.bookings:
             self._keeper.review(unit, workload, own)
         return decisions
+
+    def _start_holder(self, unit: Unit, workload: Workload) -> Start | None:
+        state = self._state
+        for holder in self._keeper.first_refusal(order_of(state, unit, workload), workload):
+            own = next((pod.reservation for pod in pods_of(holder) if pod.reservation), None)
+            larger = workload_of(state, holder)
+            if larger and (plan := fit(state, larger, own, self._options.nodes)):
+                return self._start(holder, larger, plan, own)
+        return None
 
     def _is_early(self, unit: Unit, workload: Workload) -> bool:
         """Put it to sleep if no Binding is to be expected for it yet."""

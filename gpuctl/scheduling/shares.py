@@ -45,6 +45,8 @@ class Shares:
         self._uses: dict[Account, _Use] = {}
         self._held: dict[str, tuple[Account, Mapping[str, int], bool]] = {}  # by pod UID
         self._version = 0
+        self._busy_weights = Counter[Account]()  # of each one's children that hold anything
+        self._borrowed = 0  # by the accounts at the top
 
     def account(self, namespace: str, user: str) -> Account:
         if (queue := self._tree.by_namespace.get(namespace)) is None:
@@ -60,6 +62,7 @@ class Shares:
     def replace_queues(self, tree: QueueTree) -> None:
         """Forget what pods hold, and keep the past, also of a queue that has another parent now."""
         earlier, self._tree, self._uses, self._held = self._uses, tree, {}, {}
+        self._busy_weights, self._borrowed = Counter(), 0
         for account, use in earlier.items():
             queues = [name for name in account if not name.startswith(("/", "@"))]
             if account != NO_QUEUE and queues and queues[-1] in tree.by_name:
@@ -95,16 +98,19 @@ class Shares:
         mean = self._mean(use) // _NEGLIGIBLE * _NEGLIGIBLE  # as a status and a dump would give it
         return (mean + part * (use.amount + more)) / self.weight(account) / CARD
 
-    def is_due(self, account: Account, more: int) -> bool:
-        """Whether it, or an ancestor, could take so much from its siblings and not pass them."""
+    def is_due(self, account: Account, more: int, total: int, rival: Account = ()) -> bool:
+        """Whether with so much more it would be within its weight's part of what can be borrowed.
+
+        `total` is what the cluster has. A `rival` has its part even if it holds nothing.
+        """
+        free = max(total - self.amount(()), 0)
+        part, weights = 1.0, self._busy_weights
         for length in range(1, len(account) + 1):
-            own = account[:length]
-            siblings = (a for a in self._uses if len(a) == length and a[:-1] == own[:-1])
-            rivals = [each for each in siblings if each != own and self._uses[each].amount]
-            theirs, weight = sum(map(self.amount, rivals)), sum(map(self.weight, rivals))
-            if rivals and (self.amount(own) + more) * weight <= (theirs - more) * self.weight(own):
-                return True
-        return False
+            idle = {each for each in (account[:length], rival[:length]) if not self.amount(each)}
+            waiting = (a for a in idle if len(a) == length and a[:-1] == account[: length - 1])
+            siblings = weights[account[: length - 1]] + sum(map(self.weight, waiting))
+            part *= self.weight(account[:length]) / siblings
+        return part < 1 and self.amount(account) + more <= part * (self._borrowed + free)
 
     def has_more(self, account: Account, than: Account) -> bool:
         """For its weight, where the two part in the tree."""
@@ -178,7 +184,9 @@ class Shares:
         return use.mean * left + use.amount * (1 - left)
 
     def _count(self, account: Account, by_model: Mapping[str, int], guest: bool, sign: int) -> None:
-        for use in map(self._use, _prefixes(account)):
+        for own in _prefixes(account):
+            use = self._use(own)
+            before = use.amount
             use.mean, use.at_s = self._mean(use), self._now_s()
             for model, cost in by_model.items():
                 position = use.queue.quota_of(model) if use.queue and not guest else _GUEST
@@ -186,6 +194,10 @@ class Shares:
             beyond = (used - use.guaranteed.get(n, 0) for n, used in use.used.items())
             use.amount = sum(max(each, 0) for each in beyond)
             self._touch(use)
+            if len(own) == 1:
+                self._borrowed += use.amount - before
+            if own and bool(before) != bool(use.amount):
+                self._busy_weights[own[:-1]] += self.weight(own) if use.amount else -self.weight(own)
 
 
 def _prefixes(account: Account) -> Iterator[Account]:

@@ -210,7 +210,7 @@ def test_a_dead_card_shows_in_its_pod_and_leaves_the_mirror_and_a_replica_moves(
     spec = {"selector": {"matchLabels": {"app": "web"}}, "template": template}
     sets = "/apis/apps/v1/namespaces/default/replicasets"
     cluster.post(sets, {"metadata": {"name": "web"}, "spec": spec})
-    cluster.create_pod(pod("bare", memory="1Gi", **binpack))
+    cluster.create_pod(claiming("bare", "small", **binpack))
     (first,) = eventually(replicas)
     assert (uuid := card_of(first)) == card_of("bare")
     eventually(lambda: health() == ["Healthy"])

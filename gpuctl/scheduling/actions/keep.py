@@ -8,7 +8,7 @@ queue's pods alone.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +34,7 @@ from gpuctl.scheduling.ranks import (
     yielding,
 )
 from gpuctl.scheduling.reservations import Level, Reason, Reservation
+from gpuctl.scheduling.shares import Account
 from gpuctl.scheduling.shortfall import never_fits, usable_models
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import RESTART_S, Figures
@@ -49,6 +50,7 @@ The next to keep such cards waits twice as long, so one starts in the end unless
 _REST_S = 600.0
 _RECHOOSE_S = 120.0
 _MOST_KEPT = 0.25  # of the cards of a kind, if several keep them
+_MOST_OFFERED, _MOST_SKIPPED = 4, 64  # accounts, and workloads, each time that more may keep
 _AFTER_CLAIMS = 3  # its place among guarantees
 
 _Entry = tuple[Order, int, Unit]
@@ -86,6 +88,8 @@ class Keeper:
         self._set_aside: dict[Hashable, list[_Entry]] = {}  # by kind, those with nothing to keep
         self._retry_s = math.inf
         self._lapses = Counter[Hashable]()  # by slot
+        self._cards = -1, Counter[str]()
+        self._passed_over: set[Unit] = set()  # holders that fit nowhere else as things are
 
     def waits(self, unit: Unit, order: Order) -> None:
         """It has been tried in vain."""
@@ -107,7 +111,8 @@ class Keeper:
 
     def changed(self) -> None:
         """There is more room somewhere, so those that had nothing to keep may have."""
-        if self._set_aside and self._retry_s == math.inf:
+        self._passed_over.clear()
+        if (self._set_aside or self._behind) and self._retry_s == math.inf:
             self._retry_s = self._state.wall_s() + _RECHOOSE_S
             self._state.timers.at(self._retry_s, self._retry)
 
@@ -141,6 +146,23 @@ class Keeper:
             del self._known[unit]  # it is told of again when that reservation has gone
         self._promote()
         return True
+
+    def first_refusal(self, order: Order, workload: Workload) -> Iterator[Unit]:
+        """The larger holders below their share, which may have free room before this turn does.
+
+        One card would break up a node that took a day to drain, and the next small pod to end will
+        do as well for it.
+        """
+        for holder in list(self._holders.values()) if order.account else ():
+            unit, own = holder.unit, holder.order
+            if unit in self._passed_over or own.account == order.account or _unseats(order, own):
+                continue
+            bookings = holder.reservation.bookings.values()
+            size = sum(map(self._state.queues.cost, bookings))
+            is_due = self._state.shares.is_due(own.account, size // 2, self._total(), order.account)
+            if is_due and size > self._size(workload) and self._may_keep(unit):
+                self._passed_over.add(unit)
+                yield unit
 
     def review(self, unit: Unit, workload: Workload, own: Reservation) -> None:
         """A holder has been tried in vain again. Other cards may be closer to falling free now."""
@@ -178,14 +200,9 @@ class Keeper:
         holder = self._holders.get(slot)
         kind = slot, workload.rank[:2], order.account
         kind_of_pods = kind, workload.kind(state.rules)
-        if holder and not _unseats(order, holder.order) and self._may_add(slot, order, workload):
-            further = _Further(slot, unit)
-            if plan := self._plan(workload, further, None):
-                deadline_s = state.wall_s() + self._patience_s(slot)
-                self._hold(further, unit, order, workload, plan, deadline_s)
-                return
         if holder is not None and not _unseats(order, holder.order):
-            self._behind.setdefault(slot, Turns(state.shares)).push(entry)
+            if not self._keep_further(slot, order, unit):
+                self._behind.setdefault(slot, Turns(state.shares)).push(entry)
         elif kind_of_pods in self._set_aside:
             self._set_aside[kind_of_pods].append(entry)
         elif plan := self._plan(workload, slot, holder):
@@ -198,7 +215,8 @@ class Keeper:
         state, first = self._state, workload.requests[0]
         if not order.account or _limit_of(slot):
             return False
-        kept = own = state.queues.least_cost(workload.core.requests, workload.core.least)
+        kept = size = self._size(workload)
+        own = size // 2  # so it ends as near to its share as its size allows
         for holder in (each for key, each in self._holders.items() if _first(key) == slot):
             if holder.reservation.is_swap:
                 continue
@@ -206,11 +224,18 @@ class Keeper:
             kept += cost
             if holder.order.account == order.account:
                 own += cost
-        if not state.shares.is_due(order.account, own):
+        if not state.shares.is_due(order.account, own, self._total()):
             return False
         models = usable_models(state, first.shape, first.constraints)
-        cards = sum(card.model in models for node in state.ledger.nodes() for card in node.cards)
-        return kept <= _MOST_KEPT * cards * CARD
+        return kept <= _MOST_KEPT * self._total(models)
+
+    def _total(self, models: Collection[str] | None = None) -> int:
+        """The cluster's cards, of these models or of all."""
+        ledger = self._state.ledger
+        if self._cards[0] != (version := ledger.table().last_node_change):
+            self._cards = version, Counter(c.model for node in ledger.nodes() for c in node.cards)
+        counts = self._cards[1]
+        return CARD * (counts.total() if models is None else sum(counts[each] for each in models))
 
     def _slot(self, workload: Workload) -> Hashable:
         """What it would keep: the line whose limit stops it, if one does, and else some models."""
@@ -286,9 +311,41 @@ class Keeper:
         unit = self._holders.pop(slot).unit
         if requeue:
             self._queue(unit)
-        if isinstance(slot, _Further):  # its half-drained node is worth taking over
-            self._call_next(slot.slot)
+        self._add_further(_first(slot))  # before smaller pods fill its half-drained node
         self._promote()
+
+    def _add_further(self, slot: Hashable) -> None:
+        """Let the first few accounts that wait behind keep more, for as long as they are due."""
+        behind, refused, skipped = self._behind.get(slot), set[Account](), list[_Entry]()
+        while behind and len(refused) < _MOST_OFFERED and len(skipped) < _MOST_SKIPPED:
+            behind.pop(entry := behind.first())
+            order, _, unit = entry
+            if unit not in self._known:
+                continue
+            if order.account in refused or not self._keep_further(slot, order, unit):
+                refused.add(order.account)
+                skipped.append(entry)
+            if not order.account:
+                break
+        for entry in skipped:
+            self._behind[slot].push(entry)
+        if behind is not None and not behind:
+            del self._behind[slot]
+
+    def _keep_further(self, slot: Hashable, order: Order, unit: Unit) -> bool:
+        if not order.account or not self._may_keep(unit):
+            return False
+        if any(pod.reservation for pod in pods_of(unit)):
+            return False
+        if (workload := workload_of(self._state, unit)) is None:
+            return False
+        workload, further = _as_keeper(workload), _Further(slot, unit)
+        if self._slot(workload) != slot or not self._may_add(slot, order, workload):
+            return False
+        if plan := self._plan(workload, further, None):
+            deadline_s = self._state.wall_s() + self._patience_s(slot)
+            self._hold(further, unit, order, workload, plan, deadline_s)
+        return plan is not None
 
     def _promote(self) -> None:
         """Where nobody keeps anything, it is the next one's turn."""
@@ -309,6 +366,11 @@ class Keeper:
         for entry in itertools.chain.from_iterable(set_aside.values()):
             if entry[2] in self._known:
                 self._due.push(entry)
+        for slot in list(self._behind):
+            self._add_further(slot)
+
+    def _size(self, workload: Workload) -> int:
+        return self._state.queues.least_cost(workload.core.requests, workload.core.least)
 
     def _patience_s(self, slot: Hashable) -> float:
         return FIRST_PATIENCE_S * 2.0 ** min(self._lapses[_first(slot)], 20)
