@@ -19,7 +19,7 @@ CALL_S = 10.0
 
 
 class Listener:
-    """A service and any `others`, on one socket. An answer that raises `RunError` fails its call."""
+    """Services on one socket. An answer that raises `RunError` fails its call."""
 
     def __init__(
         self,

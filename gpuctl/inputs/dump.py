@@ -14,6 +14,7 @@ import msgspec
 
 from gpuctl.errors import InputError
 from gpuctl.files import encoding
+from gpuctl.inputs import new_fields
 from gpuctl.inputs.config_maps import MAY_HOLD_SETTINGS, settings_in
 from gpuctl.inputs.files.csv_table import is_csv
 from gpuctl.inputs.files.documents import Item, is_kubectl_text, read_items
@@ -354,6 +355,7 @@ def _pod(item: Item, number: int) -> Pod:
         pod = _decode(item, Pod)
         if pod.metadata.name == pod.metadata.generate_name.rstrip("-") and not pod.metadata.uid:
             pod.metadata.name += f"-{number}"
+        pod.spec.unseen_fields = new_fields.in_text(item.raw)
         return pod
     except InputError as error:
         parsed = None

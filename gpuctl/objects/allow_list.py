@@ -35,7 +35,7 @@ _CONTAINER = {
 _TERM = _any(
     "labelSelector namespaces topologyKey namespaceSelector matchLabelKeys mismatchLabelKeys"
 )
-_SPEC = {
+_SPEC: _Listed = {
     **_any("restartPolicy terminationGracePeriodSeconds activeDeadlineSeconds dnsPolicy dnsConfig"),
     **_any("serviceAccountName serviceAccount automountServiceAccountToken imagePullSecrets os"),
     **_any("hostNetwork hostPID hostIPC hostUsers shareProcessNamespace securityContext"),
@@ -64,8 +64,29 @@ _SPEC = {
 _PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_SCHEDULING = {
+    "tolerations": dict.fromkeys(_SPEC["tolerations"]),
+    "topologySpreadConstraints": dict.fromkeys(_SPEC["topologySpreadConstraints"]),
+    "affinity": {kind: {**known, _PREFERRED: None} for kind, known in _SPEC["affinity"].items()},
+    "resources": _RESOURCES,
+    "resourceClaims": _any("name resourceClaimName resourceClaimTemplateName source"),
+    "schedulingGroup": _any("podGroupName"),
+}
+_SEEN = {**dict.fromkeys(_SPEC), **_any("nodeName workloadRef"), **_SCHEDULING}
+SPEC_FIELDS, SCHEDULING_FIELDS = frozenset(_SEEN), frozenset(_SCHEDULING)
+"""All that gpuctl has seen in a pod's spec, and those of them in which a new field matters too."""
+
+
+def unseen_fields(written_spec: Json) -> tuple[str, ...]:
+    """Those that no rule of the model knows, be they a later release's or misspelt."""
+    return tuple(dict.fromkeys(_unlisted_fields(written_spec, _SEEN, "spec")))
+
+
 def unlisted(pod: Pod, written_spec: Json | None = None) -> str | None:
     """The first thing in the pod that is off the list. Only the written spec shows new fields."""
+    if pod.spec.unseen_fields:
+        return pod.spec.unseen_fields[0]
     found = _unlisted_fields(written_spec or msgspec.to_builtins(pod.spec), _SPEC, "spec")
     return next(found, None) or next(_unlisted_needs(pod), None)
 

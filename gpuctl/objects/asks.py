@@ -130,7 +130,7 @@ def is_guest(pod: Pod) -> bool:
 @functools.lru_cache(maxsize=256)
 def _near_miss(key: str) -> str | None:
     """The annotation that a key is a misspelling of. An unknown key may be a later release's."""
-    if key in (names.GROUP_STATE, names.SCALE_UP, names.CLAIMS):
+    if key in (names.GROUP_STATE, names.SCALE_UP, names.CLAIMS, names.WAITING):
         return None
     known = [each.removeprefix(names.PREFIX) for each in _AUTHORED]
     close = difflib.get_close_matches(key.removeprefix(names.PREFIX).lower(), known, 1, 0.7)

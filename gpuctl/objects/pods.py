@@ -161,6 +161,8 @@ class PodSpec(Wire):
     runtime_class_name: str = ""
     active_deadline_seconds: int | None = None
     termination_grace_period_seconds: int | None = None
+    unseen_fields: tuple[str, ...] = ()
+    """No field of Kubernetes': the reader of a dump notes here those that gpuctl has never seen."""
 
 
 class StateDetail(Wire):

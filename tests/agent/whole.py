@@ -179,7 +179,9 @@ class Node:
         """Bind a pod that has a claim, and ask for that. Returns what its container would get."""
         self.bind(name, claim=(claim := self.claim(name)), **written)
         answer = await self.dra.handlers.prepare("default", claim, claim)
-        assert {r: e.cdi_device for r, e in answer.items()} == {"main": f"gpuctl.io/claim={name}-main"}
+        assert {r: e.cdi_device for r, e in answer.items()} == {
+            "main": f"gpuctl.io/claim={name}-main"
+        }
         return self.edits(name)
 
     def edits(self, name):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuctl.errors import InputError
+from gpuctl.inputs import new_fields
 from gpuctl.inputs.dump import BrokenPod, Dump
 from gpuctl.inputs.kinds import BY_NAME
 from gpuctl.inputs.kinds.base import Replicas
@@ -28,9 +29,11 @@ _REVISION_LABELS = (
 def template_of(replicas: Replicas, what: str) -> Pod:
     """The pod that a part's template describes. A malformed one is reported as invalid."""
     try:
-        return typed(replicas.template, Pod, f"{what}, template")
+        pod = typed(replicas.template, Pod, f"{what}, template")
     except InputError as error:
         return BrokenPod(problem=str(error))
+    pod.spec.unseen_fields = new_fields.in_template(replicas.template)
+    return pod
 
 
 def template_like(pod: Pod) -> Pod:

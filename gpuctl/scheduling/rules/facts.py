@@ -93,6 +93,7 @@ class Facts(Struct, gc=False):
     mounts: Mounts | None
     features: tuple[str, ...] = ()
     """Those that its node must declare."""
+    unseen_fields: tuple[str, ...] = ()
 
 
 def read_facts(pod: Pod) -> Facts:
@@ -120,6 +121,7 @@ def read_facts(pod: Pod) -> Facts:
         _read_peer_rules(pod) if spec.affinity or spec.topology_spread_constraints else None,
         _read_mounts(pod) if mounts else None,
         features,
+        spec.unseen_fields,
     )
 
 

@@ -209,10 +209,8 @@ class Rules:
             return UNTOUCHED
         repelling, creation = self._repellers.of(pod), self._creations.of(uid, pod.namespace)
         devices = self._devices.get(uid)
-        within = self._locality.binds(uid)
-        if not (
-            within or repelling or creation or pod.peers or pod.mounts or devices or pod.features
-        ):
+        within, is_odd = self._locality.binds(uid), devices or pod.features or pod.unseen_fields
+        if not (within or repelling or creation or pod.peers or pod.mounts or is_odd):
             return UNTOUCHED
         if creation and creation.refusal:
             return Verdict(refusal=creation.refusal)
@@ -227,6 +225,8 @@ class Rules:
             self._locality.judge(found, *bond)
         if pod.mounts:
             self._judge_mounts(found, uid, pod, pod.mounts)
+        for name in pod.unseen_fields:
+            found.doubt(Unknown(f"the field {name}, which gpuctl has never seen", ""))
         for feature in pod.features:
             found.bar(Code.NODE_FEATURE, self._nodes.lacking(feature), feature)
         if devices:
@@ -275,7 +275,7 @@ class Rules:
             parts.append(creation)
         if devices := self._devices.get(uid):
             parts += devices, devices.companions[:1] == (uid,)
-        parts += pod.features
+        parts += pod.features + pod.unseen_fields
         if locality and (within := self._locality.binds(uid)):
             parts.append(within)
         if own:

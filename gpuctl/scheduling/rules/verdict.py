@@ -15,7 +15,7 @@ class Unknown(Struct, frozen=True):
 
     rule: str
     command: str
-    """Blank for another scheduler's term that gpuctl does not follow."""
+    """Blank for a field, or another scheduler's term, that gpuctl does not follow."""
 
 
 class Verdict(Struct, frozen=True):
