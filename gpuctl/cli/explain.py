@@ -31,7 +31,7 @@ def explain(
     """
     from gpuctl.diagnose import explain as diagnosis
     from gpuctl.diagnose import jobs
-    from gpuctl.diagnose.line import line_of_job
+    from gpuctl.diagnose.line import line_of_job, noted_by_serve
     from gpuctl.diagnose.scale_up import scale_up
     from gpuctl.inputs.snapshots import snapshot_of
     from gpuctl.report import explanation
@@ -59,6 +59,8 @@ def explain(
     pools, tolerated = (settings.pools, settings.tolerate_taints) if settings else ((), ())
     if said := scale_up(snapshot, pods, pools, tolerated):
         answer["scaleUp"] = said
+    if snapshot.only_namespace and (said := noted_by_serve(pods)):
+        answer["serveSays"] = said
     if form == "json":
         output.show_json(answer)
     else:

@@ -4,15 +4,16 @@ import bisect
 import math
 
 from gpuctl.inputs.model import Snapshot
+from gpuctl.objects import names
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.admit import admit
+from gpuctl.scheduling.lines import Rivals, in_turn, models_of, rivals_among
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.ranks import Unit, order_of, pods_of, unit_of, workload_of
+from gpuctl.scheduling.ranks import Unit, pods_of, unit_of
 from gpuctl.scheduling.reservations import Level
 from gpuctl.scheduling.shares import NO_QUEUE, Account
-from gpuctl.scheduling.shortfall import never_fits, usable_models
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.scheduling.turns import Order, Turns
+from gpuctl.scheduling.turns import Order
 from gpuctl.scheduling.workloads import Workload
 
 _MOST_FOLLOWED = 2000  # turns; beyond them the place is not worked out
@@ -20,28 +21,15 @@ _MOST_FOLLOWED = 2000  # turns; beyond them the place is not worked out
 
 def place_in_line(state: ClusterState, pod: PodState) -> Json | None:
     """Among the workloads that wait for the same cards, if each were served in its turn."""
-    own, turns, rivals = unit_of(state, pod), Turns[Unit](state.shares), _rivals(state, pod)
+    own, rivals = unit_of(state, pod), _rivals(state, pod)
     if own not in rivals:
         return None
-    for number, (unit, (order, _)) in enumerate(rivals.items()):
-        turns.push((order, number, unit))
-    order, workload = rivals[own]
-    line: Json = {"place": None, "of": len(rivals), "ahead": _ahead(state, turns.first()[0], order)}
-    served: list[PodState] = []
-    while len(served) < _MOST_FOLLOWED:
-        turns.pop(entry := turns.first())
-        if entry[2] is own:
-            line["place"] = len(served) + 1
-            break
-        # Its turn counts against its account, as it will when it starts.
-        first = pods_of(entry[2])[0]
-        model = next(iter(_models(state, first)), "")
-        ahead = rivals[entry[2]][1].core
-        cost = state.queues.least_cost(ahead.requests, ahead.least)
-        state.shares.hold(first.uid, entry[0].account, {model: cost}, first.guest)
-        served.append(first)
-    for each in served:
-        state.shares.hold(each.uid, (), {}, False)
+    served, (order, workload) = in_turn(state, rivals, _MOST_FOLLOWED, own), rivals[own]
+    line: Json = {
+        "place": len(served) if served[-1] is own else None,
+        "of": len(rivals),
+        "ahead": _ahead(state, rivals[served[0]][0], order),
+    }
     starts_s = _starts_by_s(state, workload) if line["place"] == 1 else math.inf
     wait_s = max(math.ceil(starts_s - state.wall_s()), 0) if starts_s < math.inf else None
     return line | {"startsWithinSeconds": wait_s}
@@ -54,26 +42,25 @@ def line_of_job(snapshot: Snapshot, pods: list[PodState]) -> Json:
     return {"line": line} if line else {}
 
 
-def _models(state: ClusterState, pod: PodState) -> dict[str, int]:
-    assert pod.request is not None
-    return usable_models(state, pod.request.shape, pod.request.constraints)
+def _rivals(state: ClusterState, pod: PodState) -> Rivals:
+    models, competes = models_of(state, pod).keys(), dict[object, bool]()
 
-
-def _rivals(state: ClusterState, pod: PodState) -> dict[Unit, tuple[Order, Workload]]:
-    """Without those that could never start, which hold nobody up."""
-    models, found = _models(state, pod).keys(), dict[Unit, tuple[Order, Workload]]()
-    competes: dict[object, bool] = {}
-    waiting = (each for each in state.pods.values() if each.waiting and each.uses_gpu)
-    for unit in dict.fromkeys(unit_of(state, each) for each in waiting):
-        if (workload := workload_of(state, unit)) is None:
-            continue
+    def shares_cards(unit: Unit) -> bool:
         first = pods_of(unit)[0]
-        if (kind := (first.namespace, workload.kind(state.rules))) not in competes:
-            shares_cards = not models.isdisjoint(_models(state, first))
-            competes[kind] = shares_cards and not never_fits(state, workload)
-        if competes[kind]:
-            found[unit] = order_of(state, unit, workload), workload
-    return found
+        assert first.request is not None
+        if (kind := (first.request.shape, first.request.constraints)) not in competes:
+            competes[kind] = not models.isdisjoint(models_of(state, first))
+        return competes[kind]
+
+    waiting = (each for each in state.pods.values() if each.waiting and each.uses_gpu)
+    units = dict.fromkeys(unit_of(state, each) for each in waiting)
+    return rivals_among(state, filter(shares_cards, units))
+
+
+def noted_by_serve(pods: list[PodState]) -> str | None:
+    """What `serve` has written on them, which is all that a tenant's own rights can show."""
+    manifests = (pod.manifest for pod in pods if pod.pending and pod.manifest)
+    return next(filter(None, (m.metadata.annotations.get(names.WAITING) for m in manifests)), None)
 
 
 def _ahead(state: ClusterState, first: Order, own: Order) -> Json | None:

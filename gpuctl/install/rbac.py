@@ -137,11 +137,12 @@ def _people() -> Iterator[Json]:
         _rule(_DRA, "resourceclaims resourceclaimtemplates", "get list"),
         _rule(_LEASES, "leases", "get", names.SCHEDULER_LEASE),
         _rule(names.GROUP, "gpunodes gpupods gpuqueues", _READ),
-        _rule(installation.USAGE_GROUP, "gpus", _READ),
+        _rule(installation.USAGE_GROUP, "gpus gpuqueueviews", _READ),
         _rule(_ADMISSION, "validatingadmissionpolicies", "get", installation.CARD_GUARD),
     ]
     yield resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-viewer", "viewer", rules=viewer)
-    rules = [_rule(names.GROUP, "gpupods", _READ)]
+    views = _rule(installation.USAGE_GROUP, "gpuqueueviews", "get list")
+    rules = [_rule(names.GROUP, "gpupods", _READ), views]
     tenant = resource(f"{_RBAC}/v1/ClusterRole", "gpuctl-tenant", "viewer", rules=rules)
     for role in ("view", "edit", "admin"):
         tenant["metadata"]["labels"][f"{_RBAC}/aggregate-to-{role}"] = "true"

@@ -15,7 +15,7 @@ def render(answer: Json) -> str:
     lines, said = wrap(f"{grids.key(answer)} {_verdict(answer)}"), answer["scheduler"]
     if said and not any(said["message"] in (answer[k] or "") for k in ("reason", "obstacle")):
         lines += wrap(f"Its scheduler says: {said['message']}")
-    lines += [*_line(answer), *_scale_up(answer)]
+    lines += [*_line(answer), *_from_serve(answer)]
     if nearest := answer["nearest"]:
         card = f" GPU {nearest['index']}" if nearest["index"] is not None else ""
         card += f" ({nearest['model']})" if nearest["model"] else ""
@@ -52,7 +52,7 @@ def render_job(answer: Json) -> str:
     unknown = (
         line for each in answer.get("unknown", ()) for line in wrap(phrases.settled_by(each))
     )
-    return "\n".join([*wrap(f"{name} {verdict}"), *_line(answer), *_scale_up(answer), *unknown])
+    return "\n".join([*wrap(f"{name} {verdict}"), *_line(answer), *_from_serve(answer), *unknown])
 
 
 def own_warnings(answer: Json) -> list[str]:
@@ -82,9 +82,10 @@ def _line(answer: Json) -> list[str]:
     return wrap(" ".join(said)) if said else []
 
 
-def _scale_up(answer: Json) -> list[str]:
+def _from_serve(answer: Json) -> list[str]:
     said = answer.get("scaleUp")
-    return wrap(f"{said[0].upper()}{said[1:]}.") if said else []
+    lines = wrap(answer["serveSays"]) if "serveSays" in answer else []
+    return [*lines, *wrap(f"{said[0].upper()}{said[1:]}.")] if said else lines
 
 
 def _verdict(answer: Json) -> str:

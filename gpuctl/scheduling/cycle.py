@@ -140,7 +140,11 @@ class Cycle:
         starting = self._as_it_starts(pods[0], workload, own)
         if plan := fit(state, starting, own, self._options.nodes):
             is_promised = own is not None and own.reason is not Reason.KEPT
-            if state.reservations and not is_promised and (first := self._start_holder(unit, workload)):
+            if (
+                state.reservations
+                and not is_promised
+                and (first := self._start_holder(unit, workload))
+            ):
                 self.pending.retry(unit)
                 return [first]
             return [self._start(unit, starting, plan, own)]

@@ -84,7 +84,7 @@ class Reservation:
     limit: tuple[str, int] | None = None
     """The line of a queue under whose limit it keeps headroom. The cards are free for others."""
     expected_s: float = math.inf
-    """For kept cards: when the pods on them will have gone, if deadlines settle that."""
+    """When the pods that it waits for will have gone, if that is settled."""
     is_swap: bool = False
     """For kept cards: one pod has all of them, so none stands idle meanwhile."""
     heir: Owner | None = None

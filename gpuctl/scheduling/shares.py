@@ -197,7 +197,9 @@ class Shares:
             if len(own) == 1:
                 self._borrowed += use.amount - before
             if own and bool(before) != bool(use.amount):
-                self._busy_weights[own[:-1]] += self.weight(own) if use.amount else -self.weight(own)
+                self._busy_weights[own[:-1]] += (
+                    self.weight(own) if use.amount else -self.weight(own)
+                )
 
 
 def _prefixes(account: Account) -> Iterator[Account]:

@@ -15,6 +15,7 @@ from gpuctl.scheduling.decisions import (
     WarnIdle,
 )
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.controllers.answers import Answers
 from gpuctl.server.controllers.bindings import Bindings
 from gpuctl.server.controllers.claims import ClaimWriter
 from gpuctl.server.controllers.direct_binds import DirectBinds
@@ -100,6 +101,7 @@ class Scheduler:
         GroupRepair(executor, state, evictions)
         QueueStatus(executor, state, cycle.pending, sharing.stored, sharing.problems)
         PodGroupStatus(executor, state, sharing.native)
+        Answers(executor, state)
         StalledRollouts(executor, state)
         DirectBinds(executor, state, self.binder)
 

@@ -255,6 +255,7 @@ class Evictor:
             victims=plan.evictions,
             due_s=claim.due_s,
             planned_s=now_s,
+            expected_s=max(free_s, now_s),
             evicted_at=own.evicted_at if own else None,
         )
         if victims and claim.due_s is None:

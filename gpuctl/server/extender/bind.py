@@ -117,6 +117,8 @@ class Binder:
             names.ALLOCATION: encode_record(booking),
             **filled_variables(manifest.metadata.annotations, booking.grants),
         }
+        if names.WAITING in manifest.metadata.annotations:  # a Binding can remove none
+            metadata["annotations"][names.WAITING] = ""
         if pod.is_lodger:
             metadata["annotations"][names.LODGER] = pod.uid
         is_refused, confirm_in_s = False, 0.0

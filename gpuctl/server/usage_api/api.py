@@ -1,4 +1,4 @@
-"""`kubectl get gpus`: an aggregated API that serves the live ledger, read-only."""
+"""`kubectl get gpus` and `myqueue`: an aggregated API that serves the live ledger, read-only."""
 
 import contextlib
 import re
@@ -14,22 +14,33 @@ from gpuctl.objects.gpus import API_VERSION
 from gpuctl.objects.installation import USAGE_GROUP, USAGE_VERSION
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.server.usage_api import openapi
+from gpuctl.server.usage_api import openapi, queue_views
 from gpuctl.server.usage_api.auth import FrontProxy
-from gpuctl.server.usage_api.table import table
+from gpuctl.server.usage_api.table import table, table_of
 from gpuctl.server.usage_api.watch import GpuFeed, Selector, now_version
 from gpuctl.text import quoted
 
 _LONGEST_WATCH_S = 1800
 _VERSION = {"groupVersion": API_VERSION, "version": USAGE_VERSION}
 _GROUP = {"name": USAGE_GROUP, "versions": [_VERSION], "preferredVersion": _VERSION}
-_RESOURCE = {
-    "name": "gpus",
-    "singularName": "gpu",
-    "kind": "Gpu",
-    "namespaced": False,
-    "verbs": ["get", "list", "watch"],
-}
+_VIEWS = "gpuqueueviews"
+_RESOURCES: list[Json] = [
+    {
+        "name": "gpus",
+        "singularName": "gpu",
+        "kind": "Gpu",
+        "namespaced": False,
+        "verbs": ["get", "list", "watch"],
+    },
+    {
+        "name": _VIEWS,
+        "singularName": "gpuqueueview",
+        "shortNames": ["myqueue"],
+        "kind": queue_views.KIND,
+        "namespaced": True,
+        "verbs": ["get", "list"],
+    },
+]
 _DISCOVERY: dict[str, Json] = {
     "/apis": {"apiVersion": "v1", "kind": "APIGroupList", "groups": [_GROUP]},
     f"/apis/{USAGE_GROUP}": {"apiVersion": "v1", "kind": "APIGroup", **_GROUP},
@@ -37,22 +48,25 @@ _DISCOVERY: dict[str, Json] = {
         "apiVersion": "v1",
         "kind": "APIResourceList",
         "groupVersion": API_VERSION,
-        "resources": [_RESOURCE],
+        "resources": _RESOURCES,
     },
     **openapi.documents(),
 }
 # The API server builds what kubectl knows of our resources from this form.
 _AGGREGATED_TYPE = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
-_AGGREGATED_RESOURCE = {
-    "resource": "gpus",
-    "singularResource": "gpu",
-    "responseKind": {"group": USAGE_GROUP, "version": USAGE_VERSION, "kind": "Gpu"},
-    "scope": "Cluster",
-    "verbs": _RESOURCE["verbs"],
-}
 _AGGREGATED_VERSION = {
     "version": USAGE_VERSION,
-    "resources": [_AGGREGATED_RESOURCE],
+    "resources": [
+        {
+            "resource": each["name"],
+            "singularResource": each["singularName"],
+            "shortNames": each.get("shortNames", []),
+            "responseKind": {"group": USAGE_GROUP, "version": USAGE_VERSION, "kind": each["kind"]},
+            "scope": "Namespaced" if each["namespaced"] else "Cluster",
+            "verbs": each["verbs"],
+        }
+        for each in _RESOURCES
+    ],
     "freshness": "Current",
 }
 _AGGREGATED = {
@@ -70,11 +84,15 @@ class UsageApi:
 
     def __init__(self, state: ClusterState, proxy: FrontProxy) -> None:
         self._state, self._proxy, self._feed = state, proxy, GpuFeed(state)
+        self._views = queue_views.QueueViews(state)
 
     def routes(self) -> list[web.RouteDef]:
         gpus = f"/apis/{API_VERSION}/gpus"
         handlers: dict[str, Handler] = dict.fromkeys(_DISCOVERY, self._discover)
         handlers |= {gpus: self._gpus, gpus + "/{name}": self._gpus}
+        views = f"/apis/{API_VERSION}/namespaces/{{namespace}}/{_VIEWS}"
+        for path in (f"/apis/{API_VERSION}/{_VIEWS}", views, views + "/{name}"):
+            handlers[path] = self._queue_views
         return [self._route(path, handler) for path, handler in handlers.items()]
 
     def _route(self, path: str, handler: Handler) -> web.RouteDef:
@@ -132,6 +150,24 @@ class UsageApi:
             return _json(table(gpus, version) if as_table else gpus[0])
         head = {"apiVersion": API_VERSION, "kind": "GpuList"}
         return _json(head | {"metadata": {"resourceVersion": version}, "items": gpus})
+
+    async def _queue_views(self, request: web.Request, caller: Json) -> web.Response:
+        name, namespace = (request.match_info.get(key, "") for key in ("name", "namespace"))
+        if request.query.get("watch") in ("true", "1"):
+            raise ApiError(405, f"{_VIEWS} cannot be watched; list them again")
+        verb = "get" if name else "list"
+        about = {"group": USAGE_GROUP, "version": USAGE_VERSION, "resource": _VIEWS, "verb": verb}
+        about |= {"namespace": namespace, "name": name}
+        await self._require(caller, {"resourceAttributes": about}, f"{verb} {_VIEWS}")
+        if not self._state.synced:
+            raise ApiError(503, "gpuctl is still reading the cluster")
+        views = list(filter(_selector(request, name), self._views.items(namespace)))
+        if name and not views:
+            raise ApiError(404, f'{_VIEWS}.{USAGE_GROUP} "{name}" not found')
+        if "as=Table" in request.headers.get("Accept", ""):
+            return _json(table_of(views, "", queue_views.COLUMNS, queue_views.cells))
+        head = {"apiVersion": API_VERSION, "kind": f"{queue_views.KIND}List", "metadata": {}}
+        return _json(views[0] if name else head | {"items": views})
 
     async def _watch(
         self, request: web.Request, selector: Selector, as_table: bool

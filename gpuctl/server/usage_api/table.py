@@ -1,6 +1,6 @@
-"""The columns of `kubectl get gpus`."""
+"""The tables that kubectl prints, and the columns of `kubectl get gpus`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gpuctl.objects.meta import Json
 
@@ -20,6 +20,15 @@ _COLUMNS = (
 
 
 def table(gpus: Iterable[Json], version: str) -> Json:
+    return table_of(gpus, version, _COLUMNS, _cells)
+
+
+def table_of(
+    items: Iterable[Json],
+    version: str,
+    heads: Iterable[tuple[str, str, bool]],
+    cells: Callable[[Json], list[object]],
+) -> Json:
     columns = [
         {
             "name": name,
@@ -28,14 +37,14 @@ def table(gpus: Iterable[Json], version: str) -> Json:
             "description": name,
             "priority": int(wide),
         }
-        for name, kind, wide in _COLUMNS
+        for name, kind, wide in heads
     ]
     return {
         "apiVersion": "meta.k8s.io/v1",
         "kind": "Table",
         "metadata": {"resourceVersion": version},
         "columnDefinitions": columns,
-        "rows": [{"cells": _cells(gpu), "object": gpu} for gpu in gpus],
+        "rows": [{"cells": cells(each), "object": each} for each in items],
     }
 
 

@@ -29,6 +29,7 @@ _WRITTEN_LATER = (
     names.RETRY,
     names.GROUP_STATE,
     names.SCALE_UP,
+    names.WAITING,
     *variables.PINS.values(),
 )
 _OWN_OR_NO_SCHEDULER = ("", "default-scheduler", names.SCHEDULER, names.CLAIMS_SCHEDULER)

@@ -810,6 +810,7 @@ rules:
   - usage.gpuctl.io
   resources:
   - gpus
+  - gpuqueueviews
   verbs:
   - get
   - list
@@ -842,6 +843,13 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - usage.gpuctl.io
+  resources:
+  - gpuqueueviews
+  verbs:
+  - get
+  - list
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
