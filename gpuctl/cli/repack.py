@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--apply", "applies", is_flag=True, help="Make the moves, without asking.")
+@click.option(
+    "--surge", is_flag=True, help="Stop a Deployment's pod only once its replacement is ready."
+)
 @safety.allow_option
 @click.option("-o", "--output", "form", type=click.Choice(["text", "json"]), default="text")
 @click.option("--namespace", help="gpuctl's own, if it is not gpuctl-system.")
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 @settings_options(AccessSettings)
 def repack(
     applies: bool,
+    surge: bool,
     allow: frozenset[str],
     form: str,
     timeout_s: float,
@@ -54,7 +58,7 @@ def repack(
 
     async def work(client: "Client", say: "Say") -> None:
         progress = say if form == "text" else lambda line: output.warn([line])
-        await repacking.apply(client, namespace, plan.steps, timeout_s, progress)
+        await repacking.apply(client, namespace, plan.steps, timeout_s, progress, surge=surge)
 
     if applies and plan.steps:
         try:

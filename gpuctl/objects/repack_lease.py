@@ -30,13 +30,14 @@ class OrderedMove(Struct, frozen=True):
     cards: tuple[str, ...] = ()
 
 
-class Order(Struct, frozen=True, rename="camel"):
+class Order(Struct, frozen=True, rename="camel", omit_defaults=True):
     """Written by the command."""
 
     run: str
     node: str
     moves: tuple[OrderedMove, ...]
     timeout_seconds: float
+    surge: bool = False
 
 
 class Progress(Struct, frozen=True):

@@ -20,7 +20,13 @@ _ANSWER_S = 45.0  # long enough for a standby to take over
 
 
 async def apply(
-    client: Client, namespace: str, steps: Sequence[Step], timeout_s: float, say: Say
+    client: Client,
+    namespace: str,
+    steps: Sequence[Step],
+    timeout_s: float,
+    say: Say,
+    *,
+    surge: bool = False,
 ) -> None:
     """Raises `RunError` if it stops early. However it ends, `serve` opens the nodes again."""
     run = _Run(client, namespace, say)
@@ -29,7 +35,7 @@ async def apply(
         for number, step in enumerate(steps, 1):
             moves = counted(len(step.moves), "move")
             say(f"emptying {step.node} ({number} of {len(steps)}): {moves}")
-            await run.empty(step, timeout_s)
+            await run.empty(step, timeout_s, surge)
             say(f"{step.node} is empty")
     finally:
         with contextlib.suppress(ApiError):  # it lapses by itself
@@ -61,12 +67,12 @@ class _Run:
         }
         await self._client.patch(self._path, {"metadata": metadata, "spec": spec})
 
-    async def empty(self, step: Step, timeout_s: float) -> None:
+    async def empty(self, step: Step, timeout_s: float, surge: bool) -> None:
         moves = tuple(
             OrderedMove(move.before.uid, move.after.node, tuple(g.uuid for g in move.after.grants))
             for move in step.moves
         )
-        order = repack_lease.encode(Order(self._name, step.node, moves, timeout_s))
+        order = repack_lease.encode(Order(self._name, step.node, moves, timeout_s, surge))
         shown, heard_s = Progress("", ""), self._now()
         while not shown.done:
             lease = await self._renew({ORDER: order})

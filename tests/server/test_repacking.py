@@ -18,6 +18,7 @@ from tests.testbed.specs import member
 from tests.virtual_time import now_s, on_virtual_time, running
 
 OWNER = [{"kind": "ReplicaSet", "name": "web", "controller": True}]
+REVISION = "pod-template-hash"
 READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 
 
@@ -29,7 +30,8 @@ class Service:
         self.replicas, self.least_ready, self.starts = 0, 99, True
 
     def add(self, **written):
-        made = specs.pod(name := f"web-{next(self._numbers)}", memory="5Gi", **written)
+        name = f"web-{next(self._numbers)}"
+        made = specs.pod(name, memory="5Gi", labels={REVISION: "1"}, **written)
         made["metadata"]["ownerReferences"] = OWNER
         self._rig.api.create_pod(made)
         return name
@@ -46,7 +48,12 @@ class Service:
             await sleep(1)
             pods = {n: p for n, p in self._rig.api.pods.items() if n.startswith("web")}
             live = {n: p for n, p in pods.items() if "deletionTimestamp" not in p["metadata"]}
-            for _ in range(self.replicas - len(live)):
+            own = [n for n, p in live.items() if REVISION in p["metadata"]["labels"]]
+            own.sort(key=lambda name: live[name].get("status") != READY)
+            for name in own[self.replicas :] if self.replicas else ():
+                self._crowd.delete(name)
+                del live[name]
+            for _ in range(self.replicas - len(own)):
                 self.add(annotations={"gpuctl.io/policy": "spread"})
             for name, raw in live.items():
                 bound_s = self._crowd.bound_at_s.get(raw["metadata"]["uid"], now_s())
@@ -66,9 +73,10 @@ async def scattered(nodes="aabb", **settings):
             yield rig, crowd, service
 
 
-def command(rig, said=None):
+def command(rig, said=None, **options):
     steps = repack(rig.state, cards=False).steps
-    return apply(rig.api, "gpuctl-system", steps, 120, [].append if said is None else said.append)
+    say = [].append if said is None else said.append
+    return apply(rig.api, "gpuctl-system", steps, 120, say, **options)
 
 
 def tainted(rig):
@@ -226,3 +234,36 @@ async def test_apply_takes_a_risk_that_the_command_has_allowed():
         steps = repack(rig.state, allow=["spread"], cards=False).steps
         await apply(rig.api, "gpuctl-system", steps, 120, [].append)
         assert set(crowd.bound().values()) == {"b"}
+
+
+@on_virtual_time
+async def test_with_a_surge_the_service_never_has_fewer_ready_replicas():
+    async with scattered() as (rig, crowd, service):
+        await command(rig, surge=True)
+        assert (list(crowd.bound().values()), service.least_ready) == (["b"] * 4, 4)
+
+
+@pytest.mark.parametrize("ending", ["never ready", "serve crashes"])
+@on_virtual_time
+async def test_a_surge_that_fails_evicts_nobody_and_gives_the_pod_back_to_its_owner(ending):
+    async with scattered() as (rig, crowd, service):
+        before, service.starts = crowd.bound(), False
+        task = asyncio.create_task(command(rig, surge=True))
+        await sleep(10)
+        assert len(crowd.bound()) == 5
+        if ending == "serve crashes":
+            await crowd.crash()
+        with pytest.raises(RunError, match=r"no replacement was ready|was restarted"):
+            await task
+        await sleep(60)
+        assert (crowd.bound(), rig.api.evicted, tainted(rig)) == (before, [], [])
+        assert all(raw["metadata"]["labels"] == {REVISION: "1"} for raw in rig.api.pods.values())
+
+
+@on_virtual_time
+async def test_a_surge_keeps_to_the_queues_limit():
+    async with scattered() as (rig, _, _):
+        rig.add_queue("default", {"limit": 1.25})
+        with pytest.raises(RunError, match="has no room for one more pod; run it without --surge"):
+            await command(rig, surge=True)
+        assert rig.api.evicted == []

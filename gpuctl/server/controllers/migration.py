@@ -1,9 +1,15 @@
-"""Making one move: reserve the destination, evict, and see the replacement ready."""
+"""Making one move: reserve the destination, evict, and see the replacement ready.
+
+With a surge, the eviction comes last.
+"""
 
 import asyncio
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.budget import WorkBudget
 from gpuctl.errors import RunError
 from gpuctl.kube.client import ApiError
@@ -13,8 +19,10 @@ from gpuctl.objects.repack_lease import OrderedMove
 from gpuctl.scheduling.heirs import reserve_for_heir
 from gpuctl.scheduling.moves import Mover, usable_rows
 from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Level, Reservation
 from gpuctl.scheduling.state import ClusterState
+from gpuctl.server.controllers.surge import Surges, can_surge
 from gpuctl.server.executor import Executor
 
 POLL_S = 0.5
@@ -34,7 +42,8 @@ class Migration:
         self._executor, self._state = executor, state
         self.harmed: PodState | None = None
         """The last pod that was evicted, until its replacement is ready."""
-        self._old: PodState | None = None
+        self._surges = Surges(executor, state)
+        self._owner: tuple[str, str, str] | None = None  # whose next pod is awaited
         self._new: PodState | None = None
         self._seen = 0  # the old pod's siblings were seen before, and none of them replaces it
         self._reserved: Reservation | None = None
@@ -46,6 +55,8 @@ class Migration:
         timeout_s: float,
         check: Callable[[], object],
         say: Callable[[str], object],
+        *,
+        surge: bool = False,
     ) -> None:
         """Raises `Stopped`, as `check` may. An evicted pod's room is kept regardless."""
         state = self._state
@@ -53,8 +64,15 @@ class Migration:
         if pod is None or pod.bound is None:
             raise Stopped("the cluster has changed: a pod that was to move has gone")
         source, self.harmed = pod.bound.node, None
+        if surge and can_surge(pod):
+            try:
+                await self._surge(pod, move, timeout_s, check, say)
+            finally:
+                self._release()
+                self._surges.end()
+            return
         try:
-            await self._evict(pod, move, timeout_s, check, say)
+            await self._evict(pod, move, check, say, lambda: self._reserve(pod, move, timeout_s))
             self.harmed = pod
             say(f"{pod.key} is evicted, and its replacement is awaited")
             new = await self._replacement(pod, deadline_s)
@@ -75,7 +93,7 @@ class Migration:
             await asyncio.sleep(POLL_S)
         self.harmed = None
 
-    async def _evict(
+    async def _surge(
         self,
         pod: PodState,
         move: OrderedMove,
@@ -83,11 +101,48 @@ class Migration:
         check: Callable[[], object],
         say: Callable[[str], object],
     ) -> None:
+        """The old pod serves until the new one is ready, and stays if that never is."""
+        state, deadline_s = self._state, self._state.now_s() + timeout_s
+
+        async def until(is_done: Callable[[], object], late: str) -> None:
+            while not is_done():
+                check()
+                if state.now_s() > deadline_s:
+                    raise Stopped(f"{late} after {timeout_s:g} s")
+                await asyncio.sleep(POLL_S)
+
+        check()
+        self._reserve(pod, move, timeout_s, beside=True)
+        try:
+            await self._surges.begin(pod)
+        except ApiError as error:
+            raise Stopped(f"cannot have {pod.key} replaced: {error}") from error
+        say(f"{pod.key} runs on until its replacement is ready")
+        late = f"{pod.key} stays, as no replacement was ready"
+        await until(lambda: self._new and self._is_ready(self._new), late)
+        if self._new and self._new.bound and pod.bound and self._new.bound.node == pod.bound.node:
+            raise Stopped(
+                f"{self._new.key} has come to {pod.bound.node}, whose taints it tolerates"
+            )
+        if pod.uid in state.pods:
+            await self._evict(pod, move, check, say, lambda: None)
+        deadline_s = state.now_s() + timeout_s
+        say(f"{pod.key} is evicted")
+        await until(lambda: pod.uid not in state.pods, f"{pod.key} has not stopped")
+
+    async def _evict(
+        self,
+        pod: PodState,
+        move: OrderedMove,
+        check: Callable[[], object],
+        say: Callable[[str], object],
+        reserve: Callable[[], object],
+    ) -> None:
         state, until_s = self._state, self._state.now_s() + _BUDGET_S
         while True:
             check()
             if state.disruptions.allow([pod]):
-                self._reserve(pod, move, timeout_s)
+                reserve()
                 if await self._try_eviction(pod):
                     state.condemn(pod)
                     about = pod_reference(pod.namespace, pod.name, pod.uid)
@@ -113,8 +168,13 @@ class Migration:
                 return False
             raise Stopped(f"cannot evict {pod.key}: {error}") from error
 
-    def _reserve(self, pod: PodState, move: OrderedMove, timeout_s: float) -> None:
-        """Judge the move again in the live state, and hold its destination."""
+    def _reserve(
+        self, pod: PodState, move: OrderedMove, timeout_s: float, *, beside: bool = False
+    ) -> None:
+        """Judge the move again in the live state, and hold its destination.
+
+        With `beside`, the replacement must also be able to start while the pod runs.
+        """
         state = self._state
         if pod.uid not in state.pods or pod.bound is None:
             raise Stopped(f"the cluster has changed: {pod.key} has gone")
@@ -128,14 +188,23 @@ class Migration:
                 found = mover.move(pod.uid, usable_rows(state))
         if found is None:
             raise Stopped(f"the cluster has changed: {pod.key} no longer fits on {move.node}")
+        if beside:
+            self._check_beside(pod, found.after)
         self._reserved = reserve_for_heir(state, pod, found.after, Level.HELD, timeout_s)
         self._reserved.steers = True
-        self._old, self._new, self._seen = pod, None, state.seen
+        self._owner, self._new, self._seen = _owner_of(pod), None, state.seen
+
+    def _check_beside(self, pod: PodState, place: Booking) -> None:
+        state, fix = self._state, "run it without --surge"
+        if state.queues.passed(replace(place, uid=f"beside {pod.uid}"), Bound.LIMIT):
+            raise Stopped(f"the queue of {pod.key} has no room for one more pod; {fix}")
+        excluded = state.rules.judge(pod.uid).excluded
+        if excluded and excluded.bars(state.ledger.table().rows[place.node]):
+            raise Stopped(f"{pod.key} keeps its own replacement off {place.node}; {fix}")
 
     def _follow(self, pod: PodState) -> None:
-        old = self._old
         is_new = pod.first_seen > self._seen and pod.uid in self._state.pods
-        if old is not None and self._new is None and is_new and _same_owner(pod, old):
+        if self._new is None and is_new and _owner_of(pod) == self._owner:
             self._new = pod
 
     async def _replacement(self, old: PodState, deadline_s: float) -> PodState:
@@ -152,7 +221,7 @@ class Migration:
         return self._new
 
     def _release(self) -> None:
-        reserved, self._old, self._reserved = self._reserved, None, None
+        reserved, self._owner, self._reserved = self._reserved, None, None
         self._state.cancel(reserved)
 
     def _is_ready(self, pod: PodState) -> bool:
@@ -161,9 +230,5 @@ class Migration:
         return pod.ready
 
 
-def _same_owner(one: PodState, other: PodState) -> bool:
-    return (one.namespace, one.owner_kind, one.owner_name) == (
-        other.namespace,
-        other.owner_kind,
-        other.owner_name,
-    )
+def _owner_of(pod: PodState) -> tuple[str, str, str]:
+    return pod.namespace, pod.owner_kind, pod.owner_name

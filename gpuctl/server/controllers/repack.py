@@ -142,7 +142,8 @@ class Repacker:
                 def say(doing: str, progress: Progress = progress) -> None:
                     tell(replace(progress, doing=doing))
 
-                await self._migration.move(move, order.timeout_seconds, check_all, say)
+                timeout_s = order.timeout_seconds
+                await self._migration.move(move, timeout_s, check_all, say, surge=order.surge)
                 tell(replace(progress, moved=moved + 1))
         except Stopped as stopped:
             return str(stopped)
