@@ -32,10 +32,15 @@ def _samples(path):
     return {pod: np.array(sorted(each)).T for pod, each in found.items()}
 
 
+def genai_samples(folder):
+    """The duty cycle and the bytes in use: by pod, the times and the values."""
+    names = "pod_gpu_duty_cycle_anon.tar.gz", "pod_gpu_memory_used_bytes_anon.tar.gz"
+    return [_samples(Path(folder, name)) for name in names]
+
+
 def genai_history(folder):
     """Each pod has a card from its first sample to its last. A node is there while it has pods."""
-    memory = _samples(Path(folder, "pod_gpu_memory_used_bytes_anon.tar.gz"))
-    duty = _samples(Path(folder, "pod_gpu_duty_cycle_anon.tar.gz"))
+    duty, memory = genai_samples(folder)
     shift_s = END_S - max(times_s[-1] for times_s, _ in memory.values())
     first_s = min(times_s[0] for times_s, _ in memory.values()) + shift_s
     history = History(first_s, END_S, scrape_s=_TRACE_STEP_S)

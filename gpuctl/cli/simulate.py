@@ -64,6 +64,12 @@ def _sizes(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     help="Replay under the GpuQueues of this file too, and compare each team's lot.",
 )
 @click.option(
+    "--activity",
+    metavar="FILE",
+    type=click.Path(),
+    help="Samples of each pod's use, so that --replay follows the queues' rules for idle pods.",
+)
+@click.option(
     "--node-start",
     "node_start_s",
     metavar="SECONDS",

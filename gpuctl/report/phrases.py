@@ -49,6 +49,20 @@ def _replay_costs(replay: Json) -> Iterator[str]:
         hours = replay["lostGpuHours"]
         lost = f", which lost {hours:,.1f} GPU-hours" if hours else ""
         yield f"{counted(replay['evictions'], 'eviction')}{lost}."
+    if idle := replay.get("idle"):
+        yield _idle_costs(idle)
+    if idle := replay.get("against", {}).get("idle"):
+        yield f"Under {replay['against']['file']}: {_idle_costs(idle)}"
+
+
+def _idle_costs(idle: Json) -> str:
+    freed, booked = idle["freedGpuHours"], idle["bookedGpuHours"]
+    return (
+        f"Idle pods gave way {counted(idle['evictions'], 'time')}, which freed {freed:,.1f} of "
+        f"their {booked:,.1f} GPU-hours ({freed / (booked or 1):.1%}). That cost "
+        f"{counted(idle['restarts'], 'restart')}, after a mean wait of "
+        f"{duration(idle['meanWaitSeconds'])} and a longest of {duration(idle['maxWaitSeconds'])}."
+    )
 
 
 def findings(report: Json) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gpuctl.core.policies import DEFAULT_POLICY, make_policy, policy_names
 from gpuctl.errors import InputError
+from gpuctl.inputs.activity import read_idle_spells
 from gpuctl.inputs.dump import read_dump
 from gpuctl.inputs.model import Snapshot
 from gpuctl.inputs.sharing import add_queues
@@ -41,6 +42,8 @@ class Question:
     scaling: Scaling | None = None
     against: str | None = None
     """A file with other GpuQueues, under which to replay the trace too."""
+    activity: str | None = None
+    """A file with a trace of use, for the replay."""
     half_life_s: float = HALF_LIFE_S
 
 
@@ -50,6 +53,9 @@ def simulate(
     """The report, and the cluster as the run has left it."""
     make_policy(question.policy)  # a wrong name is refused before a long read
     peaks_mib = read_peaks(question.usage) if question.usage else None
+    if question.activity and not question.replay:
+        raise InputError("--activity is a trace of use for a replay; add --replay")
+    spells = read_idle_spells(question.activity) if question.activity else None
     counts, dump = changes.counts_of(question.nodes), read_dump(question.files)
     added = list(changes.new_nodes(counts, [*dump.nodes, *dump.trace.nodes]))
     snapshot = snapshot_of(dump, added, question.scale)
@@ -63,10 +69,11 @@ def simulate(
 
     def run(on: Snapshot, policy: str) -> Json:
         if question.replay:
-            by_team = question.against is not None
-            return {
-                "replay": replay(on, policy, progress(policy), question.scaling, by_team=by_team)
-            }
+            by_team, scaling = question.against is not None, question.scaling
+            told = replay(
+                on, policy, progress(policy), scaling, by_team=by_team, idle_spells=spells
+            )
+            return {"replay": told}
         DryRun(on, policy, evicts=question.preempt).run(progress=progress(policy))
         return {}
 

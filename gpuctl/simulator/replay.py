@@ -1,16 +1,18 @@
 """`--replay`: a trace in time, and its figures."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from gpuctl.errors import InputError
+from gpuctl.inputs.activity import Spell
 from gpuctl.inputs.model import Snapshot
 from gpuctl.objects.meta import Json
 from gpuctl.scheduling.pods import PodState
 from gpuctl.simulator.autoscaling import Autoscaler, Scaling
+from gpuctl.simulator.idleness import Idleness
 from gpuctl.simulator.run import DryRun, Progress
 from gpuctl.simulator.timeline import GRACE_S, Timeline
 
@@ -24,6 +26,7 @@ def replay(
     scaling: Scaling | None = None,
     *,
     by_team: bool = False,
+    idle_spells: Mapping[str, Sequence[Spell]] | None = None,
 ) -> Json:
     """The report's `replay`."""
     arrivals, outcome = snapshot.waiting(), snapshot.outcome
@@ -40,6 +43,7 @@ def replay(
     options = replace(dry_run.options, preempts=True, keeps=True)
     run = Timeline(dry_run, arrivals, scaling.options(options) if scaling else options)
     autoscaler = (scaling.autoscaler or Autoscaler)(run, scaling) if scaling else None
+    idleness = Idleness(run, arrivals, idle_spells) if idle_spells else None
     for pod in progress(sorted(arrivals, key=lambda each: outcome(each).created_s or 0)):
         run.arrive(pod)
     run.close()
@@ -55,6 +59,14 @@ def replay(
         figures |= {"gaveUp": run.gave_up, "queues": _by_queue(run, arrivals)}
     if is_shared or by_team:
         figures["teams"] = _by_team(run, arrivals)
+    if idleness is not None:
+        figures["idle"] = idleness.figures()
+        queues = snapshot.state.queues.by_name.values()
+        if not any(each.idle and each.idle.reclaims for each in queues):
+            snapshot.warnings.append(
+                "no GpuQueue has its idle pods give way, so they are only the first victims; give "
+                "one `idle: {afterSeconds: 1800, action: Reclaim}`"
+            )
     if autoscaler is not None:
         figures |= autoscaler.figures() | {"gpus": max(gpus, autoscaler.peak_cards)}
     return figures
@@ -111,7 +123,7 @@ def side_by_side(given: Json, other: Json, file: str) -> Json:
     totals = ("started", "waitSeconds", "evictions", "usefulGpuHours", "lostGpuHours")
     return {
         "file": file,
-        **{key: other[key] for key in totals},
+        **{key: other[key] for key in (*totals, "idle") if key in other},
         "teams": [{"namespace": a["namespace"], "given": a, "other": b} for a, b in pairs],
     }
 

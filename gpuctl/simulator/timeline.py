@@ -39,6 +39,8 @@ class Timeline:
         """The UIDs of the pods that a guarantee covered when they arrived, after earlier ones."""
         self.handlers: dict[type, Callable[[Any], object]] = {}
         """For the decisions about nodes and moves."""
+        self.rests_until_s: Callable[[PodState], float | None] = lambda _: None
+        """For a pod that is evicted while it is idle: when it is needed again."""
         self._events, self._used = Timers(), 0
         self._running: dict[str, tuple[int, object]] = {}  # by UID: since when, and which run
         self._waiting: dict[str, PodState] = {}
@@ -171,7 +173,11 @@ class Timeline:
 
     def _evict(self, pod: PodState) -> None:
         """It holds its cards while it stops, and then starts again from nothing."""
-        self.lost_s += self._stop(pod)
+        if (back_s := self.rests_until_s(pod)) is None:
+            self.lost_s += self._stop(pod)
+        else:
+            self.useful_s += self._stop(pod)
+            self._evicted[pod.uid] = 0
         self.evictions += 1
         self._evicted[pod.uid] += 1
         if self._evicted[pod.uid] > MOST_EVICTIONS:
@@ -181,14 +187,20 @@ class Timeline:
             )
         pod.terminating, pod.ends_s = True, self.now_s + GRACE_S
         self.state.refresh(pod)
-        self.at(self.now_s + GRACE_S, partial(self._stopped, pod))
+        self.at(self.now_s + GRACE_S, partial(self._stopped, pod, back_s or 0))
 
-    def _stopped(self, pod: PodState) -> None:
+    def _stopped(self, pod: PodState, back_s: float) -> None:
         is_replayed = pod.uid in self.outcomes and self.outcomes[pod.uid].created_s is not None
+        if back_s == math.inf:
+            self.outcomes[pod.uid].last_booking = pod.held
         self.state.discard(pod.uid)
         pod.terminating, pod.ends_s, pod.condemned_until_s = False, math.inf, 0.0
         pod.entitled_s = pod.reclaim_by_s = None
-        if is_replayed:
+        if back_s == math.inf:
+            return
+        if back_s > self.now_s:
+            self.at(int(back_s), partial(self._enter, pod))
+        elif is_replayed:
             self._enter(pod)
         else:
             self.outcomes[pod.uid].refusal = Problem("evicted", "it was evicted in the replay")
