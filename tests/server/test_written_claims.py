@@ -230,3 +230,21 @@ def test_a_manifest_is_simulated_as_the_webhook_would_admit_it():
     states = [each["state"] for each in report["pods"]]
     assert states == ["placed", "placed", "pending", "placed", "invalid"]
     assert "used by another pod" in str(report["pods"][-1]) and not report["warnings"]
+
+
+@on_virtual_time
+async def test_a_pod_is_given_no_cards_until_its_claim_has_been_made_from_the_template():
+    """A Binding that failed for want of it would lose the place that a move has reserved."""
+    async with with_dra() as rig:
+        rig.add_node("a", specs.devices("a"), "dra")
+        rig.api.store(TEMPLATES, specs.template("t", request()))
+        await admit(rig, spec := claiming("p", "t"))
+        rig.api.create_pod(spec)
+        assert "has not been made from its template" in rig.filter("p").unresolvable["a"]
+        await asyncio.sleep(5)
+        assert rig.assumed() == {}
+        rig.api.store(CLAIMS, specs.claim("p-gpu", request()))
+        made = [{"name": "gpu", "resourceClaimName": "p-gpu"}]
+        rig.change("p", status={"resourceClaimStatuses": made})
+        await asyncio.sleep(1)
+        assert list(rig.bookings()) == [rig.manifest("p").uid]

@@ -28,7 +28,7 @@ class Replica:
         cycle = self.serve.scheduler.driver.cycle
         self._step, cycle.step, self._steps = cycle.step, self._counted_step, Counter()
         self._is_restless = False
-        self._admit = Webhook(world.settings, self._api, self.state).steps()["/admit"]
+        self._webhooks = Webhook(world.settings, self._api, self.state).steps()
         self._api.listeners.append(self._see)
         self.synced = asyncio.Event()
         self.synced.set()
@@ -82,7 +82,9 @@ class Replica:
     # What the API server and kube-scheduler call.
 
     async def admit(self, pod):
-        await self._admit(Admission("uid", pod, pod["metadata"]["namespace"]))
+        asked = Admission("uid", pod, pod["metadata"]["namespace"])
+        for path in ("/claims", "/admit") if "resourceClaims" in pod["spec"] else ("/admit",):
+            await self._webhooks[path](asked)
 
     def filter(self, pod, nodes):
         if problem := self.why_not():

@@ -51,6 +51,8 @@ def tell(seed):
         draw.idleness()
     draw.parts(random.Random(f"parts {seed}"))
     draw.paths(random.Random(f"paths {seed}"))
+    draw.claims(random.Random(f"claims {seed}"))
+    draw.dead_cards(random.Random(f"cards {seed}"))
     return Story(draw.settings, tuple(sorted(draw.steps, key=lambda step: step.at_s)))
 
 
@@ -75,7 +77,7 @@ def _shorter(story):
 
 
 _OPTIONAL = {"priority", "budget", "grace_s", "hangs", "within", "never", "min_runtime_s", "limit"}
-_OPTIONAL |= {"roles", "segments", "direct"}
+_OPTIONAL |= {"roles", "segments", "direct", "claims"}
 _OPTIONAL |= {"weight", "reclaim", "users", "user", "guest", "deadline", "idle", "idle_after_s"}
 
 
@@ -179,6 +181,17 @@ class _Draw:
         for workload in self.given(*_WORKLOADS):
             if way := rng.choice(ways):
                 workload["direct"] = way
+
+    def claims(self, rng):
+        """Under DRA, some workloads ask with a claim template of their own."""
+        for workload in self.given(*_WORKLOADS) if "hand_off" in self.settings else ():
+            if rng.random() < 0.4 and "mig" not in workload["ask"]:
+                workload["claims"] = True
+
+    def dead_cards(self, rng):
+        for _ in range(rng.choice([0, 0, 0, 0, 1, 2])):
+            where = {"name": rng.choice(self.nodes), "index": rng.randrange(4)}
+            self.add(rng.uniform(1, STORY_S), "kill_card", **where, for_s=rng.choice([None, 300]))
 
     def given(self, *whats):
         """The arguments of these steps, to add to."""

@@ -50,6 +50,27 @@ async def test_a_broken_group_keeps_cards_that_nobody_wants():
 
 
 @on_virtual_time
+async def test_a_broken_group_whose_claims_are_refused_gives_its_cards_up():
+    async with staged({"hand_off": "dra"}, a=2) as world:
+        job(world, "train", "red", 2, minimum=2)
+        await world.wait(10)
+        world.refuse_claims("red", 3600)
+        world.delete_a_pod("train")
+        world.add_pod(name="other", namespace="default", ask={"gpu": 2})
+        await world.wait(720)
+        assert list(world.ready()) == ["other"]
+
+
+@on_virtual_time
+async def test_the_replacement_of_a_moved_pod_with_a_claim_template_goes_where_it_was_meant_to():
+    async with staged(SPREAD_OUT | {"hand_off": "dra"}, a=2, b=2, c=2) as world:
+        terms = {"ask": THIRD, "replicas": 3, "surge": 1, "claims": True}
+        world.add_deployment(name="web", namespace="default", **terms)
+        await world.wait(3600)
+        assert (len(set(world.ready().values())), len(world.evicted)) == (1, 2)
+
+
+@on_virtual_time
 async def test_a_large_pod_is_not_passed_for_ever_by_small_ones():
     async with staged(a=4) as world:
         for number in range(2):

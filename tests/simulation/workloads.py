@@ -12,6 +12,7 @@ From https://github.com/kubernetes/kubernetes/tree/v1.34.1/pkg/controller:
 
 import itertools
 
+from gpuctl.kube import paths
 from tests.simulation.api_server import BUDGETS, is_ready, is_stopping, phase
 from tests.testbed import specs
 
@@ -69,6 +70,8 @@ class Workload:
         if "mig" in ask:
             written["annotations"]["gpuctl.io/mig"] = ask.pop("mig")
         pod = specs.pod(name, namespace=self.namespace, cpu="1", **ask, **written)
+        if terms.get("claims"):
+            pod = self._claiming(name, written)
         pod["spec"] |= {
             "priority": terms.get("priority", 0),
             "preemptionPolicy": "Never" if terms.get("never") else "PreemptLowerPriority",
@@ -83,6 +86,14 @@ class Workload:
             metadata["ownerReferences"] = [reference]
         pod["metadata"] |= metadata
         await self.world.create(pod, self)
+
+    def _claiming(self, name, written):
+        """The same pod, which asks through a template in place of limits."""
+        capacity = dict(self.ask)
+        wish = specs.request(count=capacity.pop("gpu", 1), **capacity)
+        template = specs.template(self.name, wish, namespace=self.namespace)
+        self.api.store(paths.claim_templates(self.namespace, ""), template)
+        return specs.claiming(name, self.name, namespace=self.namespace, cpu="1", **written)
 
     def _add_parts(self, written, index):
         """`roles` has each role's minimum. Unless it names a `role`, its pods take turns."""

@@ -15,6 +15,8 @@ from tests.server.autoscaler import Autoscaler
 from tests.server.rig import GPUNODES, GPUQUEUES, NODES
 from tests.simulation import workloads
 from tests.simulation.api_server import EPOCH_S, ApiServer, is_ready, is_stopping, phase, pod_path
+from tests.simulation.claims import make_claim
+from tests.simulation.dead_cards import CardFaults
 from tests.simulation.kubelets import Kubelets
 from tests.simulation.oracle import Oracle
 from tests.simulation.replica import Replica
@@ -67,6 +69,7 @@ class World:
         self.oracle, self.counts, self.log = Oracle(longest_job_s), Counter(), []
         self.evicted, self.workloads = [], {}
         self.kubelets, self._owners = Kubelets(self), {}
+        self._card_faults = CardFaults(self)
         self._due, self._wake, self._is_stale = {}, asyncio.Event(), True
         self._removed, self._blameless, self._drained = {}, set(), set()
         api.listeners.append(self._see)
@@ -83,6 +86,7 @@ class World:
                 self._replicas = [Replica(self) for _ in range(2 if has_standby else 1)]
                 self._replicas[0].lead()
                 self.spawn(self._control())
+                self.spawn(self._card_faults.run())
                 if self.settings.pools:
                     self.autoscaler = Autoscaler(self, t4=(2,))
                     self.spawn(self.autoscaler.run())
@@ -147,6 +151,7 @@ class World:
         for name in sorted(self.kubelets.dead):
             self.kubelets.revive(name)
         self.kubelets.catch_up()
+        self._card_faults.mend_all()
         for name in sorted(self._drained):
             self._uncordon(name)
         for name, workload in self.workloads.items():
@@ -202,6 +207,8 @@ class World:
             pod["status"] = {"conditions": [_GATED]}
         self._owners[pod["metadata"]["name"]] = workload
         self.api.create_pod(pod)
+        if workload.terms.get("claims"):
+            self.spawn(make_claim(self.api, self.api.objects[pod_path(pod)]))
 
     def preempted(self, pod):
         self._see_removal(pod, "deleted")
@@ -216,6 +223,7 @@ class World:
                 self._due[owner.name] = owner
             if not gone:
                 self.kubelets.see(raw)
+                self._card_faults.see(raw)
             where = raw["spec"].get("nodeName", "")
             said = "gone" if gone else "stopping" if is_stopping(raw) else phase(raw)
             self._note(raw["metadata"]["name"], f"{said} {where}")
@@ -344,6 +352,11 @@ class World:
             self.counts["dead nodes"] += 1
             self.kubelets.kill(name)
             self._after(for_s, self.kubelets.revive, name)
+
+    def kill_card(self, name, index, for_s=None):
+        if uuid := self._card_faults.kill(name, index):
+            self.counts["dead cards"] += 1
+            self._after(for_s, self._card_faults.mend, name, uuid)
 
     def drain(self, name, for_s=None):
         """As `kubectl drain` does, with one try for each pod."""

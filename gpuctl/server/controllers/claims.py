@@ -27,6 +27,7 @@ from gpuctl.server.executor import Executor, NotLeader
 
 _WRITE_S = 4.0  # with the Binding, within the shipped extender timeout
 _ATTEMPTS = 3
+_UNMADE = "its claim {} has not been made from its template yet"
 _PLACEHOLDER = resource_claims.encode_allocation("", (), pinned=False)
 
 
@@ -104,7 +105,8 @@ class ClaimWriter:
             if own:
                 self._known[pod.uid] = _Known(own)
                 self._creations.add(pod.uid)
-            self._set_obstacle(pod.uid, "" if own else None)
+            unmade = next((_UNMADE.format(entry) for entry, name in own.items() if not name), "")
+            self._set_obstacle(pod.uid, unmade if own else None)
 
     def _forget(self, pod: PodState, known: _Known) -> None:
         del self._known[pod.uid]
@@ -236,7 +238,7 @@ class ClaimWriter:
     async def _adopt(self, pod: Pod, entry: str, name: str) -> ResourceClaim:
         """A claim that the pod's author wrote. One call reads it, and gives it the finalizer."""
         if not name:
-            raise InputError(f"the claim {entry} has not been made from its template yet")
+            raise InputError(_UNMADE.format(entry))
         if (
             pod.uid in self._known
             and self._users.setdefault((pod.namespace, name), pod.uid) != pod.uid
