@@ -14,6 +14,7 @@ from gpuctl.inputs.dump import Dump
 from gpuctl.inputs.workloads.owners import controller_of
 from gpuctl.objects import names
 from gpuctl.objects.meta import Json, Loose
+from gpuctl.objects.pods import Pod
 from gpuctl.planner.sizes import Size
 from gpuctl.text import listed, quoted
 
@@ -63,7 +64,8 @@ def patch_for(size: Size, dump: Dump) -> Patch:
     if label := next((key for key in _OPERATORS if key in pod.labels), None):
         return Patch(size, None, f"the {_OPERATORS[label]} {pod.labels[label]}")
     exists = workload.metadata.stored or any(each.uid != each.key for each in size.pods)
-    if kind not in _TEMPLATES or pod.key not in dump.pods or (kind in _IMMUTABLE and exists):
+    is_patchable = kind in _TEMPLATES and not (kind in _IMMUTABLE and exists)
+    if not is_patchable or pod.key not in dump.pods or _asks_by_claim(dump.pods[pod.key], size):
         return Patch(size, None, f"the manifest of the {kind} {name}")
     marks = {**workload.metadata.labels, **workload.metadata.annotations}
     source = next(
@@ -76,6 +78,13 @@ def patch_for(size: Size, dump: Dump) -> Patch:
     return Patch(
         size, _patch(size, dump), source, kind in ("Deployment", "StatefulSet") and not on_delete
     )
+
+
+def _asks_by_claim(pod: Pod, size: Size) -> bool:
+    """With limits beside that claim, its pods would be refused or get two cards."""
+    resources = next(each for _, each in pod.containers() if each.name == size.container).resources
+    has_limit = any(name.startswith(names.GPU_RESOURCE_PREFIXES) for name in resources.limits)
+    return names.CLAIMS in pod.metadata.annotations or bool(resources.claims and not has_limit)
 
 
 def file_name(text: str) -> str:

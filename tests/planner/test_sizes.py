@@ -10,6 +10,7 @@ import yaml
 from tests import fleets
 from tests.inputs.written import GPU, made, node, pod
 from tests.running import plan
+from tests.simulator.test_questions import bound, cluster
 from tests.testbed import tools
 
 T4 = {f"{GPU}.product": "Tesla-T4"}
@@ -134,3 +135,15 @@ def test_a_name_stays_one_word_in_a_command():
     name = "n; touch $(x) 'y'"
     (action,) = plan(objects=[node({GPU: 1}, T4, name=name)])["plan"]["actions"]
     assert shlex.split(action["commands"][0]) == ["kubectl", "cordon", f"node/{name}"]
+
+
+def test_a_workload_that_asks_by_claim_gets_no_patch_that_would_add_limits(peaks):
+    objects = [*cluster(a=(1,), b=(1,)), bound("embed-a", "a", 0), bound("embed-b", "b", 0)]
+    for each in objects[4:]:
+        each["metadata"]["ownerReferences"][0]["name"] = "embed"
+        each["metadata"]["annotations"]["gpuctl.io/claims"] = "gpu"
+        each["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "whole"}]
+        each["spec"]["containers"][0]["resources"]["claims"] = [{"name": "gpu"}]
+    found = plan(*peaks(embed_a=2000, embed_b=2000), "--no-further", objects=objects)["plan"]
+    assert found["resize"][0]["setIn"] == "the manifest of the ReplicaSet embed"
+    assert "kubectl patch" not in "\n".join(found["actions"][0]["commands"])
