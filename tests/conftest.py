@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
         "dra_later",
         "handoff",
         "cards",
+        "jobs",
+        "written_claims",
         "upgrade",
         "platforms",
         "versions",

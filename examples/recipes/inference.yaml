@@ -1,5 +1,9 @@
 # A service within its guarantee. It stops an old replica before it starts a new one, so a rollout
 # finishes on a full cluster too.
+apiVersion: v1
+kind: Namespace
+metadata: {name: serving}
+---
 apiVersion: gpuctl.io/v1alpha1
 kind: GpuQueue
 metadata: {name: serving}

@@ -1,4 +1,8 @@
 # Each user has half a card at most, and a notebook that has been idle for an hour gives way.
+apiVersion: v1
+kind: Namespace
+metadata: {name: hub}
+---
 apiVersion: gpuctl.io/v1alpha1
 kind: GpuQueue
 metadata: {name: notebooks}
@@ -13,6 +17,8 @@ kind: StatefulSet
 metadata: {name: notebook, namespace: hub}
 spec:
   replicas: 3    # the third waits, since all are one user's
+  serviceName: notebook
+  podManagementPolicy: Parallel
   selector: {matchLabels: {app: notebook}}
   template:
     metadata: {labels: {app: notebook, hub.jupyter.org/username: user-1}}

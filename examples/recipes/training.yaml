@@ -1,5 +1,9 @@
 # An elastic job on borrowed cards. It goes on with two of its four workers, each of which has two
 # minutes to write a checkpoint when it is evicted.
+apiVersion: v1
+kind: Namespace
+metadata: {name: training}
+---
 apiVersion: gpuctl.io/v1alpha1
 kind: GpuQueue
 metadata: {name: training}

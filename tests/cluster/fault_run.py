@@ -206,6 +206,8 @@ class Run:
         written = {"namespace": OWNER} if number % 20 < 4 else {}
         if number % 10 < 3:
             written |= specs.member(f"g{number // 10}", 3)
+        if number % 3:  # a group has members on both paths
+            written["schedulerName"] = "gpuctl-direct"
         made = specs.pod(
             f"p{number}",
             container("main", draw.choice((0, 1, 2))),

@@ -116,6 +116,29 @@ def test_a_pod_group_is_followed_once_its_kind_is_served(cluster, serve):
     eventually(lambda: len(bound(cluster, "m")) == 2)
 
 
+def test_kubernetes_own_pod_group_is_told_that_it_waits_and_that_it_has_started(cluster, serve):
+    path = paths.path("/apis/scheduling.k8s.io/v1alpha2", "podgroups", "default")
+    if cluster.find(path) is None:
+        pytest.skip("this Kubernetes does not serve scheduling.k8s.io/v1alpha2")
+
+    def condition():
+        found = cluster.get(f"{path}/g").get("status", {}).get("conditions", ())
+        return [(each["type"], each["status"], each["reason"]) for each in found]
+
+    cluster.create_pod(whole("tenant"))
+    cluster.record("tenant")
+    gang = {"schedulingPolicy": {"gang": {"minCount": 8}}}
+    cluster.post(path, {"metadata": {"name": "g"}, "spec": gang})
+    for number in range(8):
+        terms = {"schedulingGroup": {"podGroupName": "g"}}
+        cluster.create_pod(whole(f"g{number}", **terms))
+    eventually(lambda: condition() == [("PodGroupScheduled", "False", "Unschedulable")])
+    assert bound(cluster, "g") == []
+    cluster.delete(paths.pods("default", "tenant"))
+    eventually(lambda: condition() == [("PodGroupScheduled", "True", "Scheduled")])
+    eventually(lambda: len(bound(cluster, "g")) == 8)  # kube-scheduler may say so before it binds
+
+
 def test_an_owner_reclaims_on_a_full_cluster_up_to_its_guarantee(cluster, serve):
     cluster.post(paths.gpuqueues(), specs.gpuqueue("red", {"guaranteed": 2, "limit": 3}))
     for number in range(8):

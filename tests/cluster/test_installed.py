@@ -289,6 +289,44 @@ def test_a_developer_learns_why_their_pod_waits(cluster):
     eventually(lambda: "too small" in cluster.kubectl(*describe).stdout)
 
 
+def test_a_developer_reads_their_own_queue_and_no_other(cluster):
+    cluster.kubectl("create", "rolebinding", "fay", "--clusterrole=view", "--user=fay")
+    for name, namespace in (("ours", "default"), ("theirs", "kube-public")):
+        queue = specs.gpuqueue(name, {"guaranteed": 2}, namespaces=[namespace])
+        cluster.post(paths.gpuqueues(), queue)
+    shown = eventually(lambda: cluster.kubectl("get", "myqueue", "--as=fay").stdout)
+    assert shown.splitlines()[1].split()[:2] == ["ours", "2"] and "theirs" not in shown
+    for forbidden in (["gpuqueues"], ["myqueue", "-A"], ["myqueue", "-n", "kube-public"]):
+        assert "Forbidden" in cluster.kubectl("get", *forbidden, "--as=fay", check=False).stderr
+    cluster.delete(paths.gpuqueues())
+
+
+def test_a_member_with_no_gpu_follows_its_group_where_the_namespace_opts_in(cluster):
+    cluster.add_namespace("gangs", {"gpuctl.io/translate": "true"})
+    for namespace, scheduler in (("gangs", "gpuctl"), ("default", "volcano")):
+        marked = {"annotations": {"scheduling.k8s.io/group-name": "g"}, "schedulerName": "volcano"}
+        launcher = specs.pod("launcher", gpu=None, namespace=namespace, **marked)
+        path = f"{paths.pods(namespace)}?dryRun=All"
+        admitted = eventually(lambda path=path, launcher=launcher: cluster.post(path, launcher))
+        assert admitted["spec"]["schedulerName"].removesuffix("-direct") == scheduler
+
+
+def test_the_recipes_can_be_applied_as_they_are_written(cluster):
+    """Their images cannot be pulled here, so the pods get their cards and no further."""
+
+    def bound():
+        pods = cluster.items(f"{paths.pods()}?fieldSelector=spec.nodeName!=")
+        return [sum(p["metadata"]["namespace"] == team for p in pods) for team in teams]
+
+    teams = "serving", "hub", "training"
+    cluster.kubectl("apply", "-f", ROOT / "examples/recipes")
+    eventually(lambda: bound() == [3, 2, 4])
+    for team in teams:
+        cluster.kubectl("-n", team, "delete", "deployments,statefulsets,jobs", "--all")
+    cluster.delete(paths.gpuqueues())
+    eventually(lambda: [cluster.delete(paths.pods(team)) for team in teams] and not any(bound()))
+
+
 def test_the_roles_cover_what_the_programs_and_a_viewer_read(cluster):
     mine = "--selector=app.kubernetes.io/name=gpuctl"
     logs = cluster.kubectl("-n", NAMESPACE, "logs", mine, "--all-containers", "--tail=-1").stdout

@@ -193,6 +193,9 @@ def test_another_drivers_device_comes_too(world, cluster, by_limit):
 
 def test_a_dead_card_shows_in_its_pod_and_leaves_the_mirror_and_a_replica_moves(world, cluster):
     def health():
+        if tools.minor_of(cluster.version) < 36:  # it hears of the health, and does not show it
+            heard = json.loads((cluster.kubelet_folder(1) / "dra_health_state").read_text())
+            return [heard["gpuctl.io"]["Devices"][f"node-1/{uuid.lower()}"]["Health"]]
         (status,) = cluster.pod("bare")["status"].get("containerStatuses", [{}])
         reports = status.get("allocatedResourcesStatus", ())
         return [each["health"] for report in reports for each in report["resources"]]
@@ -212,7 +215,8 @@ def test_a_dead_card_shows_in_its_pod_and_leaves_the_mirror_and_a_replica_moves(
     cluster.post(sets, {"metadata": {"name": "web"}, "spec": spec})
     cluster.create_pod(claiming("bare", "small", **binpack))
     (first,) = eventually(replicas)
-    assert (uuid := card_of(first)) == card_of("bare")
+    uuid = card_of(first)
+    assert uuid == card_of("bare")
     eventually(lambda: health() == ["Healthy"])
     (index,) = (card["index"] for card in world.cards(1) if card["uuid"] == uuid)
     world.inject(1, {index: {"lost": True}})

@@ -19,6 +19,15 @@ gpuctl is running on two nodes of four emulated T4s. Try:
     kubectl get gpus
     gpuctl status
 
+Its pods do no work, so they are idle after a minute:
+
+    gpuctl status --idle 1m
+
+This kills the first card of node-1. A tenant that has an owner is moved:
+
+    echo '{"cards": {"0": {"events": [79]}}}' > $NODE_1_FAULTS
+    kubectl get gpus -o wide
+
 Leave this shell to stop the cluster.
 """
 
@@ -32,6 +41,8 @@ def main(command):
         if not command:
             print(WELCOME, file=sys.stderr)
         env = cluster.env | {"PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}"}
+        (folder := cluster.root_of(1) / "run/gpuctl/emulator").mkdir(exist_ok=True)
+        env["NODE_1_FAULTS"] = str(folder / "faults.json")
         return subprocess.run(command or [os.environ.get("SHELL", "sh")], env=env).returncode
 
 

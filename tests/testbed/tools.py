@@ -22,6 +22,10 @@ LATER_GATES = (
 CLUSTER_SH = Path(__file__).with_name("cluster.sh")
 
 
+def minor_of(version):
+    return int(version.split(".")[1])
+
+
 def why_no_control_plane():
     """The reason why this host cannot run a cluster, or None."""
     if sys.platform != "linux":
@@ -84,6 +88,23 @@ def prometheus():
     with locked(folder):
         _provide(folder, ("prometheus",), [f"prometheus =={PROMETHEUS_VERSION}"])
     return folder / "bin/prometheus"
+
+
+@functools.cache
+def promtool():
+    """The path of promtool. conda-forge has none, so it is unpacked from Debian's package."""
+    folder = cache_folder("promtool")
+    with locked(folder):
+        if not (program := folder / "usr/bin/promtool").exists():
+            (folder / "lists/partial").mkdir(parents=True, exist_ok=True)
+            options = f"Dir::State::Lists={folder}/lists", f"Dir::Cache={folder}"
+            apt = ["apt-get", "-qq", *(f"-o={each}" for each in options)]
+            subprocess.run([*apt, "update"], check=False)  # one list of several may be missing
+            for package in ("prometheus", "promtool"):  # Debian 13 has it apart
+                subprocess.run([*apt, "download", package], cwd=folder, capture_output=True)
+            for archive in folder.glob("*.deb"):
+                subprocess.run(["dpkg-deb", "-x", archive, folder], check=True)
+    return program
 
 
 def cache_folder(name):
