@@ -27,13 +27,17 @@ def each(function, items):
 def queue(cluster, pods):
     """No scheduler has the pods' profile yet, so they all wait."""
     cluster.restart_scheduler({})
-    eventually(lambda: not cluster.delete(paths.pods("default")), limit_s=600)  # it can time out
+
+    def clear(namespace):  # it can time out
+        eventually(lambda: not cluster.delete(paths.pods(namespace)), limit_s=600)
+
+    each(clear, {pod["metadata"]["namespace"] for pod in cluster.items(paths.pods())})
     each(cluster.create_pod, pods)
 
 
 def pods_per_second(cluster, config, count, start=None):
     """From the first bind to the last. `start` begins it, in place of a new kube-scheduler."""
-    path = f"{paths.pods('default')}?watch=true&fieldSelector=spec.nodeName!="
+    path = f"{paths.pods()}?watch=true&fieldSelector=spec.nodeName!="
     bound_s = {}  # by UID
     with ThreadPoolExecutor(1) as pool:
         pool.submit(start or (lambda: cluster.restart_scheduler(config)))
@@ -149,8 +153,10 @@ def packing():
         print(f"Allocated: {booked_percent('status'):.2f}% live, {simulated:.2f}% simulated")
 
 
-def read_options(description):
+def read_options(description, parts=()):
     parser = argparse.ArgumentParser(description=description)
+    if parts:
+        parser.add_argument("--part", dest="parts", action="append", choices=parts)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=2)

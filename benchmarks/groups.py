@@ -34,14 +34,17 @@ def seconds_to_bind(cluster, serve, written):
 
 
 if __name__ == "__main__":
-    options, found = read_options(__doc__), {"single pods": [], "one group": []}
+    options = read_options(__doc__, ["direct", "extender"])
+    found = {"single pods": [], "one group": []}
     with Cluster() as testbed:
         furnish(testbed, options.nodes, 0)
         running = testbed.schedule_with(testbed.serve())
-        seconds_to_bind(testbed, running, {})  # caches are cold
+        path = {"schedulerName": "gpuctl" if options.parts == ["extender"] else "gpuctl-direct"}
+        seconds_to_bind(testbed, running, path)  # caches are cold
         for _ in range(options.rounds):
-            found["single pods"].append(seconds_to_bind(testbed, running, {}))
-            found["one group"].append(seconds_to_bind(testbed, running, specs.member("g", MEMBERS)))
+            found["single pods"].append(seconds_to_bind(testbed, running, path))
+            group = path | specs.member("g", MEMBERS)
+            found["one group"].append(seconds_to_bind(testbed, running, group))
     usual = sum(found["single pods"])
     rows = [
         [k, ", ".join(f"{s:.1f}" for s in v), f"{sum(v) / usual:.2f}"] for k, v in found.items()

@@ -16,7 +16,7 @@ from tests import fleets
 REPLICAS, ZONES = 50, "abc"
 
 
-def _ruled(pod, number, apps):
+def ruled(pod, number, apps):
     """Each third pod has a rule about its own workload. A workload is spread over the nodes."""
     app = number % apps
     name = pod["metadata"]["labels"]["app"] = f"app{app}"
@@ -35,7 +35,7 @@ def write(path, count, *, with_rules):
         node["metadata"]["labels"][fleets.ZONE] = ZONES[number % len(ZONES)]
     pods = [*synthetic.bound(count), *synthetic.waiting(10 * count)]
     for number, each in enumerate(pods):
-        pod, rules = _ruled(each, number, len(pods) // REPLICAS)
+        pod, rules = ruled(each, number, len(pods) // REPLICAS)
         pod["spec"] |= rules if with_rules else {}
     path.write_text(json.dumps({"kind": "List", "items": items + pods}))
     return path
@@ -48,11 +48,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=2, help="the quickest counts")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        ruled, plain, tenth = (
+        full, plain, tenth = (
             write(Path(folder, f"{n}.json"), options.nodes // part, with_rules=rules)
             for n, (part, rules) in enumerate(((1, True), (1, False), (10, True)))
         )
-        runs = {"with rules": (ruled, None), "a tenth": (tenth, None), "without": (plain, None)}
+        runs = {"with rules": (full, None), "a tenth": (tenth, None), "without": (plain, None)}
         runs |= {"baseline, without": (plain, options.baseline)} if options.baseline else {}
         jobs, rounds = list(runs.values()), []
         # A shared machine's speed drifts, so the runs that are compared most closely run at once.

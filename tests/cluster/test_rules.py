@@ -5,7 +5,13 @@ from collections import Counter
 import pytest
 
 from gpuctl.core.model.refusal import Code
-from tests.scheduling.rules.comparison import MAIN_INPUTS, deciding_codes, disagreements
+from tests.scheduling.rules.comparison import (
+    MAIN_INPUTS,
+    deciding_codes,
+    direct_bindings,
+    disagreements,
+    wrong_bindings,
+)
 from tests.scheduling.rules.referee import referee
 from tests.scheduling.rules.worlds import world
 from tests.testbed import tools
@@ -23,6 +29,11 @@ def hearings():
 
 def test_each_pod_may_go_to_the_same_nodes(hearings):
     assert [line for each in hearings for line in disagreements(each)] == []
+
+
+def test_each_direct_binding_is_to_a_node_that_kube_scheduler_passes(hearings):
+    assert [line for each in hearings for line in wrong_bindings(each)] == []
+    assert sum(bool(node) for each in hearings for _, node in direct_bindings(each)) > 50
 
 
 def test_each_rule_alone_decides_some_case(hearings):

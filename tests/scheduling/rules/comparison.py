@@ -6,8 +6,13 @@ server stored it, with the cluster's objects arriving in any order.
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from gpuctl.core.model.refusal import Code
+from gpuctl.objects.allow_list import unlisted
+from gpuctl.objects.meta import typed
+from gpuctl.objects.names import DIRECT_SCHEDULER
+from gpuctl.objects.pods import Pod
 from tests.scheduling.rules.model import Model
 
 _BY_ADMISSION = {
@@ -36,6 +41,14 @@ FINER_INPUTS = (
     *("min", "max", "default", "defaultRequest", "maxLimitRequestRatio"),
 )
 """Fields and kinds. A model that is blind to one must disagree with the referee."""
+LISTED_FIELDS = (
+    *("nodeSelector", "nodeAffinity", "matchExpressions", "matchFields", "tolerations"),
+    *("podAffinity", "podAntiAffinity", "namespaces", "namespaceSelector", "matchLabelKeys"),
+    *("topologySpreadConstraints", "maxSkew", "minDomains", "nodeAffinityPolicy"),
+    *("nodeTaintsPolicy", "labelSelector", "hostPort", "hostIP", "protocol"),
+    *("persistentVolumeClaim", "requests", "initContainers", "overhead", "schedulingGates"),
+)
+"""Those on the allow-list of direct binding that kube-scheduler's filters read."""
 
 
 def disagreements(hearing, blind_to=None):
@@ -54,6 +67,34 @@ def disagreements(hearing, blind_to=None):
                     f"Kubernetes says {case.passed} {case.message!r}; the model says {nodes}, "
                     f"{verdict.refusal and verdict.refusal.subject!r}, {verdict.unknown}"
                 )
+
+
+def direct_bindings(hearing, blind_to=None):
+    """For each pod on the allow-list: its case, and the node that the cycle gives it, or None."""
+    cases = [case.stored and replace(case, stored=_direct(case.stored)) for case in hearing.cases]
+    direct = replace(hearing, cases=list(filter(None, cases)))
+    for case, model, uid in _replay(direct, "stored", blind_to):
+        if case.stored["spec"]["schedulerName"] == DIRECT_SCHEDULER:
+            yield case, model.direct_node(uid)
+
+
+def wrong_bindings(hearing, blind_to=None):
+    """A line for each direct Binding to a node that kube-scheduler did not pass."""
+    for case, node in direct_bindings(hearing, blind_to):
+        if node is not None and node not in case.passed:
+            yield f"seed {hearing.seed}, {case.stored['metadata']['name']}: bound to {node}"
+
+
+def decides_bindings(hearing, field):
+    """Whether some direct pod would get another answer without it."""
+    pairs = zip(direct_bindings(hearing), direct_bindings(hearing, field), strict=True)
+    return any(one != other for (_, one), (_, other) in pairs)
+
+
+def _direct(pod):
+    if unlisted(typed(pod, Pod, ""), pod["spec"]):
+        return pod
+    return pod | {"spec": pod["spec"] | {"schedulerName": DIRECT_SCHEDULER}}
 
 
 def deciding_codes(hearing):

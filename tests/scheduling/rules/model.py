@@ -6,8 +6,10 @@ from gpuctl.core.policies import make_policy
 from gpuctl.objects.meta import typed
 from gpuctl.objects.nodes import NodeObject, read_host
 from gpuctl.objects.pods import Pod
+from gpuctl.scheduling.actions.fit import fit
 from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.pods import Assumed
+from gpuctl.scheduling.ranks import workload_of
 from gpuctl.scheduling.rules import KINDS
 from gpuctl.scheduling.state import ClusterState
 
@@ -51,6 +53,13 @@ class Model:
             assert nodes
             return nodes
         return []
+
+    def direct_node(self, uid):
+        """The node of its Binding, as the cycle finds it and the binder lets it pass."""
+        workload = workload_of(self.state, self.state.pods[uid])
+        plan = workload and fit(self.state, workload, None, None)
+        is_sure = plan and not any(each.command for each in plan.unknown.get(uid, ()))
+        return plan.bookings[0].node if is_sure else None
 
     def put(self, uid, node):
         booking = Booking.of(self.state.pods[uid].request, Placement(node, ()))
