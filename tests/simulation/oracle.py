@@ -212,7 +212,7 @@ class Oracle:
     def _waits_for_idle(self, at_s, moment, need):
         idle = [p for p in moment.running if moment.may_give_way(p, self._epoch_s + at_s)]
         idle = [p for p in idle if not (p.group or moment.has_budget(p))]
-        if not idle or any(p.ends_s for p in moment.pods) or moment.is_behind(need):
+        if not idle or any(p.ends_s for p in moment.pods) or any(p.behind for p in need.pods):
             return False
         return (
             not moment.fits(need) and moment.fits(need, idle) and self._is_first(at_s, moment, need)

@@ -50,6 +50,17 @@ async def test_an_idle_pod_gives_way_within_its_guarantee_and_its_replacement_wa
 
 
 @on_virtual_time
+async def test_idle_pods_do_not_take_turns_on_a_card_for_ever():
+    async with staged(a=1) as world:
+        world.add_queue("hub", idle=RECLAIM)
+        for name in ("ann", "bob", "cat"):
+            notebook(world, name, idle_after_s=0)
+            await world.wait(1)
+        await world.wait(7200)
+        assert (world.evicted, list(world.ready())) == (["ann-0", "bob-0"], ["cat-0"])
+
+
+@on_virtual_time
 async def test_it_goes_a_minute_after_its_warning_and_no_sooner():
     async with staged(a=1) as world:
         world.add_queue("hub", 1, idle=RECLAIM)

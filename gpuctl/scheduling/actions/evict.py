@@ -77,7 +77,8 @@ class Evictor:
         claim = self._broken.claim(workload, self._nodes) if pods[0].uses_gpu else None
         if claim is None and (is_keeping or (own is not None and own.rank.level is Level.HELD)):
             claim = send_guests_away(state, workload, self._nodes)
-        if claim is None and pods[0].uses_gpu:
+        # An idle pod's replacement may be as idle, and two such would take turns for ever.
+        if claim is None and pods[0].uses_gpu and not any(pod.behind for pod in pods):
             claim = self._idle.claim(workload, self._nodes)
         if claim is None and owner is not None:
             claim = self._reclaim(pods, workload, own, owner)
