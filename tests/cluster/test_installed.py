@@ -311,20 +311,20 @@ def test_a_member_with_no_gpu_follows_its_group_where_the_namespace_opts_in(clus
         assert admitted["spec"]["schedulerName"].removesuffix("-direct") == scheduler
 
 
-def test_the_recipes_can_be_applied_as_they_are_written(cluster):
-    """Their images cannot be pulled here, so the pods get their cards and no further."""
-
-    def bound():
-        pods = cluster.items(f"{paths.pods()}?fieldSelector=spec.nodeName!=")
-        return [sum(p["metadata"]["namespace"] == team for p in pods) for team in teams]
-
-    teams = "serving", "hub", "training"
-    cluster.kubectl("apply", "-f", ROOT / "examples/recipes")
-    eventually(lambda: bound() == [3, 2, 4])
-    for team in teams:
+@pytest.mark.parametrize(
+    ("recipe", "team", "bound"),
+    [("inference", "serving", 3), ("notebooks", "hub", 2), ("training", "training", 4)],
+)
+def test_a_recipe_can_be_applied_as_it_is_written(cluster, recipe, team, bound):
+    """Its image cannot be pulled here, so the pods get their cards and no further."""
+    pods = paths.pods(team)
+    cluster.kubectl("apply", "-f", ROOT / f"examples/recipes/{recipe}.yaml")
+    try:
+        eventually(lambda: len(cluster.items(f"{pods}?fieldSelector=spec.nodeName!=")) == bound)
+    finally:
         cluster.kubectl("-n", team, "delete", "deployments,statefulsets,jobs", "--all")
-    cluster.delete(paths.gpuqueues())
-    eventually(lambda: [cluster.delete(paths.pods(team)) for team in teams] and not any(bound()))
+        cluster.delete(paths.gpuqueues())
+        eventually(lambda: cluster.delete(pods) or not cluster.items(pods))
 
 
 def test_the_roles_cover_what_the_programs_and_a_viewer_read(cluster):
