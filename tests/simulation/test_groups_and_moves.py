@@ -70,6 +70,19 @@ async def test_the_replacement_of_a_moved_pod_with_a_claim_template_goes_where_i
         assert (len(set(world.ready().values())), len(world.evicted)) == (1, 2)
 
 
+@pytest.mark.parametrize(("limit", "grace_s", "moves"), [(9, 30, 2), (1, 30, 0), (9, 3000, 0)])
+@on_virtual_time
+async def test_a_service_with_a_waiting_pod_or_one_too_slow_to_stop_is_not_moved(
+    limit, grace_s, moves
+):
+    async with staged(SPREAD_OUT, a=2, b=2, c=2) as world:
+        world.add_queue("red", limit=limit)
+        terms = {"ask": THIRD, "replicas": 4, "surge": 1, "grace_s": grace_s}
+        world.add_deployment(name="web", namespace="red", **terms)
+        await world.wait(1800)
+        assert len(world.evicted) == moves
+
+
 @on_virtual_time
 async def test_a_large_pod_is_not_passed_for_ever_by_small_ones():
     async with staged(a=4) as world:

@@ -33,6 +33,7 @@ _HOUR_S, _REST_S = 3600.0, 600.0
 _STEPS, _WAY_STEPS = 40_000, 6_000
 _SEARCHES_PER_TURN = 2
 _FAILED = Tie("move-failed", "the move of another pod of its owner has failed")
+_SLOW = Tie("slow-to-stop", "its grace period is longer than a move may take")
 _UNREADY = Tie("owner-unready", "another pod of its owner is not ready")
 
 
@@ -102,8 +103,11 @@ class Consolidator:
         """A service whose new pods cannot start must not lose the ones that it has."""
         pods = [(pod.owner, pod) for pod in self._state.pods.values() if pod.owner]
         self.failed &= {owner for owner, _ in pods}
-        unready = (owner for owner, pod in pods if owner and pod.runs and not pod.ready)
-        return dict.fromkeys(unready, _UNREADY) | dict.fromkeys(self.failed, _FAILED)
+        # A waiting one counts too: it may be all that shows of a move that failed in a failover.
+        unready = (o for o, pod in pods if o and (pod.pending or (pod.runs and not pod.ready)))
+        slow = (owner for owner, pod in pods if owner and pod.grace_s >= MOVE_S)
+        pinned = dict.fromkeys(slow, _SLOW) | dict.fromkeys(unready, _UNREADY)
+        return pinned | dict.fromkeys(self.failed, _FAILED)
 
     def _for_waiting(self, most_moves: int, pinned: Mapping[Owner, Tie]) -> Migrate | None:
         state, searches = self._state, 0
