@@ -185,6 +185,18 @@ async def test_a_claim_is_served_only_for_its_owner_on_this_node(tmp_path):
 
 
 @on_virtual_time
+async def test_a_pod_whose_card_died_before_it_was_handed_over_is_evicted(tmp_path):
+    node = dra_node(tmp_path)
+    async with node.agent():
+        node.rig.set_lost(1, True)
+        with pytest.raises(RunError):
+            await node.prepare("a", card=1)
+        await asyncio.sleep(60)
+        report = node.gpupod("a")
+        assert (report["state"], report["eviction"]["reason"]) == ("Waiting", "CardFault")
+
+
+@on_virtual_time
 async def test_a_failed_prepare_fails_no_pod(tmp_path):
     node = dra_node(tmp_path)
     async with node.agent():

@@ -217,6 +217,7 @@ def test_a_dead_card_shows_in_its_pod_and_leaves_the_mirror_and_a_replica_moves(
     (first,) = eventually(replicas)
     uuid = card_of(first)
     assert uuid == card_of("bare")
+    world.check_served("bare")
     eventually(lambda: health() == ["Healthy"])
     (index,) = (card["index"] for card in world.cards(1) if card["uuid"] == uuid)
     world.inject(1, {index: {"lost": True}})

@@ -22,6 +22,7 @@ from gpuctl.agent.tenants import Owner
 from gpuctl.kube.events import Events, pod_reference
 from gpuctl.kube.workqueue import K, Reconcile, WorkQueue
 from gpuctl.objects.gpupods import WAITING, Eviction, GpuPod
+from gpuctl.objects.pods import Pod
 
 _WORKERS = 8  # one for each card of a usual node, so that a hung one holds up no other
 _LAST_RETRY_S = 10.0
@@ -44,7 +45,7 @@ class PodReconciler:
         enforcers: Sequence[Enforcer],
         usage: Usage,
         idleness: Idleness,
-        evictions: Callable[[GpuPod], Eviction | None],
+        evictions: Callable[[GpuPod, Pod], Eviction | None],
         gpupods: Reports,
         events: Events,
     ) -> None:
@@ -123,7 +124,7 @@ class PodReconciler:
 
         return replace(
             self._usage.added_to(report, enforcement),
-            eviction=self._evictions(report),
+            eviction=self._evictions(report, self._informers.pods.items[report.pod_uid]),
             idle_since=self._idleness.since(report),
         )
 
