@@ -39,7 +39,6 @@ async def test_the_first_ten_carry_their_place_which_changes_at_most_once_a_minu
         assert (list(crowd.bound()), answers(rig)) == (["p1"], first)
         await sleep(60)
         assert answers(rig) == {f"p{n + 1}": place(n) for n in range(1, 11)}
-        await sleep(600)  # by then a card is kept for the first, which it is told
         touches = sum(map(rig.touches, rig.api.pods))
         await sleep(600)
         assert sum(map(rig.touches, rig.api.pods)) == touches

@@ -57,7 +57,8 @@ class Answers:
                 wanted[first.uid] = f"It is number {place} in the line of the queue {name}."
             await pace.rest()
         for reservation in state.reservations:
-            if not (reservation.is_ready or reservation.heir):
+            is_vague = reservation.reason is Reason.KEPT and reservation.expected_s == math.inf
+            if not (reservation.is_ready or reservation.heir or is_vague):
                 uid = min(reservation.bookings, key=lambda each: state.pods[each].name)
                 wanted[uid] = f"{wanted.get(uid, '')} {_due(reservation)}".strip()
         self._wanted = wanted
