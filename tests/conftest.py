@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import freezegun
@@ -26,6 +27,12 @@ def pytest_configure():
         if name.startswith(("GPUCTL_", "KUBERNETES_")) and not name.startswith("GPUCTL_TEST_"):
             del os.environ[name]
     os.environ["KUBECONFIG"] = "/nonexistent/kubeconfig"
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would walk every test and module."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_collection_modifyitems(items):

@@ -97,7 +97,7 @@ FAULTS = [
     Fault(limits_are_ignored, 3, 0),
     Fault(held_cards_are_not_booked, 1, 2),
     Fault(nothing_is_reclaimed, 2, 5),
-    Fault(preemption_cuts_into_guarantees, 3, 5),
+    Fault(preemption_cuts_into_guarantees, 3, 6),
     Fault(a_borrowers_budget_holds_for_ever, 2, 52),
     Fault(a_minimum_run_time_is_ignored, 2, 38),
     Fault(a_lost_node_keeps_its_queues_quota, 3, 60),
