@@ -20,6 +20,7 @@ _COLUMNS = {
     "utilization": ("utilization", "utilization_%", "utilisation", "duty", "value"),
 }
 _MEMORY = ("memory", "memory_mib", "memory_bytes")
+_UNMEASURED = ("", "nan", "n/a")
 _GAP = 2.5  # times the usual step
 
 
@@ -39,8 +40,9 @@ def read_idle_spells(path: str) -> dict[str, list[Spell]]:
     samples = defaultdict[str, dict[int, tuple[bool, float]]](dict)
     for line, cells in table.rows:
         try:
-            time_s = int(epoch_s(cells[time_at]) or _number(cells[time_at], "time"))
-            is_busy = not cells[use_at] or _number(cells[use_at].rstrip("% "), "utilization") > 0
+            time, use = cells[time_at], cells[use_at].rstrip("% ")
+            time_s = int(epoch_s(time) or _number(plain_number(time) or time, "time"))
+            is_busy = use.lower() in _UNMEASURED or _number(use, "utilization") > 0
             memory = _number(cells[memory_at] or "0", "memory") if memory_at is not None else 0
         except InputError as error:
             raise InputError(f"{label}, line {line}: {error}") from error

@@ -58,7 +58,7 @@ def test_nobody_goes_at_light_use_or_while_nobody_waits_or_under_warn(replayed):
 
 
 def test_a_gap_a_blank_a_change_in_memory_and_another_busy_card_are_all_busy(tmp_path):
-    rows = ["0,0,5", "10,0,5", "20,0,6", "30,0,6", "40,,6", "50,0,6", "99,0,6", "109,0,6"]
+    rows = ["0,0,5", "10,0,5", "20,0,6", "30,0,6", "40,NaN,6", "50,0,6", "99,0,6", "109,0,6"]
     rows += ["119,0,3", "119,1%,3"]
     text = "\n".join(["name,time,utilization,memory", *(f"p,{row}" for row in rows)])
     (path := tmp_path / "use.csv").write_text(text)
@@ -71,6 +71,7 @@ def test_a_gap_a_blank_a_change_in_memory_and_another_busy_card_are_all_busy(tmp
         ("name,time\np,0", "the column utilization is missing"),
         ("name,time,utilization\np,0,-1", "line 2: utilization is '-1'; write a number"),
         ("name,time,utilization\np,noon,0", "line 2: time is 'noon'"),
+        ("name;time;utilization\np;1.800;0", "'1.800' may be a fraction or thousands"),
         ("name,time,utilization\n", "has a header and no rows"),
         ("name,time,utilization\nother,0,0", "names no pod of the trace: it has other"),
     ],
