@@ -16,6 +16,7 @@ from gpuctl.scheduling.make_room import Rearrangement, make_room
 from gpuctl.scheduling.move_rules import MoveRules
 from gpuctl.scheduling.moves import Move
 from gpuctl.scheduling.pending import Pending
+from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.ranks import as_seen_by, displace, pods_of, workload_of
 from gpuctl.scheduling.repack import repack, tenants
 from gpuctl.scheduling.reservations import FIRST, Owner, Reason, Reservation
@@ -157,6 +158,8 @@ class Consolidator:
         if state.wall_s() < (calm_s := self._provisioner.grown_s + AFTER_GROWTH_S):
             self.look_again(calm_s)
             return None
+        if any(_will_be_back(state.pods[uid]) for uid in state.leaving):
+            return None  # its going has this looked at again
         kept = {}
         for node in state.ledger.nodes():
             if pools and not any(pool.has(node) for pool in pools):
@@ -164,6 +167,11 @@ class Consolidator:
             elif mark := self.node_mark(node.name):
                 kept[node.name] = mark
         return empty_a_node(state, kept, most_moves, pinned)
+
+
+def _will_be_back(pod: PodState) -> bool:
+    """Its owner may make the next pod only once it has gone, so that demand does not show yet."""
+    return pod.uses_gpu and pod.leaves_soon and pod.owner_kind in ("StatefulSet", "Job")
 
 
 def empty_a_node(
