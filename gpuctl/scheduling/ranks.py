@@ -15,7 +15,7 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation, Turn
+from gpuctl.scheduling.reservations import PROMPT_S, Level, Rank, Reason, Reservation, Turn
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.turns import Order, is_ahead
 from gpuctl.scheduling.workloads import Workload
@@ -128,6 +128,8 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     yields = reservation.yields_to(rank, workload.seen)
     if not state.queues or rank.level != other.level:
         return yields
+    if yields and other.level is Level.GUARANTEE and _is_nearly_free(state, reservation):
+        return False  # it was slow once, and would now have to wait all over again
     pod, holder = state.pods.get(workload.requests[0].uid), next(iter(reservation.bookings))
     theirs = state.account_of(state.pods[holder])
     if pod is None or (own := state.account_of(pod)) == theirs:
@@ -140,6 +142,13 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     return is_ahead(
         state.shares, first, Order(True, other.level, int(other.place), other.turn, theirs)
     )
+
+
+def _is_nearly_free(state: ClusterState, reservation: Reservation) -> bool:
+    if reservation.evicted_at is None or not reservation.waits_for:
+        return False
+    is_empty = not any(uid in state.pods for uid in reservation.waits_for)
+    return is_empty or reservation.expected_s <= state.wall_s() + PROMPT_S
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from gpuctl.core.model.booking import Booking
 Turn = tuple[float, str]
 """A place among equals: the time of creation, and then the name."""
 FIRST: Turn = (-math.inf, "")
+PROMPT_S = 120.0
+"""A guarantee that has its room within this time gives way to no other."""
 Owner = tuple[str, str]
 """A namespace, and the name of what makes the pods again."""
 

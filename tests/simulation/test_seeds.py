@@ -22,6 +22,11 @@ def test_no_promise_is_broken(first):
         assert not play(tell(seed)).oracle.violations, fix
 
 
+@pytest.mark.parametrize("seed", [578, 5021])
+def test_a_later_seed_that_once_broke_one_keeps_them(seed):
+    assert not play(tell(seed)).oracle.violations
+
+
 def test_a_seed_replays_exactly_in_another_process():
     program = (
         "from tests.simulation.world import play; from tests.simulation.story import tell\n"

@@ -21,6 +21,7 @@ from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.pods import SOON_S, STUCK_S, PodState, Stop
 from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import as_seen_by
+from gpuctl.scheduling.reservations import PROMPT_S
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import LOWEST, Clearing, spares_guarantees, units, within_budgets
@@ -30,12 +31,11 @@ PATIENCE_S = SOON_S
 """A borrower has gone by then. With the time that a pod takes to be bound, it is ten minutes."""
 _NOTICE_S = 60.0  # the least that a borrower is given, however long the claimant has waited
 _GRACE_LEFT_S = 270.0  # a budget is overridden early enough to leave a grace period of up to this
-_PROMPT_S = 120.0
 
 
 def place_among_claims(wait_s: float) -> int:
     """A guarantee's room gives way to another guarantee that would have it much sooner."""
-    return 0 if wait_s <= _PROMPT_S else 1 if wait_s <= PATIENCE_S + _PROMPT_S else 2
+    return 0 if wait_s <= PROMPT_S else 1 if wait_s <= PATIENCE_S + PROMPT_S else 2
 
 
 def reclaim(
