@@ -65,7 +65,8 @@ def mixed(cluster, nodes, pods):
 
 def in_teams(cluster, pods, count):
     """Each team has a namespace, and pods of every kind."""
-    each(cluster.add_namespace, [f"t{number}" for number in range(count)])
+    there = {found["metadata"]["name"] for found in cluster.items(paths.namespaces())}
+    each(cluster.add_namespace, {f"t{number}" for number in range(count)} - there)
     draw = random.Random(3)
     return [
         pod | {"metadata": pod["metadata"] | {"namespace": f"t{draw.randrange(count)}"}}
