@@ -4,7 +4,7 @@ A queue's figure counts what it borrows beyond its guarantee. Below a queue it c
 """
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -33,7 +33,6 @@ class _Use:
     mean: float = 0.0
     at_s: float = 0.0
     """When `mean` was the decayed mean of `amount`."""
-    version: int = 0
 
 
 class Shares:
@@ -44,7 +43,8 @@ class Shares:
         self._tree = QueueTree()
         self._uses: dict[Account, _Use] = {}
         self._held: dict[str, tuple[Account, Mapping[str, int], bool]] = {}  # by pod UID
-        self._version = 0
+        self.version = self._tree_version = 0
+        self._changes: OrderedDict[Account, int] = OrderedDict()  # each one's last, in order
         self._busy_weights = Counter[Account]()  # of each one's children that hold anything
         self._borrowed = 0  # by the accounts at the top
 
@@ -62,7 +62,8 @@ class Shares:
     def replace_queues(self, tree: QueueTree) -> None:
         """Forget what pods hold, and keep the past, also of a queue that has another parent now."""
         earlier, self._tree, self._uses, self._held = self._uses, tree, {}, {}
-        self._busy_weights, self._borrowed = Counter(), 0
+        self._busy_weights, self._borrowed, self._changes = Counter(), 0, OrderedDict()
+        self._tree_version += 1
         for account, use in earlier.items():
             queues = [name for name in account if not name.startswith(("/", "@"))]
             if account != NO_QUEUE and queues and queues[-1] in tree.by_name:
@@ -119,9 +120,15 @@ class Shares:
         one, other = account[:length], than[:length]
         return self.amount(one) * self.weight(other) > self.amount(other) * self.weight(one)
 
-    def stamp(self, account: Account) -> tuple[int, int]:
-        """The same for as long as the figures at and below the account are."""
-        return self._use(account).version, int(self._now_s())
+    def epoch(self) -> tuple[int, int]:
+        """While it is the same, no figures change but those that `changed_since` names."""
+        return self._tree_version, int(self._now_s())
+
+    def changed_since(self, version: int) -> Iterator[Account]:
+        for account in reversed(self._changes):
+            if self._changes[account] <= version:
+                return
+            yield account
 
     def past(self) -> dict[str, list[PastUse]]:
         """By queue, its own past and that of its namespaces and users, for its status.
@@ -134,6 +141,7 @@ class Shares:
             queues = [name for name in account if name in self._tree.by_name]
             if mean < _NEGLIGIBLE and not any(use.used.values()):
                 del self._uses[account]
+                self._changes.pop(account, None)
             elif account and self.half_life_s and (use.amount or mean >= _NEGLIGIBLE):
                 below = account[len(queues) :] if queues else _OUTSIDE
                 past = PastUse(below, mean, use.amount, self._now_s())
@@ -144,13 +152,14 @@ class Shares:
         """Take over what an earlier `serve` has noted."""
         for each in stored if queue in self._tree.by_name else ():
             if each.below != _OUTSIDE:
-                use = self._use(self.account_of(self._tree.by_name[queue]) + each.below)
+                account = self.account_of(self._tree.by_name[queue]) + each.below
             elif queue == min(self._tree.by_name):
-                use = self._use(NO_QUEUE)
+                account = NO_QUEUE
             else:
                 continue
+            use = self._use(account)
             use.mean, use.at_s = self.carried(each), self._now_s()
-            self._touch(use)
+            self._touch(account)
 
     def carried(self, past: PastUse) -> float:
         """Its mean by now, if its amount has stayed."""
@@ -171,11 +180,11 @@ class Shares:
             queue = self._tree.by_name.get(account[-1]) if account else None
             guaranteed = self._tree.guaranteed(queue) if queue else {}
             use = self._uses[account] = _Use(queue, guaranteed, at_s=self._now_s())
-            self._touch(use)
         return use
 
-    def _touch(self, use: _Use) -> None:
-        use.version = self._version = self._version + 1
+    def _touch(self, account: Account) -> None:
+        self._changes[account] = self.version = self.version + 1
+        self._changes.move_to_end(account)
 
     def _mean(self, use: _Use) -> float:
         if not self.half_life_s:
@@ -184,6 +193,7 @@ class Shares:
         return use.mean * left + use.amount * (1 - left)
 
     def _count(self, account: Account, by_model: Mapping[str, int], guest: bool, sign: int) -> None:
+        self._touch(account)
         for own in _prefixes(account):
             use = self._use(own)
             before = use.amount
@@ -193,7 +203,6 @@ class Shares:
                 use.used[position] += sign * cost
             beyond = (used - use.guaranteed.get(n, 0) for n, used in use.used.items())
             use.amount = sum(max(each, 0) for each in beyond)
-            self._touch(use)
             if len(own) == 1:
                 self._borrowed += use.amount - before
             if own and bool(before) != bool(use.amount):

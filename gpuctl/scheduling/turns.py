@@ -26,6 +26,8 @@ class Order(NamedTuple):
 
 
 LAST = Order(True, Level.SPARE, 0, (math.inf, ""))
+_Bid = tuple[bool, Level, float, tuple[Order, int, T]]
+"""An account's first entry, behind the key by which it competes with its siblings."""
 
 
 class Turns(Generic[T]):
@@ -36,54 +38,80 @@ class Turns(Generic[T]):
     start only to be evicted.
     """
 
-    def __init__(self, shares: Shares, account: Account = ()) -> None:
-        self._shares, self._account = shares, account
-        self._own: list[tuple[Order, int, T]] = []
-        self._children: dict[str, Turns[T]] = {}
-        self._bid: tuple[bool, Level, float, tuple[Order, int, T]] | None = None
-        self._stamp: object = None
+    def __init__(self, shares: Shares) -> None:
+        self._shares, self._top = shares, _Branch[T](())
+        self._version, self._epoch = 0, (-1, -1)
 
     def __bool__(self) -> bool:
-        return bool(self._own or self._children)
+        return bool(self._top.own or self._top.children)
 
     def push(self, entry: tuple[Order, int, T]) -> None:
-        self._bid, account, depth = None, entry[0].account, len(self._account)
-        if len(account) == depth:
-            heapq.heappush(self._own, entry)
-            return
-        if account[depth] not in self._children:
-            self._children[account[depth]] = Turns(self._shares, account[: depth + 1])
-        self._children[account[depth]].push(entry)
+        branch, account = self._top, entry[0].account
+        for length, name in enumerate(account, 1):
+            if name not in branch.children:
+                branch.children[name] = _Branch(account[:length])
+            branch.stale.add(name)
+            branch = branch.children[name]
+        heapq.heappush(branch.own, entry)
 
     def first(self) -> tuple[Order, int, T]:
-        return self._best()[3] if self._children else self._own[0]
+        shares, top = self._shares, self._top
+        if not top.children:
+            return top.own[0]
+        if self._epoch != (epoch := shares.epoch()):
+            top.forget_bids()
+        else:
+            for account in shares.changed_since(self._version):
+                top.forget_bid(account)
+        self._version, self._epoch = shares.version, epoch
+        return top.choose(shares)
 
     def pop(self, entry: tuple[Order, int, T]) -> None:
         """Remove what `first` has given."""
-        self._bid, account, depth = None, entry[0].account, len(self._account)
-        if len(account) == depth:
-            heapq.heappop(self._own)
+        self._top.pop(entry[0].account)
+
+
+class _Branch(Generic[T]):
+    """An account's own entries, and the bid by which each of its children competes."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self.own: list[tuple[Order, int, T]] = []
+        self.children: dict[str, _Branch[T]] = {}
+        self.stale: set[str] = set()
+        """The children whose bids are to be made again."""
+        self._bids: dict[str, _Bid[T]] = {}
+        # Of the bids that differ only in figure and age, none but the lowest can matter.
+        self._heaps: dict[tuple[bool, Level, int, bool], list[_Bid[T]]] = {}
+
+    def pop(self, below: Account) -> None:
+        if not below:
+            heapq.heappop(self.own)
             return
-        self._children[account[depth]].pop(entry)
-        if not self._children[account[depth]]:
-            del self._children[account[depth]]
+        child = self.children[name := below[0]]
+        child.pop(below[1:])
+        self.stale.add(name)
+        if not (child.own or child.children):
+            del self.children[name]
+            self.stale.remove(name)
+            self._bids.pop(name, None)
 
-    def _best(self) -> tuple[bool, Level, float, tuple[Order, int, T]]:
-        """Its first entry, behind the key by which it competes with its siblings."""
-        stamp = self._shares.stamp(self._account)
-        if self._bid is None or stamp != self._stamp:
-            entry = self._choose() if self._children else self._own[0]
-            order, account = entry[0], self._account
-            # Guarantees are owed in full, so among them only a queue's own members take turns.
-            is_member = bool(account) and account[-1].startswith(("/", "@"))
-            is_owed = order.level is Level.GUARANTEE and not is_member
-            figure = 0.0 if is_owed else self._shares.figure(account)
-            self._bid, self._stamp = (order.is_whole, order.level, figure, entry), stamp
-        return self._bid
+    def forget_bid(self, below: Account) -> None:
+        if below and (child := self.children.get(below[0])):
+            self.stale.add(below[0])
+            child.forget_bid(below[1:])
 
-    def _choose(self) -> tuple[Order, int, T]:
-        bids = [child._best() for child in self._children.values()]
-        bids += [(own[0].is_whole, own[0].level, 0.0, own) for own in self._own[:1]]
+    def forget_bids(self) -> None:
+        self.stale, self._heaps = set(self.children), {}
+        for child in self.children.values():
+            if child.children:
+                child.forget_bids()
+
+    def choose(self, shares: Shares) -> tuple[Order, int, T]:
+        if not self.children:
+            return self.own[0]
+        bids = self._lowest_bids(shares)
+        bids += [(own[0].is_whole, own[0].level, 0.0, own) for own in self.own[:1]]
         is_whole, level, _, first = min(bids)
         urgent = first[0].place
         for bid in bids:
@@ -93,6 +121,27 @@ class Turns(Generic[T]):
         if urgent == first[0].place:
             return first
         return min(bid for bid in bids if bid[3][0].place <= urgent)[3]
+
+    def _lowest_bids(self, shares: Shares) -> list[_Bid[T]]:
+        while self.stale:
+            name = self.stale.pop()
+            bid = self._bids[name] = self.children[name]._bid(shares)
+            order = bid[3][0]
+            heapq.heappush(self._heaps.setdefault((*order[:3], order.preempts), []), bid)
+        depth = len(self._account)
+        for key, heap in list(self._heaps.items()):
+            while heap and self._bids.get(heap[0][3][0].account[depth]) is not heap[0]:
+                heapq.heappop(heap)
+            if not heap:
+                del self._heaps[key]
+        return [heap[0] for heap in self._heaps.values()]
+
+    def _bid(self, shares: Shares) -> _Bid[T]:
+        order = (entry := self.choose(shares))[0]
+        # Guarantees are owed in full, so among them only a queue's own members take turns.
+        is_owed = order.level is Level.GUARANTEE and not self._account[-1].startswith(("/", "@"))
+        figure = 0.0 if is_owed else shares.figure(self._account)
+        return order.is_whole, order.level, figure, entry
 
 
 def first_of(shares: Shares, orders: Iterable[Order]) -> int:
