@@ -39,8 +39,8 @@ class Driver:
             self.soon,
         ]
         """Called when this replica leads again, or for the first time."""
-        self.keep_pace: Callable[[], Awaitable[bool]] | None = None
-        """Awaited between steps. It returns True if it has let others run."""
+        self.keep_pace: Callable[[Pace], Awaitable[None]] = Pace.rest
+        """Awaited between steps, to let others run."""
         self._passes = executor.queue("cycle", self._pass, always=True, last_retry_s=5)
         self._takeovers = executor.queue("takeover", self._take_over)
         state.pod_listeners.append(self._follow)
@@ -101,9 +101,7 @@ class Driver:
         state, pace = self._state, Pace()
         while not self._executor.problem() and (decisions := self.cycle.step()) is not None:
             self.carry_out(decisions)
-            if self.keep_pace and await self.keep_pace():
-                pace = Pace()
-            await pace.rest()
+            await self.keep_pace(pace)
         if self._executor.problem():
             self._stand_by()
         await pace.rest(at_end=True)

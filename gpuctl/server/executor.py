@@ -8,6 +8,7 @@ from gpuctl.kube.client import ApiError, Client
 from gpuctl.kube.events import Events
 from gpuctl.kube.workqueue import Reconcile, WorkQueue
 from gpuctl.runtime.http import Probe
+from gpuctl.server.pacing import Rush
 
 K = TypeVar("K", bound=Hashable)
 Wait = Callable[[], Awaitable[object]]
@@ -31,6 +32,7 @@ class Executor(Client):
     def __init__(self, client: Client, problem: Probe, until_active: Wait | None = None) -> None:
         self._client, self.problem, self._until_active = client, problem, until_active
         self.events = Events(self, "gpuctl-serve")
+        self.rush = Rush()
         self.queues: list[WorkQueue[Any]] = []
 
     def require_leader(self) -> None:
@@ -55,3 +57,12 @@ class Executor(Client):
         gate: Callable[[], Any] | None = None if always else self.until_leader
         self.queues.append(queue := WorkQueue(name, reconcile, gate=gate, **options))
         return queue
+
+    def report_queue(self, name: str, reconcile: Reconcile[K], **options: Any) -> WorkQueue[K]:
+        """For work that only tells people how things stand, and so delays no Binding."""
+        self.queues.append(queue := WorkQueue(name, reconcile, gate=self._until_free, **options))
+        return queue
+
+    async def _until_free(self) -> None:
+        await self.rush.until_lull()
+        await self.until_leader()

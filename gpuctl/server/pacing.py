@@ -1,9 +1,13 @@
-"""Keeping background searches from crowding out the calls that somebody is waiting for."""
+"""Keeping background work from crowding out the calls that somebody is waiting for."""
 
 import asyncio
+import contextlib
+import math
+from collections.abc import Iterator
 
 _SLICE_S = 0.005
 _REST_PER_WORK = 2  # so one kind of search takes at most a third of the event loop's time
+_LULL_S, _LONGEST_RUSH_S = 0.05, 30.0
 
 
 class Pace:
@@ -13,11 +17,44 @@ class Pace:
     """
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self._began_s = asyncio.get_running_loop().time()
+
+    def worked_s(self) -> float:
+        return asyncio.get_running_loop().time() - self._began_s
 
     async def rest(self, *, at_end: bool = False) -> None:
         """Pause in proportion to the work since the last pause, if that is enough to matter."""
-        loop = asyncio.get_running_loop()
-        if (worked_s := loop.time() - self._began_s) >= _SLICE_S or at_end:
+        if (worked_s := self.worked_s()) >= _SLICE_S or at_end:
             await asyncio.sleep(worked_s * _REST_PER_WORK)
-            self._began_s = loop.time()
+            self.restart()
+
+
+class Rush:
+    """A run of Bindings with no lull between them. What only reports waits for its end."""
+
+    def __init__(self) -> None:
+        self.under_way = 0
+        self._began_s = self._lull_s = -math.inf
+
+    @contextlib.contextmanager
+    def binding(self) -> Iterator[None]:
+        time = asyncio.get_running_loop().time
+        if not self.under_way and (now_s := time()) >= self._lull_s:
+            self._began_s = now_s
+        self.under_way += 1
+        try:
+            yield
+        finally:
+            self.under_way -= 1
+            self._lull_s = time() + _LULL_S
+
+    async def until_lull(self) -> None:
+        """A rush that goes on and on holds nothing back any more."""
+        time = asyncio.get_running_loop().time
+        while (
+            self.under_way or time() < self._lull_s
+        ) and time() < self._began_s + _LONGEST_RUSH_S:
+            await asyncio.sleep(_LULL_S)

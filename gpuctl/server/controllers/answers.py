@@ -32,8 +32,8 @@ class Answers:
         self._executor, self._state = executor, state
         self._passed_s, self._is_due = -math.inf, False
         self._wanted: dict[str, str] = {}  # by UID
-        self._passes = executor.queue("answers", self._pass)
-        self._writes = executor.queue("answer", self._write, workers=2)
+        self._passes = executor.report_queue("answers", self._pass)
+        self._writes = executor.report_queue("answer", self._write, workers=2)
         state.pod_listeners.append(self._soon)
         state.rule_listeners.append(self._soon)
 

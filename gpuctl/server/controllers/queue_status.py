@@ -34,8 +34,8 @@ class QueueStatus:
         self._traced: dict[str, tuple[float, str]] = {}  # by queue: when, and what was found
         self._stored, self._problems = stored, problems
         self._wanted: dict[str, Json] = {}
-        self._passes = executor.queue("queue-status", self._pass)
-        self._writes = executor.queue("queue-status-write", self._write)
+        self._passes = executor.report_queue("queue-status", self._pass)
+        self._writes = executor.report_queue("queue-status-write", self._write)
         state.pod_listeners.append(lambda _: self._soon())
         state.node_listeners.append(lambda _: self._soon())
         state.rule_listeners.append(self._soon)

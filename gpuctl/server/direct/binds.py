@@ -12,10 +12,11 @@ from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.executor import Executor
 from gpuctl.server.extender.bind import Binder
 from gpuctl.server.extender.permit import Permit
+from gpuctl.server.pacing import Pace
 
 _WRITES_AT_ONCE = 32
+_BATCH, _BATCH_S = 16, 0.02
 _PACE_S = 0.25  # Bindings that hang must not stop the cycle
-_LULL_S, _LATEST_EVENT_S = 0.05, 60.0
 
 
 class Binds:
@@ -27,8 +28,9 @@ class Binds:
         self._state, self._binder, self._permit = state, binder, permit
         self._events = Events(executor, names.DIRECT_SCHEDULER)
         self._binds = executor.queue("bind", self._bind, workers=_WRITES_AT_ONCE)
-        self._notices = executor.queue("scheduled-event", self._tell, workers=8)
-        self._has_new, self._under_way, self._one_ended = False, 0, asyncio.Event()
+        self._notices = executor.report_queue("scheduled-event", self._tell, workers=8)
+        self._rush, self._one_ended = executor.rush, asyncio.Event()
+        self._new = 0  # Bindings that no worker has had the chance to send
         permit.cleared_listeners.append(self._add)
         state.pod_listeners.append(self._follow)
 
@@ -41,44 +43,50 @@ class Binds:
         elif direct:
             self._add(direct[0].uid)
 
-    async def keep_pace(self) -> bool:
-        """Keep the cycle from running far ahead of the writes. True if it has yielded."""
-        has_new, self._has_new = self._has_new, False
-        if has_new:
-            await asyncio.sleep(0)
-            if self._under_way == _WRITES_AT_ONCE:
-                self._one_ended.clear()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._one_ended.wait(), _PACE_S)
-        return has_new
+    async def keep_pace(self, pace: Pace) -> None:
+        """Between two steps of the cycle, which must not run far ahead of the writes.
+
+        Bindings that are sent together cost both `serve` and the API server far less.
+        """
+        if not self._new:
+            await pace.rest()
+        elif self._new >= _BATCH or pace.worked_s() >= _BATCH_S:
+            await self._send()
+            pace.restart()
+
+    async def _send(self) -> None:
+        self._new = 0
+        await asyncio.sleep(0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PACE_S):
+                while self._rush.under_way > _WRITES_AT_ONCE - _BATCH:
+                    self._one_ended.clear()
+                    await self._one_ended.wait()
 
     def _add(self, uid: str) -> None:
         if (pod := self._state.pods.get(uid)) and pod.direct:
             self._binds.add(uid)
-            self._has_new = True
+            self._new += 1
 
     def _follow(self, pod: PodState) -> None:
         if pod.direct and pod.manifest is None:
             self._binds.forget(pod.uid)
 
     async def _bind(self, uid: str) -> None:
-        pod = self._state.pods.get(uid)
+        pod, self._new = self._state.pods.get(uid), 0
         if pod is None or not (pod.pending and pod.reservation and pod.reservation.is_ready):
             return
         if (booking := pod.booking) is None or not self._permit.lets_through(pod):
             return
-        self._under_way += 1
         try:
-            await self._binder.bind(pod.namespace, pod.name, uid, booking.node)
+            with self._rush.binding():
+                await self._binder.bind(pod.namespace, pod.name, uid, booking.node)
         finally:
-            self._under_way -= 1
             self._one_ended.set()
-        self._notices.add((pod.namespace, pod.name, uid, booking.node, self._state.wall_s()))
+        self._notices.add((pod.namespace, pod.name, uid, booking.node))
 
-    async def _tell(self, bound: tuple[str, str, str, str, float]) -> None:
-        namespace, name, uid, node, at_s = bound
-        while self._under_way and self._state.wall_s() < at_s + _LATEST_EVENT_S:
-            await asyncio.sleep(_LULL_S)
+    async def _tell(self, bound: tuple[str, str, str, str]) -> None:
+        namespace, name, uid, node = bound
         message = f"Successfully assigned {namespace}/{name} to {node}"
         about = pod_reference(namespace, name, uid)
         await self._events.emit(about, "Scheduled", message, warning=False)
