@@ -212,21 +212,32 @@ def _note_lodgers(
 
 
 def _have_room(state: ClusterState, bookings: list[Booking]) -> bool:
-    """Whether they would, once all pods that are leaving or awaited on their nodes had gone."""
+    """Whether they would, once all pods that are leaving or awaited on their nodes had gone.
+
+    One that waits for nobody must also have room now.
+    """
     for booking in bookings:
-        books, pods = state.ledger.books(booking.node).copy(), state.on(booking.node)
+        pods = state.on(booking.node)
         awaited = {uid for pod in pods if pod.reservation for uid in pod.reservation.waits_for}
         reserved = state.pods[booking.uid].reservation
         lends = reserved is not None and reserved.reason is Reason.KEPT
-        for pod in pods:
-            if pod.held and (pod.leaving or pod.uid in awaited or (lends and pod.is_lodger)):
-                books.remove(pod.held)
-        own, node = {grant.uuid for grant in booking.grants}, books.node
-        if node is None or any(each.uuid in own for each in overbookings(books)):
+        gone = (p.held for p in pods if p.leaving or p.uid in awaited or (lends and p.is_lodger))
+        if not _fits_without(state, booking, gone):
             return False
-        if books.cpu_milli > node.cpu_milli or books.memory_bytes > node.memory_bytes:
+        later = (p.booking for p in pods if p.reservation and not p.reservation.is_ready)
+        if reserved and reserved.is_ready and not _fits_without(state, booking, later):
             return False
     return True
+
+
+def _fits_without(state: ClusterState, booking: Booking, others: Iterable[Booking | None]) -> bool:
+    books = state.ledger.books(booking.node).copy()
+    for other in filter(None, others):
+        books.remove(other)
+    own, node = {grant.uuid for grant in booking.grants}, books.node
+    if node is None or any(each.uuid in own for each in overbookings(books)):
+        return False
+    return books.cpu_milli <= node.cpu_milli and books.memory_bytes <= node.memory_bytes
 
 
 def _passed(state: ClusterState, pods: Iterable[PodState]) -> dict[str, Candidates]:
