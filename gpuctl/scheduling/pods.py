@@ -336,7 +336,7 @@ class PodState:
         if names.RECLAIM_BY in metadata.annotations and self.reclaim_by_s is None:
             self.reclaim_by_s = epoch_s(metadata.annotations[names.RECLAIM_BY])
         self.is_lodger |= reading.guest and metadata.annotations.get(names.LODGER) == self.uid
-        self.behind = metadata.annotations.get(names.BEHIND, self.behind)
+        self.behind = self.behind or metadata.annotations.get(names.BEHIND, "")
         self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
         if metadata.deletion_timestamp:
             # A timestamp from a clock that is ahead of ours must not lengthen the grace period.

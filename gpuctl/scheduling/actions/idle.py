@@ -14,7 +14,7 @@ from gpuctl.scheduling.decisions import Cause, Victim, WarnIdle
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import SOON_S, PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.reservations import Owner
+from gpuctl.scheduling.reservations import Owner, Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import Clearing, within_budgets
@@ -82,11 +82,18 @@ class IdlePods:
         return Claim(plan, Cause.IDLE, tuple(victims)) if victims else None
 
     def gave_way(self, claim: Claim) -> None:
-        """Their replacements must not take a guarantee back from the pod that has waited."""
-        state, now_s = self._state, self._state.wall_s()
-        for pod in (state.pods[each.booking.uid] for each in claim.victims):
+        """Their owners' next pods must not take the room back from the pod that has waited."""
+        state, now_s, heir = self._state, self._state.wall_s(), claim.plan.bookings[0].uid
+        victims = [state.pods[each.booking.uid] for each in claim.victims]
+        owners = {pod.owner for pod in victims if pod.owner}
+        for pod in [p for p in state.pods.values() if p.pending and p.owner in owners]:
+            is_served = pod.reservation and pod.reservation.reason is not Reason.KEPT
+            if not (is_served or state.is_behind(pod)):
+                pod.behind = heir
+                state.refresh(pod)
+        for pod in victims:
             if pod.owner is not None:
-                entry = claim.plan.bookings[0].uid, state.seen, now_s + pod.grace_s + _REPLACED_S
+                entry = heir, state.seen, now_s + pod.grace_s + _REPLACED_S
                 self._gave_way.setdefault(pod.owner, []).append(entry)
                 state.timers.at(entry[2], partial(self._forget, pod.owner, entry))
 

@@ -1,4 +1,4 @@
-"""Warning idle pods, and marking the replacement of one that has given way."""
+"""Warning idle pods, and marking the successors of one that has given way."""
 
 from gpuctl.kube import paths
 from gpuctl.kube.client import tolerate
@@ -33,7 +33,8 @@ class IdleNotices:
         await self._executor.events.emit(about, "Idle", message)
 
     def _follow(self, pod: PodState) -> None:
-        if pod.behind and pod.manifest and names.BEHIND not in pod.manifest.metadata.annotations:
+        marks = pod.manifest.metadata.annotations if pod.behind and pod.manifest else None
+        if marks is not None and marks.get(names.BEHIND) != pod.behind:
             self._marks.add(pod.uid)
 
     async def _mark(self, uid: str) -> None:
