@@ -130,6 +130,8 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
         return yields
     if yields and other.level is Level.GUARANTEE and _is_nearly_free(state, reservation):
         return False  # it was slow once, and would now have to wait all over again
+    if yields and _has_preempted(reservation, workload):
+        return False  # it would only be preempted in its turn
     pod, holder = state.pods.get(workload.requests[0].uid), next(iter(reservation.bookings))
     theirs = state.account_of(state.pods[holder])
     if pod is None or (own := state.account_of(pod)) == theirs:
@@ -141,6 +143,17 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     first = Order(True, rank.level, int(rank.place), rank.turn, own, pod.preempts)
     return is_ahead(
         state.shares, first, Order(True, other.level, int(other.place), other.turn, theirs)
+    )
+
+
+def _has_preempted(reservation: Reservation, workload: Workload) -> bool:
+    """Whether pods of the workload's namespace, and of no lower priority, were evicted for it."""
+    if reservation.evicted_at is None:
+        return False
+    namespace, own = workload.requests[0].namespace, next(iter(reservation.bookings.values()))
+    return any(
+        each.namespace == namespace and workload.priority <= each.priority < own.priority
+        for each in reservation.victims
     )
 
 

@@ -22,7 +22,7 @@ def test_no_promise_is_broken(first):
         assert not play(tell(seed)).oracle.violations, fix
 
 
-@pytest.mark.parametrize("seed", [578, 1140, 1162, 1245, 5021])
+@pytest.mark.parametrize("seed", [578, 1140, 1162, 1245, 1812, 5021])
 def test_a_later_seed_that_once_broke_one_keeps_them(seed):
     assert not play(tell(seed)).oracle.violations
 

@@ -90,6 +90,8 @@ class Evictor:
         if claim is not None and claim.due_s is None:
             return self.commit(unit, workload, claim, own)
         decisions, found = self._preempt(unit, workload, retry_s, is_last=claim is None)
+        if found and claim:  # a preemption, too, may wait for a pod that is slow to stop
+            found = min(found, claim, key=lambda each: self._awaited(workload, each)[1])
         if claim := found or claim:
             return self.commit(unit, workload, claim, own)
         if own is not None:
@@ -227,15 +229,10 @@ class Evictor:
         """Reserve the room, and have the victims evicted unless they may run on for now."""
         state, plan, now_s = self._state, claim.plan, self._state.wall_s()
         victims = [state.pods[each.uid] for each in plan.evictions]
-        awaited = {pod.uid: pod for pod in (*victims, *self._leaving_for(workload, plan))}
+        awaited, free_s = self._awaited(workload, claim)
         if not awaited:  # it fits by this search and not by the other, which a search limit allows
             self._sleep(unit, workload, -math.inf)
             return ()
-        graces_s = {each.booking.uid: each.grace_s for each in claim.victims if each.grace_s}
-        free_s = max(
-            min(pod.ends_s, (claim.due_s or now_s) + graces_s.get(uid, pod.grace_s))
-            for uid, pod in awaited.items()
-        )
         rank = workload.rank._replace(turn=FIRST)
         if claim.cause in _FIRM:
             rank = min(rank, Rank(Level.HELD))
@@ -252,7 +249,7 @@ class Evictor:
             Reason.NOMINATED,
             rank,
             max(free_s, now_s) + STUCK_S + _SLACK_S,
-            waits_for=frozenset(awaited),
+            waits_for=awaited,
             victims=plan.evictions,
             due_s=claim.due_s,
             planned_s=now_s,
@@ -281,6 +278,15 @@ class Evictor:
         below = math.inf if is_slow else -math.inf
         self._sleep(unit, workload, below, until_s=claim.due_s or math.inf)
         return decisions
+
+    def _awaited(self, workload: Workload, claim: Claim) -> tuple[frozenset[str], float]:
+        """The UIDs of the pods that must go first, and when they will have."""
+        state, plan = self._state, claim.plan
+        pods = [*(state.pods[v.uid] for v in plan.evictions), *self._leaving_for(workload, plan)]
+        graces_s = {each.booking.uid: each.grace_s for each in claim.victims if each.grace_s}
+        from_s = claim.due_s or state.wall_s()
+        ends_s = (min(pod.ends_s, from_s + graces_s.get(pod.uid, pod.grace_s)) for pod in pods)
+        return frozenset(pod.uid for pod in pods), max(ends_s, default=math.inf)
 
     def _leaving_for(self, workload: Workload, plan: Plan) -> list[PodState]:
         """The pods that are leaving its nodes, and those that hold its queue at its limit."""
