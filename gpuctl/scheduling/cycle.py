@@ -84,7 +84,6 @@ class Cycle:
         self._rules_version = state.rules.version
         self._started: dict[str, None] = {}  # nodes
         self._is_lent = False
-        self._awaited: set[str] = set()  # the UIDs of the pods that others wait `behind`
         for pod in state.pods.values():
             if pod.held is None:
                 self.pending.follow(pod)
@@ -229,15 +228,10 @@ class Cycle:
         state = self._state
         self._idle.follow(pod)
         self.pending.follow(pod)
-        if state.is_behind(pod):
-            self._awaited.add(pod.behind)
         if pod.group is not None:
             self._broken.follow(pod)
         if pod.uid not in state.pods:
             self._keeper.forget(pod)
-            if pod.uid in self._awaited:
-                self._awaited.remove(pod.uid)
-                self.pending.wake_all()
             if self._options.is_live:
                 bequeath(state, pod)
 

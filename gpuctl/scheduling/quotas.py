@@ -44,14 +44,17 @@ class Standing(enum.Enum):
     RUNNING = enum.auto()
     PROMISED = enum.auto()
     """Reserved, or stopping for a long time yet."""
+    AWAITING = enum.auto()
+    """Reserved once others have gone. Until then it stops no pod that has its cards already."""
     PASSING = enum.auto()
     """About to leave, or a guest. It counts towards the limit, and leaves the guarantee open."""
     TENTATIVE = enum.auto()
-    """Only kept. That keeps new pods from the limit, and none that has its cards already."""
+    """Only kept, or borrowed and far off. As AWAITING, but it leaves the guarantee open."""
     UNCOUNTED = enum.auto()
 
 
 _OPEN = (Standing.PASSING, Standing.TENTATIVE)
+_LATER = (Standing.AWAITING, Standing.TENTATIVE)
 
 
 def cost_by_model(booking: Booking, node: Node | None) -> Counter[str]:
@@ -101,7 +104,8 @@ class Queues:
         """The names of the queues whose use has fallen. Whoever acts on that empties it."""
         self.holders: defaultdict[Line, dict[str, int]] = defaultdict(dict)
         """What each pod has of `used`, by UID."""
-        self._tallies = {each: Counter[Line]() for each in _OPEN} | {Standing.RUNNING: self.running}
+        self._tallies = {each: Counter[Line]() for each in (*_OPEN, *_LATER)}
+        self._tallies[Standing.RUNNING] = self.running
         self._standings: dict[str, Standing] = {}  # by UID, for those that are not PROMISED
         self._costs: dict[str, Costs] = {}  # by pod UID
         self._lines: dict[tuple[str, str], tuple[Line, ...]] = {}  # by queue and model
@@ -264,12 +268,12 @@ class Queues:
         costs, uid = self.costs(booking), booking.uid
         if uid in self._guests and bound in (Bound.CLAIM, Bound.GUARANTEE):
             return list(costs)
-        is_firm = uid in self._costs and self._standings.get(uid) is not Standing.TENTATIVE
-        kept = self._tallies[Standing.TENTATIVE] if is_firm and bound is Bound.LIMIT else Counter()
+        is_firm = uid in self._costs and self._standings.get(uid) not in _LATER
+        later = [self._tallies[each] for each in _LATER if is_firm and bound is Bound.LIMIT]
         return [
             line
             for line, cost in costs.items()
-            if self._exceeds(uid, line, cost - kept[line], bound, (uid,))
+            if self._exceeds(uid, line, cost - sum(each[line] for each in later), bound, (uid,))
         ]
 
     def _exceeds(

@@ -126,12 +126,12 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     """
     rank, other = workload.rank, reservation.rank
     yields = reservation.yields_to(rank, workload.seen)
+    if yields and _has_preempted(reservation, workload):
+        return False  # it would only be preempted in its turn
     if not state.queues or rank.level != other.level:
         return yields
     if yields and other.level is Level.GUARANTEE and _is_nearly_free(state, reservation):
         return False  # it was slow once, and would now have to wait all over again
-    if yields and _has_preempted(reservation, workload):
-        return False  # it would only be preempted in its turn
     pod, holder = state.pods.get(workload.requests[0].uid), next(iter(reservation.bookings))
     theirs = state.account_of(state.pods[holder])
     if pod is None or (own := state.account_of(pod)) == theirs:

@@ -470,8 +470,10 @@ class ClusterState:
                 self.timers.at(until_s, partial(self.refresh, pod))
         if held:
             standing = _STANDINGS[stop]
-        elif pod.reservation and pod.reservation.is_tentative:
+        elif (reserved := pod.reservation) and (reserved.is_tentative or reserved.is_far_off):
             standing = Standing.TENTATIVE
+        elif reserved and not reserved.is_ready:
+            standing = Standing.TENTATIVE if pod.guest else Standing.AWAITING
         if pod.guest and pod.booking and standing in (Standing.RUNNING, Standing.PROMISED):
             standing = Standing.PASSING
         pod.stop = stop

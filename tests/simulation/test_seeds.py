@@ -13,6 +13,7 @@ from tests.simulation.story import tell
 from tests.simulation.world import play
 
 SEEDS, _PER_TEST = 200, 10
+ONCE_FAILED = """578 1140 1162 1245 1812 1952 1995 2031 2098 5021""".split()
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, _PER_TEST))
@@ -22,9 +23,9 @@ def test_no_promise_is_broken(first):
         assert not play(tell(seed)).oracle.violations, fix
 
 
-@pytest.mark.parametrize("seed", [578, 1140, 1162, 1245, 1812, 5021])
+@pytest.mark.parametrize("seed", ONCE_FAILED)
 def test_a_later_seed_that_once_broke_one_keeps_them(seed):
-    assert not play(tell(seed)).oracle.violations
+    assert not play(tell(int(seed))).oracle.violations
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -10,7 +10,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.scheduling.actions.backfill import send_guests_away
 from gpuctl.scheduling.actions.claim import Claim
-from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.actions.fit import fit_at, inherit
 from gpuctl.scheduling.actions.idle import IdlePods
 from gpuctl.scheduling.actions.preempt import may_preempt, preempt
 from gpuctl.scheduling.actions.reclaim import PATIENCE_S, place_among_claims, reclaim
@@ -21,7 +21,7 @@ from gpuctl.scheduling.misses import MOST_WASTED
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import STUCK_S, Offered, PodState, Stop
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import Unit, as_seen_by, displace, pods_of
+from gpuctl.scheduling.ranks import Unit, as_seen_by, displace, pods_of, yielding
 from gpuctl.scheduling.reservations import FIRST, Level, Rank, Reason, Reservation
 from gpuctl.scheduling.sleepers import Reach
 from gpuctl.scheduling.state import ClusterState
@@ -74,6 +74,9 @@ class Evictor:
         if own is not None and own.due_s is not None and (wait_s := self._replan_in_s(own)) > 0:
             self._sleep(unit, workload, -math.inf, until_s=state.wall_s() + wait_s)
             return ()
+        # At its queue's limit, a moved pod's replacement must wait until that pod has gone.
+        if plan := inherit(state, workload, yielding(state, workload), state.leaving):
+            return self.commit(unit, workload, Claim(plan, Cause.RECLAIMED, ()), own)
         claim = self._broken.claim(workload, self._nodes) if pods[0].uses_gpu else None
         if claim is None and (is_keeping or (own is not None and own.rank.level is Level.HELD)):
             claim = send_guests_away(state, workload, self._nodes)
@@ -271,6 +274,7 @@ class Evictor:
             sets = _in_order(state, claim)
             if claim.cause is Cause.IDLE:
                 self._idle.gave_way(claim)
+            self._idle.passed_on(claim)
             for pod in victims:
                 state.condemn(pod)
             decisions.append(Evict(reservation, sets, claim.cause, claim.straddles))

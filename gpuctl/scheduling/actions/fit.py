@@ -39,16 +39,19 @@ def fit(
         return _anywhere(state, workload, nodes)
 
 
-def inherit(state: ClusterState, workload: Workload, lifted: Iterable[Reservation]) -> Plan | None:
+def inherit(
+    state: ClusterState,
+    workload: Workload,
+    lifted: Iterable[Reservation],
+    gone: Collection[str] = (),
+) -> Plan | None:
     """The cards that a move has reserved for a pod of its owner."""
     request = workload.requests[0]
     for each in lifted if workload.is_single else ():
         if each.steers and each.heir == state.pods[request.uid].owner:
-            (booking,) = each.bookings.values()
+            places = [replace(booking, uid=request.uid) for booking in each.bookings.values()]
             with as_seen_by(state, workload, [each]):
-                if plan := fit_at(
-                    state, workload, [replace(booking, uid=request.uid)], Bound.LIMIT
-                ):
+                if plan := fit_at(state, workload, places, Bound.LIMIT, gone):
                     return plan
     return None
 

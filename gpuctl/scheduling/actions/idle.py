@@ -37,6 +37,7 @@ class IdlePods:
         self._due: dict[str, None] = {}
         self._gave_way: dict[Owner, list[tuple[str, int, float]]] = {}
         """By a victim's owner: for whom, how many pods had been seen, and until when."""
+        self._awaited: set[str] = set()  # the UIDs of the pods that others wait `behind`
         self.review()
 
     def review(self) -> None:
@@ -49,6 +50,11 @@ class IdlePods:
             self._due |= dict.fromkeys((pod.uid, *(group.placed if group else ())))
         if self._gave_way and pod.pending and pod.owner in self._gave_way and not pod.behind:
             self._line_up(pod, pod.owner)
+        if pod.behind and self._state.is_behind(pod):
+            self._awaited.add(pod.behind)
+        if pod.uid in self._awaited and pod.uid not in self._state.pods:
+            self._awaited.remove(pod.uid)
+            self._pending.wake_all()
 
     def step(self) -> WarnIdle | None:
         state, now_s = self._state, self._state.wall_s()
@@ -96,6 +102,14 @@ class IdlePods:
                 entry = heir, state.seen, now_s + pod.grace_s + _REPLACED_S
                 self._gave_way.setdefault(pod.owner, []).append(entry)
                 state.timers.at(entry[2], partial(self._forget, pod.owner, entry))
+
+    def passed_on(self, claim: Claim) -> None:
+        """If a pod that others wait behind is evicted, they wait behind whoever gets its room."""
+        state = self._state
+        if awaited := self._awaited.intersection(each.booking.uid for each in claim.victims):
+            for pod in [p for p in state.pods.values() if p.pending and p.behind in awaited]:
+                pod.behind = claim.plan.bookings[0].uid
+                state.refresh(pod)
 
     def _line_up(self, pod: PodState, owner: Owner) -> None:
         for entry in self._gave_way[owner]:
