@@ -22,11 +22,9 @@ from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
 from gpuctl.objects.resource_claims import other_claims
 from gpuctl.objects.ties import PER_NODE, Tie, asks_to_spread, read_tie, replica_of
-from gpuctl.scheduling.reservations import Owner, Reservation, Turn
+from gpuctl.scheduling.reservations import SOON_S, Owner, Reservation, Turn
 
 INVALID_REQUEST, NOT_DIRECT = "invalid-request", "not-direct"
-SOON_S = 570.0
-"""A pod whose grace period ends within this time is about to leave."""
 STUCK_S = 120.0
 """So long after its grace period, a pod is no longer expected to."""
 _DEFAULT_GRACE_S = 30

@@ -16,7 +16,8 @@ Turn = tuple[float, str]
 FIRST: Turn = (-math.inf, "")
 PROMPT_S = 120.0
 """A guarantee that has its room within this time gives way to no other."""
-_FAR_S = 570.0
+SOON_S = 570.0
+"""A pod whose grace period ends within this time is about to leave."""
 Owner = tuple[str, str]
 """A namespace, and the name of what makes the pods again."""
 
@@ -112,7 +113,7 @@ class Reservation:
     @property
     def is_far_off(self) -> bool:
         """Whether it borrows, and waits for longer than a pod within the guarantee may have to."""
-        return self.rank.level > Level.HELD and self.planned_s + _FAR_S < self.expected_s < math.inf
+        return self.rank.level > Level.HELD and self.planned_s + SOON_S < self.expected_s < math.inf
 
     def yields_to(self, rank: Rank, seen: int) -> bool:
         """Room that evictions have made is not for those who waited then, and could not make it."""

@@ -344,7 +344,9 @@ class Oracle:
             return
         if any(then.may_give_way(pod, self._epoch_s + at_s + _BLUR_S) for then in lately):
             return
-        if reason == "Reclaimed" and not any(map(_may_reclaim, lately)):
+        # Evictions that are decided one after another are sent at once.
+        around = [*lately, *(then for _, then in self._between(at_s, at_s + 1))]
+        if reason == "Reclaimed" and not any(map(_may_reclaim, around)):
             self.broken(4, at_s, f"{pod.name} was reclaimed, and nobody had a right to its cards")
         if reason == "Reclaimed" and queue is None:
             outranks = all(need.first.priority < pod.priority for need in needs)

@@ -13,7 +13,23 @@ from tests.simulation.story import tell
 from tests.simulation.world import play
 
 SEEDS, _PER_TEST = 200, 10
-ONCE_FAILED = """578 1140 1162 1245 1812 1952 1995 2031 2098 5021""".split()
+ONCE_FAILED = [
+    *(578, 1140, 1162, 1245, 1812, 1952, 1995, 2031, 2098, 2514, 2531, 2660, 5021),
+]
+    "578",
+    "1140",
+    "1162",
+    "1245",
+    "1812",
+    "1952",
+    "1995",
+    "2031",
+    "2098",
+    "2514",
+    "2531",
+    "2660",
+    "5021",
+]
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, _PER_TEST))
@@ -25,7 +41,7 @@ def test_no_promise_is_broken(first):
 
 @pytest.mark.parametrize("seed", ONCE_FAILED)
 def test_a_later_seed_that_once_broke_one_keeps_them(seed):
-    assert not play(tell(int(seed))).oracle.violations
+    assert not play(tell(seed)).oracle.violations
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -12,9 +12,9 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim, WarnIdle
 from gpuctl.scheduling.pending import Pending
-from gpuctl.scheduling.pods import SOON_S, PodState
+from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.reservations import Owner, Reason
+from gpuctl.scheduling.reservations import SOON_S, Owner, Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import Clearing, within_budgets
@@ -80,11 +80,12 @@ class IdlePods:
         overdue_s = {uid: s for uid in self._warned if (s := self._overdue_s(uid)) >= 0}
         if not overdue_s or not (plan := _Idle(state, workload, overdue_s).run(nodes)):
             return None
-        victims = []
-        for each in plan.evictions:
-            pod = state.pods[each.uid]
+        victims, pods = [], [state.pods[each.uid] for each in plan.evictions]
+        is_blocked = not state.disruptions.allow(pods)
+        for each, pod in zip(plan.evictions, pods, strict=True):
             grace_s = int(SOON_S) if pod.grace_s > SOON_S else None
-            victims.append(Victim(each, grace_s, not state.disruptions.allow([pod])))
+            has_budget = bool(state.disruptions.budgets.covering(pod.namespace, pod.labels))
+            victims.append(Victim(each, grace_s, is_blocked and has_budget))
         return Claim(plan, Cause.IDLE, tuple(victims)) if victims else None
 
     def gave_way(self, claim: Claim) -> None:

@@ -18,10 +18,10 @@ from gpuctl.objects import names
 from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
-from gpuctl.scheduling.pods import SOON_S, STUCK_S, PodState, Stop
+from gpuctl.scheduling.pods import STUCK_S, PodState, Stop
 from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import as_seen_by
-from gpuctl.scheduling.reservations import PROMPT_S
+from gpuctl.scheduling.reservations import PROMPT_S, SOON_S
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import LOWEST, Clearing, spares_guarantees, units, within_budgets

@@ -12,10 +12,10 @@ from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pending import Pending
-from gpuctl.scheduling.pods import SOON_S, PodState
+from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.ranks import BROKEN_S, is_under_repair
-from gpuctl.scheduling.reservations import Reason
+from gpuctl.scheduling.reservations import SOON_S, Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import Clearing, within_budgets
