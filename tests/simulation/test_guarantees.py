@@ -174,6 +174,26 @@ async def test_a_claim_that_waits_for_a_minimum_run_time_makes_nobody_else_wait(
         assert "claim" in world.ready()
 
 
+@pytest.mark.parametrize(
+    ("old_s", "min_runtime_s", "victim"),
+    [(2500, 300, "young"), (400, 300, "old"), (2500, 900, "old")],
+)
+@on_virtual_time
+async def test_a_short_wait_for_a_young_borrower_saves_an_old_ones_work(
+    old_s, min_runtime_s, victim
+):
+    async with staged(a=2) as world:
+        world.add_queue("red", 0, min_runtime_s=min_runtime_s)
+        world.add_queue("blue", 1)
+        world.add_pod(name="old", namespace="red", ask=CARD)
+        await world.wait(old_s)
+        world.add_pod(name="young", namespace="red", ask=CARD)
+        await world.wait(100)
+        world.add_pod(name="owner", namespace="blue", ask=CARD)
+        await world.wait(250)
+        assert world.evicted == [victim] and "owner" in world.ready()
+
+
 @on_virtual_time
 async def test_a_guarantee_that_would_have_to_wait_gets_a_new_node():
     async with staged({"pools": True}) as world:

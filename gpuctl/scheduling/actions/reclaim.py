@@ -1,7 +1,8 @@
 """Taking a queue's guarantee back from borrowers.
 
 Victims that can go at once are sought first. Only if none would do are those considered that may
-delay: by a minimum run time, a disruption budget or a long grace period.
+delay: by a minimum run time, a disruption budget or a long grace period. But a few minutes' wait
+for a young borrower is better than the loss of an old one's hours.
 """
 
 import math
@@ -15,7 +16,7 @@ from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects import names
-from gpuctl.objects.gpuqueues import GpuQueue
+from gpuctl.objects.gpuqueues import CARD, GpuQueue
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.pods import STUCK_S, PodState, Stop
@@ -29,6 +30,8 @@ from gpuctl.scheduling.workloads import NoPlan, Plan, Workload
 
 PATIENCE_S = SOON_S
 """A borrower has gone by then. With the time that a pod takes to be bound, it is ten minutes."""
+_THRIFT_S = 300.0  # the longest that a guarantee waits although others could go at once
+_DELAY_WEIGHT = 4  # a card-second of that wait, against one of a borrower's lost work
 _NOTICE_S = 60.0  # the least that a borrower is given, however long the claimant has waited
 _GRACE_LEFT_S = 270.0  # a budget is overridden early enough to leave a grace period of up to this
 
@@ -67,7 +70,11 @@ def reclaim(
             if earlier is not None and not search.has_more_than(earlier):
                 search = earlier
             elif plan := search.run(nodes):
-                return _terms(state, plan, since_s, straddles)
+                claim = _terms(state, plan, since_s, straddles)
+                if not horizon_s and search.leaves_out_any and among is None:
+                    later = _Borrowers(state, workload, owner, _THRIFT_S, straddles, among)
+                    claim = _thriftier(claim, later, nodes, since_s) or claim
+                return claim
             ran_out |= search.budget.ran_out
             is_guarded |= search.is_guarded
             if not search.leaves_out_any:
@@ -75,6 +82,21 @@ def reclaim(
         if not is_guarded:
             break
     return NoPlan(ran_out)
+
+
+def _thriftier(
+    prompt: Claim, search: "_Borrowers", nodes: Candidates | None, since_s: float
+) -> Claim | None:
+    """One that only waits for minimum run times, if that saves far more work than it delays."""
+    state, (tier, loss) = search.state, search.harm(prompt.plan.evictions)
+    cards = sum(map(state.queues.cost, prompt.plan.bookings)) / CARD
+    if loss < _THRIFT_S * cards or not (plan := search.run(nodes)):
+        return None
+    claim = _terms(state, plan, since_s, prompt.straddles)
+    if claim.due_s is None or claim.due_s > since_s + _THRIFT_S or claim.by_s is not None:
+        return None
+    delay = _DELAY_WEIGHT * cards * (claim.due_s - state.wall_s())
+    return claim if search.harm(plan.evictions) < (tier, loss - delay) else None
 
 
 def _horizons(longest_s: float) -> Iterator[float]:
