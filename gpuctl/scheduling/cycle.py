@@ -120,6 +120,8 @@ class Cycle:
             return [warning]
         order = self.pending.peek()
         is_due = order is not None and (before is None or is_ahead(state.shares, order, before))
+        if settled := self._keeper.tidy():
+            return [settled]
         if self._keeper.step(order if is_due else before):
             return ()
         if is_due:

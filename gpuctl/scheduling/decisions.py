@@ -66,6 +66,12 @@ class Announce(Struct, frozen=True):
     by_s: float
 
 
+class Settle(Struct, frozen=True):
+    """The cards that these guests run on are kept for nobody any more."""
+
+    uids: tuple[str, ...]
+
+
 class WarnIdle(Struct, frozen=True):
     """Tell a pod's owner that it has been idle for its queue's time."""
 
@@ -101,4 +107,4 @@ class Migrate(Struct, frozen=True):
     reservation: Reservation | None = None
 
 
-Decision = Start | Evict | Announce | WarnIdle | Ask | CutShort | Grow | Migrate
+Decision = Start | Evict | Announce | Settle | WarnIdle | Ask | CutShort | Grow | Migrate

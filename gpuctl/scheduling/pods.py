@@ -333,7 +333,8 @@ class PodState:
             self.grace_s = spec.termination_grace_period_seconds
         if names.RECLAIM_BY in metadata.annotations and self.reclaim_by_s is None:
             self.reclaim_by_s = epoch_s(metadata.annotations[names.RECLAIM_BY])
-        self.is_lodger |= reading.guest and metadata.annotations.get(names.LODGER) == self.uid
+        lodges = reading.guest and metadata.annotations.get(names.LODGER) == self.uid
+        self.is_lodger = (self.is_lodger and lodges) if self.bound else (self.is_lodger or lodges)
         self.behind = self.behind or metadata.annotations.get(names.BEHIND, "")
         self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
         if metadata.deletion_timestamp:

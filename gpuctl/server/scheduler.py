@@ -11,6 +11,7 @@ from gpuctl.scheduling.decisions import (
     Evict,
     Grow,
     Migrate,
+    Settle,
     Start,
     WarnIdle,
 )
@@ -22,6 +23,7 @@ from gpuctl.server.controllers.direct_binds import DirectBinds
 from gpuctl.server.controllers.group_repair import GroupRepair
 from gpuctl.server.controllers.idle_pods import IdleNotices
 from gpuctl.server.controllers.late_claims import LateClaims
+from gpuctl.server.controllers.lodgers import Lodgers
 from gpuctl.server.controllers.mirror import Mirror
 from gpuctl.server.controllers.node_marks import NodeMarks
 from gpuctl.server.controllers.pod_groups import PodGroupStatus
@@ -116,6 +118,7 @@ class Scheduler:
             Evict: evictions.start,
             Announce: evictions.announce,
             WarnIdle: IdleNotices(executor, state).warn,
+            Settle: Lodgers(executor, state).settle,
             Ask: lambda decision: requeue.wake(decision.uid),
             CutShort: lambda decision: requeue.cut_short(decision.uid),
             Grow: scale_up.soon,

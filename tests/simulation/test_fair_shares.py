@@ -198,6 +198,24 @@ async def test_a_guest_runs_on_kept_cards_and_leaves_when_the_group_can_start(te
         assert (counts(world, "large", "guest"), len(world.evicted)) == ([4, 0], 2)
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+@on_virtual_time
+async def test_a_guest_whose_cards_are_kept_no_longer_is_not_evicted_for_the_next(crashes):
+    async with staged(a=4) as world:
+        await keeping(world)
+        job(world, "guest", "default", 1, runs_s=2500, guest=True)
+        await world.wait(100)
+        assert "on-kept-cards" in str(world.api.pods["guest-0"])
+        world.remove("large")
+        await world.wait(10)
+        assert "on-kept-cards" not in str(world.api.pods["guest-0"])
+        if crashes:
+            world.crash(1)
+        world.add_pod(name="next", namespace="default", ask={"gpu": 4})
+        await world.wait(2600)
+        assert (counts(world, "next"), world.evicted) == ([1], [])
+
+
 @on_virtual_time
 async def test_a_guest_uses_no_guarantee_keeps_to_the_limit_and_goes_first():
     async with staged(a=4) as world:

@@ -14,7 +14,7 @@ from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.scheduling.actions.claim import Claim
-from gpuctl.scheduling.decisions import Cause, Victim
+from gpuctl.scheduling.decisions import Cause, Settle, Victim
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Reservation
@@ -42,6 +42,17 @@ def backfilled(state: ClusterState, kept: Reservation) -> list[str]:
         for pod in state.on(node)
         if pod.is_lodger or (pod.booking and pod.gone_by_s <= kept.expected_s < math.inf)
     ]
+
+
+def settle_lodgers(state: ClusterState) -> Settle | None:
+    """Those that were not in the way run on like other pods, or the next keeper would oust them."""
+    lodgers = (pod for pod in map(state.pods.__getitem__, sorted(state.guests)) if pod.is_lodger)
+    nodes = {booking.node for each in state.reservations for booking in each.bookings.values()}
+    settled = [pod for pod in lodgers if pod.runs and pod.held and pod.held.node not in nodes]
+    for pod in settled:
+        pod.is_lodger = False
+        state.tenants.touch(pod.uid)
+    return Settle(tuple(pod.uid for pod in settled)) if settled else None
 
 
 def send_guests_away(

@@ -20,8 +20,9 @@ from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects.gpuqueues import CARD
-from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s
+from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s, settle_lodgers
 from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.decisions import Settle
 from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import (
@@ -123,11 +124,18 @@ class Keeper:
                 self._vacate(slot, requeue=False)
                 self._queue_at(self._state.wall_s() + _REST_S, holder.unit)
 
-    def step(self, before: Order | None) -> bool:
-        """Serve the first starving workload, if it is ahead of that place. True if it did."""
+    def tidy(self) -> Settle | None:
+        """Pass on the turns of the holders that keep nothing any more."""
+        settled = None
         for slot, holder in list(self._holders.items()) if self._holders else ():
             if not holder.reservation.bookings:
+                if not any(pod.waiting for pod in pods_of(holder.unit)):
+                    settled = settled or settle_lodgers(self._state)
                 self._vacate(slot, requeue=True)
+        return settled
+
+    def step(self, before: Order | None) -> bool:
+        """Serve the first starving workload, if it is ahead of that place. True if it did."""
         if not self._due:
             return False
         order, _, unit = entry = self._due.first()
