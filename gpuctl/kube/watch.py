@@ -108,6 +108,12 @@ class Watch(Generic[T]):
         """For how long changes may have been missed since a call failed; 0 once it has resumed."""
         return 0.0 if self._broken_at is None or self._settled() else _now() - self._broken_at
 
+    def is_down(self, now_s: float, broken_s: float, silent_s: float) -> bool:
+        """Whether it has been broken, or silent, for longer than that. Every write asks."""
+        if self._heard_at is not None and now_s - self._heard_at > silent_s:
+            return True
+        return self._broken_at is not None and self.broken_s() > broken_s
+
     def _settled(self) -> bool:
         return self._opened_at is not None and _now() - self._opened_at >= _SETTLED_S
 

@@ -47,7 +47,7 @@ class WorkQueue(Generic[K]):
         self._running: dict[K, float] = {}  # to when its run began
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._backoff: dict[K, tuple[float, str]] = {}  # the last delay, and the last complaint
-        self._has_work = asyncio.Event()
+        self._idle: list[asyncio.Future[None]] = []  # one for each worker that sleeps
 
     def __len__(self) -> int:
         """How many keys are due, running or waiting for their time."""
@@ -99,8 +99,8 @@ class WorkQueue(Generic[K]):
                     await asyncio.sleep(0)  # a reconciler that never waits must not hog the loop
                     break
             else:
-                self._has_work.clear()
-                await self._has_work.wait()
+                self._idle.append(woken := asyncio.get_running_loop().create_future())
+                await woken
 
     async def _attempt(self, key: K) -> None:
         self._running[key] = asyncio.get_running_loop().time()
@@ -131,7 +131,10 @@ class WorkQueue(Generic[K]):
     def _make_due(self, key: K) -> None:
         self._cancel_timer(key)
         self._due[key] = None
-        self._has_work.set()
+        while self._idle:
+            if not (woken := self._idle.pop()).cancelled():
+                woken.set_result(None)
+                break
 
     def _set_timer(self, key: K, after_s: float) -> None:
         loop = asyncio.get_running_loop()

@@ -31,6 +31,8 @@ class CardSeconds:
         return self._totals
 
     def _follow(self, pod: PodState) -> None:
+        if pod.bound is None and pod.uid not in self._costs:
+            return
         booking, costs = pod.bound, Counter[str]()
         if booking and booking.grants and pod.stop < Stop.OVERDUE:
             costs = cost_by_model(booking, self._state.ledger.node(booking.node))

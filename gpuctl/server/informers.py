@@ -131,8 +131,9 @@ class Informers:
 
     def problem(self) -> str | None:
         """Why the state may be missing changes, or None."""
+        now_s = asyncio.get_running_loop().time()
         for watch in self.vital:
-            if watch.broken_s() > _BROKEN_S or watch.silent_s() > _SILENT_S:
+            if watch.is_down(now_s, _BROKEN_S, _SILENT_S):
                 return f"its watch of {watch.path} is down"
         return None
 

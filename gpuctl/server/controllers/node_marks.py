@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpuctl.config.serve import ServeSettings
+from gpuctl.core.model.inventory import Node
 from gpuctl.kube import paths
 from gpuctl.kube.client import tolerate
 from gpuctl.objects import autoscalers, names
@@ -32,7 +33,8 @@ class NodeMarks:
         self._given_up: set[str] = set()
         self._pools, self._has_unplaceable = read_pools(settings.pools), False
         self._queue = executor.queue("mark-node", self._reconcile, workers=4, last_retry_s=10)
-        state.node_listeners.append(self.follow)
+        self._known: dict[str, Node] = {}
+        state.node_listeners.append(self._follow_ledger)
 
     def close(self, names_of_nodes: set[str]) -> None:
         """Keep new pods off exactly these nodes, which are being emptied."""
@@ -62,6 +64,14 @@ class NodeMarks:
     def mark_of(self, name: str) -> str | None:
         """The annotation by which somebody else keeps the node from being emptied."""
         return node_mark(node.metadata.annotations) if (node := self._nodes.get(name)) else None
+
+    def _follow_ledger(self, name: str) -> None:
+        """Without pools, no mark depends on a node's pods."""
+        earlier, node = self._known.pop(name, None), self._state.ledger.node(name)
+        if node is not None:
+            self._known[name] = node
+        if self._keeps or node is None or node is not earlier:
+            self.follow(name)
 
     def follow(self, name: str) -> None:
         if (node := self._nodes.get(name)) is None:

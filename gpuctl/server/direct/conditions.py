@@ -45,7 +45,7 @@ class Conditions:
         if pod.manifest is None or pod.held:
             self._told.pop(pod.uid, None)
             self._queue.forget(pod.uid)
-        else:
+        elif not (pod.reservation and pod.reservation.is_ready):
             self._queue.add(pod.uid, _SETTLE_S)
 
     async def _write(self, uid: str) -> float | None:
