@@ -126,7 +126,7 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     """
     rank, other = workload.rank, reservation.rank
     yields = reservation.yields_to(rank, workload.seen)
-    if yields and _has_preempted(reservation, workload):
+    if yields and _has_preempted(state, reservation, workload):
         return False  # it would only be preempted in its turn
     if not state.queues or rank.level != other.level:
         return yields
@@ -146,11 +146,13 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     )
 
 
-def _has_preempted(reservation: Reservation, workload: Workload) -> bool:
-    """Whether pods of the workload's namespace, and of no lower priority, were evicted for it."""
-    if reservation.evicted_at is None:
-        return False
+def _has_preempted(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
+    """Whether it is the workload's own queue's, and has had pods like the workload evicted."""
     namespace, own = workload.requests[0].namespace, next(iter(reservation.bookings.values()))
+    if reservation.evicted_at is None or state.queues.of(namespace) != state.queues.of(
+        own.namespace
+    ):
+        return False
     return any(
         each.namespace == namespace and workload.priority <= each.priority < own.priority
         for each in reservation.victims

@@ -117,4 +117,6 @@ class Reservation:
 
     def yields_to(self, rank: Rank, seen: int) -> bool:
         """Room that evictions have made is not for those who waited then, and could not make it."""
+        if rank.level is Level.GUARANTEE and self.is_far_off:
+            return True
         return rank < self.rank and (self.evicted_at is None or seen > self.evicted_at)
