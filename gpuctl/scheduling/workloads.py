@@ -74,6 +74,8 @@ class Workload(Struct, frozen=True):
 
     @property
     def priority(self) -> int:
+        if len(self.requests) == 1:
+            return self.requests[0].priority
         return min(request.priority for request in self.requests)
 
     def kind(self, rules: Rules) -> Hashable:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Placement
 from gpuctl.core.model.refusal import Code, Refusal, Refused
-from gpuctl.inputs.model import Snapshot
+from gpuctl.inputs.model import Outcome, Snapshot
 from gpuctl.scheduling.admit import admit, judge
 from gpuctl.scheduling.decisions import Cause
 from gpuctl.scheduling.groups import Group
@@ -48,6 +48,7 @@ class Reasons:
         for pod in pods:
             by_unit.setdefault(unit_of(state, pod), []).append(pod)
         has_stuck = any(pod.stop is Stop.STUCK for pod in state.pods.values())
+        alike: dict[Hashable, Outcome] = {}
         for members in by_unit.values():
             is_contested = state.reservations or state.queues or has_stuck or self.cut_short
             needs_remark = is_contested or state.outgoing(members[0].uid)
@@ -55,7 +56,7 @@ class Reasons:
             if workload and (remark := self._remark(members, workload, has_stuck)):
                 self.remarks |= dict.fromkeys((pod.uid for pod in members), remark)
             if workload is None:
-                self._judge_all(members)
+                self._judge_once(members, alike)
             else:
                 with as_seen_by(state, workload, ()):
                     self._judge_all(members)
@@ -83,6 +84,18 @@ class Reasons:
     def with_remark(self, pod: PodState, problem: Problem) -> Problem:
         remark = self.remarks.get(pod.uid)
         return Problem(problem.code, f"{problem.reason}; {remark}") if remark else problem
+
+    def _judge_once(self, pods: list[PodState], alike: dict[Hashable, Outcome]) -> None:
+        """With no queue, reservation or rule in play, pods of a shape have the same answer."""
+        state, pod, outcomes = self._state, pods[0], self._snapshot.outcomes
+        if pod.group or pod.request is None or state.rules.signature(pod.uid) is not None:
+            self._judge_all(pods)
+        elif first := alike.get(kind := (pod.request.shape, pod.request.constraints)):
+            outcomes[pod.uid].refusal = first.refusal
+            outcomes[pod.uid].unknown = first.unknown
+        else:
+            self._judge_all(pods)
+            alike[kind] = outcomes[pod.uid]
 
     def _judge_all(self, pods: list[PodState]) -> None:
         for pod in pods:

@@ -67,13 +67,15 @@ class Ranking:
         if self._version == table.version and self._epoch == epoch:
             return
         # Where the pod did not fit, only a gain of room can change that.
-        stale = self.costs < np.inf
-        if self._epoch == epoch:
-            stale &= table.stamps > self._version
-        if table.last_gain > self._version:
-            stale |= table.gain_stamps > self._version
+        if self._epoch == epoch and table.last_gain <= self._version:
+            index = (table.stamps > self._version).nonzero()[0]
+            index = index[self.costs.take(index) < np.inf]
+        else:
+            stale = self.costs < np.inf
+            if self._epoch == epoch:
+                stale &= table.stamps > self._version
+            index = (stale | (table.gain_stamps > self._version)).nonzero()[0]
         self._version, self._epoch = table.version, epoch
-        index = stale.nonzero()[0]
         if len(index) and self._rules is not None:
             barred = feasibility.barred(table, self._rules)
             if barred is not None:

@@ -106,7 +106,7 @@ class Keeper:
     def forget(self, unit: Unit) -> None:
         """It waits no longer."""
         self._known.pop(unit, None)
-        if not self._known:
+        if not self._known and (self._lapses or self._behind or self._set_aside or self._due):
             self._lapses.clear()
             self._due, self._behind, self._set_aside = Turns(self._state.shares), {}, {}
 

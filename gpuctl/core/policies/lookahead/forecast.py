@@ -130,25 +130,24 @@ def learn_sizes(
     mean_card_mib = (
         populations @ [kind.memory_mib for kind in kinds] / max(populations[1:].sum(), 1)
     )
-    return Sizes(
-        worth, np.concatenate(cells, axis=1), gpu_step, host_steps, blocks, float(mean_card_mib)
-    )
+    leftover, steps = np.concatenate(cells, axis=1), host_steps[:, None, None]
+    return Sizes(worth, leftover, gpu_step, steps, blocks, float(mean_card_mib))
 
 
 def host_costs(learnt: Forecast, gpu: Floats, free: Ints) -> Floats:
     """The terms for CPU and memory, of nodes with that much GPU and `free` of each of the two."""
     sizes = learnt.sizes
-    across = np.minimum(free / sizes.host_steps[:, None, None], host_leftover.HOST_STEPS - 1e-6)
-    blocks = sizes.cpu_blocks[
+    across = np.minimum(free.astype(np.float64) / sizes.host_steps, host_leftover.HOST_STEPS - 1e-6)
+    blocks = sizes.cpu_blocks.take(
         (across[0] * (CPU_STEPS / host_leftover.HOST_STEPS) + 1e-3).astype(np.int64)
-    ]
+    )
     down = np.minimum(np.maximum(gpu / sizes.gpu_step, 0), host_leftover.GPU_STEPS - 1e-6)
-    row, column = down.astype(np.int64), across.astype(np.int64)
+    row, column = np.floor(down), np.floor(across)
     down -= row
     across -= column
     column += row * host_leftover.HOST_STEPS
     column[1] += host_leftover.GPU_STEPS * host_leftover.HOST_STEPS
-    cells = learnt.leftover.take(column, 1)
+    cells = learnt.leftover.take(column.astype(np.int64), 1)
     edges = cells[:2] + cells[2:] * down
     leftover = edges[0] + edges[1] * across
     costs: Floats = leftover[0] + leftover[1] - blocks
