@@ -238,8 +238,11 @@ class Oracle:
             members = moment.members.get(group, [])
             if any(moment.has_budget(p) and p.namespace not in moment.queues for p in members):
                 return False
+            # Evicting them gains nothing for one whose room is free before they would have stopped.
+            gone_s = self._epoch_s + at_s + max((p.grace_s for p in members), default=0)
+            slow = [p for p in moment.pods if self._epoch_s + at_s < (p.ends_s or 0) <= gone_s]
             for need in moment.needs.values():
-                if need.key != group and not moment.fits(need) and moment.fits(need, members):
+                if need.key != group and not moment.fits(need, slow) and moment.fits(need, members):
                     others = [raw for raw in moment.objects if not _is_waiting_in(raw, group)]
                     alone = Moment(others, self._read)
                     is_free = not self._is_hindered(need.first.namespace, at_s, at_s)

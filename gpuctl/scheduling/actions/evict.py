@@ -138,11 +138,14 @@ class Evictor:
     def _go_on_waiting(
         self, unit: Unit, workload: Workload, own: Reservation
     ) -> Sequence[Decision]:
-        """A guarantee does not sit out a long grace period if a borrower could go sooner."""
+        """It sits out no long grace period if a broken group, or its borrower, could go sooner."""
         state = self._state
         awaited = filter(None, map(state.pods.get, own.waits_for))
-        is_slow = workload.is_entitled and any(pod.stop is Stop.SLOWLY for pod in awaited)
-        if is_slow:
+        is_slow = any(pod.stop is Stop.SLOWLY for pod in awaited)
+        sooner = self._broken.claim(workload, self._nodes) if is_slow else None
+        if sooner and self._awaited(workload, sooner)[1] < own.expected_s:
+            return self.commit(unit, workload, sooner, own)
+        if is_slow := is_slow and workload.is_entitled:
             since_s = _entitled_s(pods_of(unit))
             claim = reclaim(state, workload, self._nodes, since_s=since_s, longest_s=PATIENCE_S)
             if isinstance(claim, Claim) and not claim.plan.unknown:

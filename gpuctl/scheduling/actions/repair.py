@@ -76,7 +76,11 @@ class BrokenGroups:
 def _is_being_mended(group: Group) -> bool:
     """Whether the room that it lacks is free, or is being vacated for it."""
     reserved = ((uid, pod.reservation) for uid, pod in (group.waiting | group.held).items())
-    sure = [uid for uid, r in reserved if r and r.reason is not Reason.KEPT and r.due_s is None]
+    sure = [
+        uid
+        for uid, r in reserved
+        if r and r.reason is not Reason.KEPT and r.due_s is None and not r.is_far_off
+    ]
     if roster := group.roster:
         return roster.tally_with(sure).is_met
     return len(sure) >= group.lacking - group.finished
