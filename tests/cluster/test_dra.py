@@ -221,7 +221,7 @@ def restartable(cluster, name, **written):
 
 
 def run_number(cluster, name):
-    (status,) = cluster.pod(name)["status"]["containerStatuses"]
+    status = cluster.pod(name)["status"]["containerStatuses"][-1]
     return status["restartCount"] if "running" in status["state"] else None
 
 
@@ -266,7 +266,7 @@ def test_after_a_reboot_with_a_late_agent_every_pod_has_its_cards_again(world, c
     assert cluster.get(paths.nodes("node-1"))["status"]["allocatable"]["gpuctl.io/gpu"] == "160"
     world.agents[DRA].start()
     eventually(lambda: all(now != before[n] for n, now in runs(cluster, before).items()))
-    eventually(lambda: all(run_number(cluster, name) for name in ("mixed-0", "cut")))
+    eventually(lambda: all(run_number(cluster, name) for name in before))
     start_all(world, before)
     for name in shares:
         world.check_served(name)

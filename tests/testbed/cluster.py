@@ -287,7 +287,13 @@ class Cluster:
     def output(self, name, container="main", namespace="default"):
         """What the container has printed, once it has printed something."""
         path = f"{paths.pods(namespace, name)}/log?container={container}"
-        return eventually(lambda: self.get(path).strip(), f"output of {name}", every_s=0.25)
+
+        def printed():
+            said = self.get(path).strip()
+            # The kubelet answers so, with 200, while a status names a container that has gone.
+            return "" if said.startswith("unable to retrieve container logs") else said
+
+        return eventually(printed, f"output of {name}", every_s=0.25)
 
     def events(self, name, reason=None):
         """The messages of the events about the object of this name."""
