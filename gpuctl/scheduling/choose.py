@@ -9,7 +9,8 @@ from gpuctl.core.model.budget import WorkBudget
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.request import Request
 from gpuctl.core.policies import Policy
-from gpuctl.scheduling.quotas import Bound, cost_by_model, without_models
+from gpuctl.scheduling.costs import cost_by_model
+from gpuctl.scheduling.quotas import Bound, without_models
 from gpuctl.scheduling.state import ClusterState
 
 MAX_REPLICAS_APART = 64

@@ -17,13 +17,14 @@ from gpuctl.core.model.refusal import Code, Refusal, Refused
 from gpuctl.core.model.request import HostNeeds, Request, Shape
 from gpuctl.objects.gpuqueues import CARD, cards
 from gpuctl.scheduling.admit import judge, over_limit
+from gpuctl.scheduling.costs import least_cost
 from gpuctl.scheduling.domains import Domains
 from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.parts import Roster
 from gpuctl.scheduling.pods import Problem
 from gpuctl.scheduling.quorum import Part, Quorum
-from gpuctl.scheduling.quotas import Line, least_cost
+from gpuctl.scheduling.quotas import Line
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.workloads import Workload
 from gpuctl.text import counted, listed

@@ -24,10 +24,11 @@ from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.objects.groups import PodGroup
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.queue_tree import QueueTree
+from gpuctl.scheduling.costs import cost_by_model
 from gpuctl.scheduling.disruptions import Disruptions
 from gpuctl.scheduling.groups import Group, Groups
 from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod, without_resources
-from gpuctl.scheduling.quotas import Queues, Standing, cost_by_model
+from gpuctl.scheduling.quotas import Queues, Standing
 from gpuctl.scheduling.reservations import Owner, Reservation
 from gpuctl.scheduling.rules import Rules
 from gpuctl.scheduling.shares import Account, Shares

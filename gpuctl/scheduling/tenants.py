@@ -14,9 +14,10 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.objects import names
 from gpuctl.objects.gpuqueues import CARD
 from gpuctl.objects.ties import NO_OWNER
+from gpuctl.scheduling.costs import cost_by_model
 from gpuctl.scheduling.groups import Group, Groups
 from gpuctl.scheduling.pods import PodState, Stop
-from gpuctl.scheduling.quotas import Line, Queues, cost_by_model
+from gpuctl.scheduling.quotas import Line, Queues
 from gpuctl.scheduling.rules import Rules
 
 RESTART_S = 60.0

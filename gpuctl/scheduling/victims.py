@@ -24,11 +24,12 @@ from gpuctl.objects.gpuqueues import CARD
 from gpuctl.scheduling.admit import admit
 from gpuctl.scheduling.arranging import Arranging
 from gpuctl.scheduling.choose import bounded
+from gpuctl.scheduling.costs import least_cost
 from gpuctl.scheduling.domains import Domains, largest_first
 from gpuctl.scheduling.gang import Packer
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.quotas import Bound, Line, least_cost
+from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import as_seen_by
 from gpuctl.scheduling.rules import Unknown
 from gpuctl.scheduling.state import ClusterState

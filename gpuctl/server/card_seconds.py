@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from gpuctl.objects.gpuqueues import CARD
 from gpuctl.runtime.http import Probe
+from gpuctl.scheduling.costs import cost_by_model
 from gpuctl.scheduling.pods import PodState, Stop
-from gpuctl.scheduling.quotas import cost_by_model
 from gpuctl.scheduling.state import ClusterState
 
 

@@ -8,21 +8,18 @@ queue's pods alone.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
-from gpuctl.core.allocator.least_loss import GONE, STAYS, Harm
 from gpuctl.core.allocator.placement import Candidates
-from gpuctl.core.ledger.arrays import Floats
-from gpuctl.core.model.booking import Booking
 from gpuctl.objects.gpuqueues import CARD
 from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s, settle_lodgers
 from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.decisions import Settle
+from gpuctl.scheduling.ending import Ending, Fewest
 from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import (
@@ -38,9 +35,8 @@ from gpuctl.scheduling.reservations import Level, Reason, Reservation
 from gpuctl.scheduling.shares import Account
 from gpuctl.scheduling.shortfall import never_fits, usable_models
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.scheduling.tenants import RESTART_S, Figures
 from gpuctl.scheduling.turns import Order, Turns, is_ahead
-from gpuctl.scheduling.victims import Clearing, smallest, units
+from gpuctl.scheduling.victims import smallest
 from gpuctl.scheduling.workloads import Plan, Workload
 
 STARVING_S = 300.0
@@ -262,8 +258,8 @@ class Keeper:
         with as_seen_by(state, workload, lifted):
             bound = Bound.NONE if limit else Bound.LIMIT
             if not isinstance(slot, _Further):
-                return _Ending(state, workload, bound).run(self._nodes)
-            return _Fewest(state, workload, self._within_their_shares(workload)).run(self._nodes)
+                return Ending(state, workload, bound).run(self._nodes)
+            return Fewest(state, workload, self._within_their_shares(workload)).run(self._nodes)
 
     def _within_their_shares(self, workload: Workload) -> list[str]:
         """The UIDs of the pods whose cards it would gain nothing by, or should not have."""
@@ -413,51 +409,3 @@ def _as_keeper(workload: Workload) -> Workload:
     if not workload.is_entitled:
         return workload
     return replace(workload, rank=workload.rank._replace(place=_AFTER_CLAIMS))
-
-
-class _Ending(Clearing):
-    """The pods to wait for. A service's never end.
-
-    One that has run long is likely to go on, but only mildly so, or a workload would give up
-    half-drained nodes too readily.
-    """
-
-    def is_gone(self, pod: PodState) -> bool:
-        return pod.leaving or (pod.is_lodger and pod.runs)
-
-    def tiers(self, figures: Figures) -> Floats:
-        will_end = (figures.runs > 0) & (figures.lasts == 0) & (figures.cards > 0)
-        is_leaving = (figures.stop > Stop.NO) & (figures.stop < Stop.STUCK)
-        is_leaving |= figures.lodger * figures.runs > 0
-        return np.where(is_leaving, GONE, np.where(will_end, 0.0, STAYS))
-
-    def losses(self, figures: Figures) -> Floats:
-        return np.sqrt(np.maximum(self.now_s - figures.began_s, 0) + RESTART_S)
-
-    def harm(self, victims: Iterable[Booking]) -> Harm:
-        firsts = (self.state.pods[unit[0].uid] for unit in units(self.state, victims))
-        ages_s = [max(self.now_s - pod.began_s, 0) for pod in firsts]
-        return 0.0 if ages_s else GONE, sum(math.sqrt(each + RESTART_S) for each in ages_s)
-
-    def permits(self, sets: list[list[Booking]]) -> bool:
-        return True
-
-
-class _Fewest(_Ending):
-    """By their number alone, so that a successor chooses the node that is half drained."""
-
-    def __init__(self, state: ClusterState, workload: Workload, spared: Collection[str]) -> None:
-        super().__init__(state, workload, Bound.LIMIT)
-        self._spared = spared
-
-    def tiers(self, figures: Figures) -> Floats:
-        tiers = super().tiers(figures)
-        tiers[self.state.tenants.holdings.entries(self._spared)] = STAYS
-        return tiers
-
-    def losses(self, figures: Figures) -> Floats:
-        return np.ones_like(figures.began_s)
-
-    def harm(self, victims: Iterable[Booking]) -> Harm:
-        count = len(list(units(self.state, victims)))
-        return 0.0 if count else GONE, float(count)
