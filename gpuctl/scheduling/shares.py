@@ -41,6 +41,7 @@ class Shares:
     def __init__(self, now_s: Callable[[], float]) -> None:
         self._now_s, self.half_life_s = now_s, HALF_LIFE_S
         self._tree = QueueTree()
+        self._accounts: dict[str, Account] = {}  # by queue
         self._uses: dict[Account, _Use] = {}
         self._held: dict[str, tuple[Account, Mapping[str, int], bool]] = {}  # by pod UID
         self.version = self._tree_version = 0
@@ -57,13 +58,17 @@ class Shares:
         return (*account, f"@{user}") if queue.users else account
 
     def account_of(self, queue: GpuQueue) -> Account:
-        return tuple(each.name for each in reversed(self._tree.lineages[queue.name]))
+        return self._accounts[queue.name]
 
     def replace_queues(self, tree: QueueTree) -> None:
         """Forget what pods hold, and keep the past, also of a queue that has another parent now."""
         earlier, self._tree, self._uses, self._held = self._uses, tree, {}, {}
         self._busy_weights, self._borrowed, self._changes = Counter(), 0, OrderedDict()
         self._tree_version += 1
+        self._accounts = {
+            name: tuple(each.name for each in reversed(lineage))
+            for name, lineage in tree.lineages.items()
+        }
         for account, use in earlier.items():
             queues = [name for name in account if not name.startswith(("/", "@"))]
             if account != NO_QUEUE and queues and queues[-1] in tree.by_name:

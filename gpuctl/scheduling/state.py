@@ -15,6 +15,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from msgspec.structs import replace
+
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.constraints import Constraints
@@ -96,6 +98,8 @@ class ClusterState:
         """Called with the name of a node where a waiting pod may now fare better."""
         self.start_listeners: list[Callable[[PodState], object]] = []
         """Called with a pod that has just got a node."""
+        self.sent_listeners: list[Callable[[PodState], object]] = []
+        """Called with a pod whose Binding has been sent."""
         self.rule_listeners: list[Callable[[], object]] = []
         """Called when a queue or a PodGroup has changed."""
         self.sync_listeners: list[Callable[[], object]] = []
@@ -259,6 +263,13 @@ class ClusterState:
         """Book cards for a pod ahead of its record."""
         pod = self.pods[assumed.booking.uid]
         self._transition(pod, pod.bound, assumed)
+
+    def sent(self, pod: PodState, confirm_at_s: float) -> None:
+        """Note that an assumed pod's write has ended, and when to ask what became of it."""
+        assert pod.assumed is not None
+        pod.assumed = replace(pod.assumed, confirm_at_s=confirm_at_s)
+        for listener in self.sent_listeners:
+            listener(pod)
 
     def forget(self, uid: str) -> None:
         """Drop what is reserved or assumed for a pod, if anything is."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 _SLICE_S = 0.005
 _REST_PER_WORK = 2  # so one kind of search takes at most a third of the event loop's time
-_LULL_S, _LONGEST_RUSH_S = 0.05, 30.0
+_LULL_S, _LONGEST_S = 0.05, 30.0
 
 
 class Pace:
@@ -51,10 +51,11 @@ class Rush:
             self.under_way -= 1
             self._lull_s = time() + _LULL_S
 
+    def is_on(self) -> bool:
+        """One that goes on and on holds nothing back any more."""
+        now_s = asyncio.get_running_loop().time()
+        return bool(self.under_way or now_s < self._lull_s) and now_s < self._began_s + _LONGEST_S
+
     async def until_lull(self) -> None:
-        """A rush that goes on and on holds nothing back any more."""
-        time = asyncio.get_running_loop().time
-        while (
-            self.under_way or time() < self._lull_s
-        ) and time() < self._began_s + _LONGEST_RUSH_S:
+        while self.is_on():
             await asyncio.sleep(_LULL_S)

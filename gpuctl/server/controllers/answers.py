@@ -56,6 +56,9 @@ class Answers:
                 first = min(pods_of(unit), key=lambda pod: pod.name)
                 wanted[first.uid] = f"It is number {place} in the line of the queue {name}."
             await pace.rest()
+            if self._executor.rush.is_on():
+                await self._executor.rush.until_lull()
+                pace.restart()
         for reservation in state.reservations:
             is_vague = reservation.reason is Reason.KEPT and reservation.expected_s == math.inf
             if not (reservation.is_ready or reservation.heir or is_vague):

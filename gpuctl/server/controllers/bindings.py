@@ -27,6 +27,7 @@ class Bindings:
         self._assumed = executor.queue("settle", self._settle, workers=_AT_ONCE, last_retry_s=2)
         self._unwatched = executor.queue("unwatched", self._discard, always=True)
         state.pod_listeners.append(self._follow)
+        state.sent_listeners.append(self._follow)
 
     def _follow(self, pod: PodState) -> None:
         uid, assumed = pod.uid, pod.assumed

@@ -34,6 +34,7 @@ class QueueStatus:
         self._traced: dict[str, tuple[float, str]] = {}  # by queue: when, and what was found
         self._stored, self._problems = stored, problems
         self._wanted: dict[str, Json] = {}
+        self._is_due = False
         self._passes = executor.report_queue("queue-status", self._pass)
         self._writes = executor.report_queue("queue-status-write", self._write)
         state.pod_listeners.append(lambda _: self._soon())
@@ -41,11 +42,12 @@ class QueueStatus:
         state.rule_listeners.append(self._soon)
 
     def _soon(self) -> None:
-        if self._stored:
+        if self._stored and not self._is_due:
+            self._is_due = True
             self._passes.add("all", _SETTLE_S)
 
     async def _pass(self, _: str) -> float | None:
-        state, pace = self._state, Pace()
+        state, pace, self._is_due = self._state, Pace(), False
         blocked = await self._blocked(pace)
         figures, too_much = statuses(state), overcommitted(state)
         self._wanted, past = {}, state.shares.past()

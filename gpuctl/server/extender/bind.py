@@ -6,8 +6,6 @@ once the pod has any other version, that write can never land, and the cards can
 
 import logging
 
-from msgspec.structs import replace
-
 from gpuctl.core.model import messages
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.refusal import Refused
@@ -136,7 +134,7 @@ class Binder:
             if pod.assumed is assumed and is_refused:  # the cards are there for the next attempt
                 self._holds.hold(manifest, booking, Rank(Level.BINDING), CONFIRM_S)
             elif pod.assumed is assumed:
-                state.assume(replace(assumed, confirm_at_s=state.wall_s() + confirm_in_s))
+                state.sent(pod, state.wall_s() + confirm_in_s)
         log.debug("record written pod=%s node=%s", pod.key, node)
 
     def _assume_any(self, pod: PodState, request: Request, node: str, version: str) -> Assumed:
