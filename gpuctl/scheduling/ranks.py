@@ -15,7 +15,15 @@ from gpuctl.core.model.request import Request
 from gpuctl.core.policies.binpack import Binpack
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pods import PodState
-from gpuctl.scheduling.reservations import PROMPT_S, Level, Rank, Reason, Reservation, Turn
+from gpuctl.scheduling.reservations import (
+    PROMPT_S,
+    SLOW_CLAIM,
+    Level,
+    Rank,
+    Reason,
+    Reservation,
+    Turn,
+)
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.turns import Order, is_ahead
 from gpuctl.scheduling.workloads import Workload
@@ -126,6 +134,13 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     """
     rank, other = workload.rank, reservation.rank
     yields = reservation.yields_to(rank, workload.seen)
+    if rank.level is Level.GUARANTEE and reservation.is_far_off:
+        # Until its victims are stopping they may be spared, and a claim on their room would lapse.
+        victims = filter(None, (state.pods.get(each.uid) for each in reservation.victims))
+        is_sooner = rank.place < SLOW_CLAIM and all(pod.terminating for pod in victims)
+        yields = is_sooner or (yields and not _is_of_own_queue(state, reservation, workload))
+    if not (yields or reservation.is_swap):
+        return False
     if yields and _has_preempted(state, reservation, workload):
         return False  # it would only be preempted in its turn
     if not state.queues or rank.level != other.level:
@@ -146,12 +161,15 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     )
 
 
+def _is_of_own_queue(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
+    theirs = next(iter(reservation.bookings.values())).namespace
+    return state.queues.of(theirs) is state.queues.of(workload.requests[0].namespace)
+
+
 def _has_preempted(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
     """Whether it is the workload's own queue's, and has had pods like the workload evicted."""
     namespace, own = workload.requests[0].namespace, next(iter(reservation.bookings.values()))
-    if reservation.evicted_at is None or state.queues.of(namespace) != state.queues.of(
-        own.namespace
-    ):
+    if reservation.evicted_at is None or not _is_of_own_queue(state, reservation, workload):
         return False
     return any(
         each.namespace == namespace and workload.priority <= each.priority < own.priority

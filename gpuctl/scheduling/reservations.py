@@ -16,6 +16,8 @@ Turn = tuple[float, str]
 FIRST: Turn = (-math.inf, "")
 PROMPT_S = 120.0
 """A guarantee that has its room within this time gives way to no other."""
+SLOW_CLAIM = 2
+"""The place among guarantees of one whose room takes over ten minutes."""
 SOON_S = 570.0
 """A pod whose grace period ends within this time is about to leave."""
 Owner = tuple[str, str]
@@ -117,6 +119,4 @@ class Reservation:
 
     def yields_to(self, rank: Rank, seen: int) -> bool:
         """Room that evictions have made is not for those who waited then, and could not make it."""
-        if rank.level is Level.GUARANTEE and self.is_far_off:
-            return True
         return rank < self.rank and (self.evicted_at is None or seen > self.evicted_at)

@@ -22,7 +22,7 @@ from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.pods import STUCK_S, PodState, Stop
 from gpuctl.scheduling.quotas import Bound, Line
 from gpuctl.scheduling.ranks import as_seen_by
-from gpuctl.scheduling.reservations import PROMPT_S, SOON_S
+from gpuctl.scheduling.reservations import PROMPT_S, SLOW_CLAIM, SOON_S
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import LOWEST, Clearing, spares_guarantees, units, within_budgets
@@ -38,7 +38,7 @@ _GRACE_LEFT_S = 270.0  # a budget is overridden early enough to leave a grace pe
 
 def place_among_claims(wait_s: float) -> int:
     """A guarantee's room gives way to another guarantee that would have it much sooner."""
-    return 0 if wait_s <= PROMPT_S else 1 if wait_s <= PATIENCE_S + PROMPT_S else 2
+    return 0 if wait_s <= PROMPT_S else 1 if wait_s <= PATIENCE_S + PROMPT_S else SLOW_CLAIM
 
 
 def reclaim(
