@@ -64,7 +64,7 @@ def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
         return None
     pods = pods_of(unit)
     level = _level(state, workload.core.requests, workload.core.least)
-    if is_under_repair(state, unit):
+    if _goes_first(state, unit):
         level = min(level, Level.REPAIR)
     return replace(
         workload,
@@ -75,7 +75,7 @@ def workload_of(state: ClusterState, unit: Unit) -> Workload | None:
 
 
 def order_of(state: ClusterState, unit: Unit, workload: Workload) -> Order:
-    is_first = isinstance(unit, Group) and is_under_repair(state, unit)
+    is_first = isinstance(unit, Group) and _goes_first(state, unit)
     order = Order(not is_first, workload.rank.level, -workload.priority, workload.rank.turn)
     if is_first or not state.queues:
         return order
@@ -85,6 +85,11 @@ def order_of(state: ClusterState, unit: Unit, workload: Workload) -> Order:
 
 def is_under_repair(state: ClusterState, group: Group) -> bool:
     return group.short_since_s is not None and state.wall_s() < group.short_since_s + BROKEN_S
+
+
+def _goes_first(state: ClusterState, group: Group) -> bool:
+    """A group that has given way for being idle is not to be mended ahead of others."""
+    return is_under_repair(state, group) and not any(map(state.is_behind, group.waiting.values()))
 
 
 def yielding(
@@ -279,8 +284,9 @@ def _passed(state: ClusterState, pods: Iterable[PodState]) -> dict[str, Candidat
 
 
 def _level(state: ClusterState, requests: Sequence[Request], least: int) -> Level:
-    if (pod := state.pods.get(requests[0].uid)) and state.is_behind(pod):
-        return Level.ORDINARY
+    for each in requests:
+        if (pod := state.pods.get(each.uid)) and state.is_behind(pod):
+            return Level.ORDINARY
     if state.queues.owed(requests, least):
         return Level.GUARANTEE
     return Level.INHERITED if state.queues.guarantor(requests, least) else Level.ORDINARY

@@ -443,7 +443,7 @@ def _is_ahead(moment, other, need):
     if moment.queues and other.first.account != need.first.account:
         return not need.first.preempts or other.first.priority >= need.first.priority
     turn = -need.first.priority, need.since_s + _BLUR_S
-    return (-other.first.priority, other.first.created_s) < turn
+    return (-other.first.priority, min(pod.created_s for pod in other.pods)) < turn
 
 
 def _may_reclaim(moment):

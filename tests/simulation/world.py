@@ -236,7 +236,7 @@ class World:
             self.log.append(f"{now_s():9.3f} {name} {words}")
 
     def _see_removal(self, pod, how):
-        if self.owner_of(pod) and not is_stopping(pod):
+        if self.owner_of(pod) and not is_stopping(pod) and phase(pod) != "Succeeded":
             self._observe()
             self._blameless.add(pod["metadata"]["uid"])
             self.counts["evictions"] += 1

@@ -34,6 +34,7 @@ _VERB_S = 0.25  # for the preempt verb to follow filter, with the nodes whose to
 _ASK_AGAIN_S = 60.0
 _REPLAN_S = 15.0  # how often a claim that has to wait looks for a sooner one, at the most
 _SLACK_S = 60.0
+_RIPENING_S = 300.0  # borrowers come within reach with no event, as their minimum run times pass
 # A victim's replacement must not take such room back.
 _FIRM = (Cause.FAIR_SHARE, Cause.GUEST, Cause.IDLE)
 
@@ -145,12 +146,14 @@ class Evictor:
         sooner = self._broken.claim(workload, self._nodes) if is_slow else None
         if sooner and self._awaited(workload, sooner)[1] < own.expected_s:
             return self.commit(unit, workload, sooner, own)
-        if is_slow := is_slow and workload.is_entitled:
+        if is_slow and workload.is_entitled:
             since_s = _entitled_s(pods_of(unit))
             claim = reclaim(state, workload, self._nodes, since_s=since_s, longest_s=PATIENCE_S)
             if isinstance(claim, Claim) and not claim.plan.unknown:
                 return self.commit(unit, workload, claim, own)
-        self._sleep(unit, workload, math.inf if is_slow else -math.inf)
+            self._sleep(unit, workload, math.inf, until_s=state.wall_s() + _RIPENING_S)
+        else:
+            self._sleep(unit, workload, -math.inf)
         return ()
 
     def _replan_in_s(self, own: Reservation) -> float:

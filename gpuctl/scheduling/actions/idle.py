@@ -114,7 +114,7 @@ class IdlePods:
 
     def _line_up(self, pod: PodState, owner: Owner) -> None:
         for entry in self._gave_way[owner]:
-            if pod.first_seen > entry[1]:
+            if pod.first_seen > entry[1] and entry[0] in self._state.pods:
                 pod.behind = entry[0]
                 self._forget(owner, entry)
                 return
