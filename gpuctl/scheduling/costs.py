@@ -1,7 +1,7 @@
 """What a pod counts as, in parts of a card, towards its queue, its share and its bill."""
 
 import functools
-from collections import Counter
+from collections.abc import Mapping
 
 from gpuctl.core.ledger.card_fit import Kind, kind_fits
 from gpuctl.core.model import mig
@@ -12,13 +12,13 @@ from gpuctl.core.model.request import Shape
 from gpuctl.objects.gpuqueues import CARD
 
 
-def cost_by_model(booking: Booking, node: Node | None) -> Counter[str]:
+def cost_by_model(booking: Booking, node: Node | None) -> Mapping[str, int]:
     """In millionths of a card: on each card, the larger of its memory and compute fractions."""
-    by_uuid, found = {card.uuid: card for card in node.cards} if node else {}, Counter[str]()
+    by_uuid = {card.uuid: card for card in node.cards} if node else {}
+    found: dict[str, int] = {}
     for charge in charges(booking.grants):
-        card = by_uuid.get(charge.uuid)
-        size_mib = card.memory_mib if card else 0
-        found[card.model if card else ""] += _cost(charge.memory_mib, charge.compute, size_mib)
+        model, size_mib = (c.model, c.memory_mib) if (c := by_uuid.get(charge.uuid)) else ("", 0)
+        found[model] = found.get(model, 0) + _cost(charge.memory_mib, charge.compute, size_mib)
     return found
 
 
@@ -39,3 +39,13 @@ def least_cost(shape: Shape, kind: Kind) -> int | None:
             memory.append((ask.role, wanted_mib * ask.count))
             compute.append((ask.role, percent * ask.count))
     return _cost(peak(memory), peak(compute), kind.memory_mib) if memory else None
+
+
+@functools.lru_cache(maxsize=4096)
+def least_by_model(shape: Shape, kinds: tuple[Kind, ...]) -> tuple[tuple[str, int], ...]:
+    """The models among these kinds that the pod can use, each with its least cost."""
+    least: dict[str, int] = {}
+    for kind in kinds:
+        if (cost := least_cost(shape, kind)) is not None:
+            least[kind.model] = min(cost, least.get(kind.model, cost))
+    return tuple(least.items())

@@ -16,7 +16,7 @@ from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.objects.gpuqueues import CARD, GpuQueue, Quota, cards
 from gpuctl.objects.queue_tree import QueueTree
-from gpuctl.scheduling.costs import cost_by_model, least_cost
+from gpuctl.scheduling.costs import cost_by_model, least_by_model, least_cost
 from gpuctl.scheduling.pods import PodState
 
 Line = tuple[str, int]
@@ -74,11 +74,12 @@ class Queues:
         """What each pod has of `used`, by UID."""
         self._tallies = {each: Counter[Line]() for each in (*_OPEN, *_LATER)}
         self._tallies[Standing.RUNNING] = self.running
+        self._passing, self._tentative = (self._tallies[each] for each in _OPEN)
         self._standings: dict[str, Standing] = {}  # by UID, for those that are not PROMISED
         self._costs: dict[str, Costs] = {}  # by pod UID
         self._lines: dict[tuple[str, str], tuple[Line, ...]] = {}  # by queue and model
         self._users, self._user_of, self._guests = Interned(""), dict[str, int](), set[str]()
-        self._kinds: tuple[int, list[Kind]] = (-1, [])
+        self._kinds: tuple[int, tuple[Kind, ...]] = (-1, ())
 
     def __bool__(self) -> bool:
         return bool(self.by_name)
@@ -216,14 +217,14 @@ class Queues:
             return {}
         if booking.uid in self._costs and self._ledger.booking(booking.uid) is booking:
             return self._costs[booking.uid]
-        costs = Counter[Line]()
+        costs: dict[Line, int] = {}
         for model, cost in cost_by_model(booking, self._ledger.node(booking.node)).items():
             for line in self.lines(queue, model, booking.uid):
-                costs[line] += cost
+                costs[line] = costs.get(line, 0) + cost
         return costs
 
     def cost(self, booking: Booking) -> int:
-        return cost_by_model(booking, self._ledger.node(booking.node)).total()
+        return sum(cost_by_model(booking, self._ledger.node(booking.node)).values())
 
     def guaranteed_costs(self, booking: Booking) -> Costs:
         """The part of its `costs` that guarantees protect."""
@@ -270,10 +271,13 @@ class Queues:
 
     def unclaimed(self, line: Line, without: Sequence[str] = ()) -> int:
         """What is left of its guarantee, once the pods that are about to leave have gone."""
-        tallies, holders = self._tallies, self.holders[line]
-        passing = tallies[Standing.PASSING][line] + tallies[Standing.TENTATIVE][line]
-        own = sum(holders.get(u, 0) for u in without if self._standings.get(u) not in _OPEN)
-        return self.quota(line).guaranteed - self.used[line] + passing + own
+        holders = self.holders[line]
+        passing = self._passing.get(line, 0) + self._tentative.get(line, 0)
+        own = 0
+        for uid in without:
+            if uid in holders and self._standings.get(uid) not in _OPEN:
+                own += holders[uid]
+        return self.quota(line).guaranteed - self.used.get(line, 0) + passing + own
 
     def allowed(self, line: Line) -> float:
         """How much the line's running pods leave of its limit."""
@@ -294,8 +298,9 @@ class Queues:
         owed = self._taken(
             requests, least, 0, lambda line: self.unclaimed(line, uids) - others.get(line, 0)
         )
-        user = self.lines(queue, "", first.uid)[-1]
-        return None if owed and user[1] < 0 and owed.total() > self.unclaimed(user, uids) else owed
+        if owed and (user := self.lines(queue, "", first.uid)[-1])[1] < 0:
+            return None if sum(owed.values()) > self.unclaimed(user, uids) else owed
+        return owed
 
     def guarantor(self, requests: Sequence[Request], least: int) -> GpuQueue | None:
         """The nearest ancestor whose guarantee has room for them, if their limits have too."""
@@ -342,7 +347,7 @@ class Queues:
 
     def _taken(
         self, requests: Sequence[Request], least: int, depth: int, room: Callable[[Line], float]
-    ) -> Counter[Line] | None:
+    ) -> Costs | None:
         """The least that so many take of their lines at this depth. None if that is too much."""
         queue, left = self.of(requests[0].namespace), dict[Line, float]()
         assert queue is not None
@@ -355,19 +360,17 @@ class Queues:
                 if cost <= left[line]:
                     costs.append((cost, line))
             cheapest += sorted(costs)[:1] * alike
-        taken = Counter[Line]()
+        if len(cheapest) < least:
+            return None
+        taken: dict[Line, int] = {}
         for cost, line in sorted(cheapest)[:least]:
-            taken[line] += cost
-        return taken if len(cheapest) >= least and taken.total() <= sum(left.values()) else None
+            taken[line] = taken.get(line, 0) + cost
+        return taken if sum(taken.values()) <= sum(left.values()) else None
 
     def offers(self, request: Request) -> Iterator[tuple[str, Line, int]]:
         """Each model that a queue's pod could use, with its line and its least cost there."""
         if queue := self.of(request.namespace):
-            least: dict[str, int] = {}
-            for kind in self.kinds():
-                if (cost := least_cost(request.shape, kind)) is not None:
-                    least[kind.model] = min(cost, least.get(kind.model, cost))
-            for model, cost in least.items():
+            for model, cost in least_by_model(request.shape, self.kinds()):
                 yield model, self.line(queue, model), cost
 
     def short(self, request: Request, bound: Bound) -> dict[str, tuple[Line, int] | None]:
@@ -395,12 +398,12 @@ class Queues:
             return None
         return without_models(request, closed)
 
-    def kinds(self) -> list[Kind]:
+    def kinds(self) -> tuple[Kind, ...]:
         """The kinds of card that the nodes have now."""
         table = self._ledger.table()
         if self._kinds[0] != table.last_node_change:
             numbers = np.bincount(table.cards[:, fields.KIND].ravel("K")).nonzero()[0].tolist()
-            self._kinds = table.last_node_change, [table.kinds.values[n] for n in numbers if n]
+            self._kinds = table.last_node_change, tuple(table.kinds.values[n] for n in numbers if n)
         return self._kinds[1]
 
     def name_of(self, line: Line) -> str:

@@ -499,10 +499,12 @@ class ClusterState:
 
     def _share(self, pod: PodState) -> None:
         """It counts from the moment that it is given cards, until it is about to leave them."""
-        booking, reserved, by_model = pod.booking, pod.reservation, Counter[str]()
+        booking, reserved = pod.booking, pod.reservation
         if booking and pod.stop <= Stop.SLOWLY and not (reserved and reserved.is_tentative):
             by_model = cost_by_model(booking, self.ledger.node(booking.node))
-        self.shares.hold(pod.uid, self.account_of(pod) if by_model else (), by_model, pod.guest)
+            self.shares.hold(pod.uid, self.account_of(pod), by_model, pod.guest)
+        else:
+            self.shares.hold(pod.uid, (), {}, pod.guest)
 
     def _index(self, pod: PodState) -> None:
         uid = pod.uid

@@ -33,7 +33,8 @@ class CardSeconds:
     def _follow(self, pod: PodState) -> None:
         if pod.bound is None and pod.uid not in self._costs:
             return
-        booking, costs = pod.bound, Counter[str]()
+        booking = pod.bound
+        costs: Mapping[str, int] = {}
         if booking and booking.grants and pod.stop < Stop.OVERDUE:
             costs = cost_by_model(booking, self._state.ledger.node(booking.node))
             if "" in costs:
@@ -42,7 +43,7 @@ class CardSeconds:
         self._costs.update({pod.uid: costs} if costs else {})
         for model in costs.keys() | earlier.keys() if costs != earlier else ():
             self._settle(key := (pod.namespace, model))
-            self._rates[key] += costs[model] - earlier.get(model, 0)
+            self._rates[key] += costs.get(model, 0) - earlier.get(model, 0)
             if not self._rates[key]:
                 del self._rates[key], self._since[key]
 
