@@ -20,6 +20,7 @@ from gpuctl.scheduling.heirs import reserve_for_heir
 from gpuctl.scheduling.moves import Mover, usable_rows
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.repack import tenants
 from gpuctl.scheduling.reservations import Level, Reservation
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.controllers.surge import Surges, can_surge
@@ -78,6 +79,9 @@ class Migration:
             new = await self._replacement(pod, deadline_s)
             if new.bound and new.bound.node == source != move.node:
                 raise Stopped(f"{new.key} has come back to {source}, whose taints it tolerates")
+            astray = new.bound.node if new.bound and new.bound.node != move.node else ""
+            if astray and new.uses_gpu and len(tenants(state, astray)) == 1:
+                raise Stopped(f"{new.key} has gone to {astray}, which was empty")
         finally:
             self._release()
         say(f"{new.key} is starting on {new.bound.node if new.bound else move.node}")

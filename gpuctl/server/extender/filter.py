@@ -15,7 +15,7 @@ from gpuctl.core.model.request import Request
 from gpuctl.errors import RunError
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.requests import has_soft_preferences
-from gpuctl.scheduling.actions.fit import inherit
+from gpuctl.scheduling.actions.fit import fit_at, inherit
 from gpuctl.scheduling.actions.preempt import may_preempt
 from gpuctl.scheduling.admit import cards_only, judge_offered
 from gpuctl.scheduling.pods import Offered, PodState
@@ -109,8 +109,11 @@ class Filter:
             return Verdict("placed", [held.node])
         lifted = yielding(state, workload, borrows=True)
         booking: Booking | None
-        if (moved := inherit(state, workload, lifted)) and moved.bookings[0].node in nodes:
-            verdict, booking = Verdict("placed", [moved.bookings[0].node]), moved.bookings[0]
+        made = inherit(state, workload, lifted)
+        if not (made or has_choice) and own and own.reason is Reason.NOMINATED:
+            made = fit_at(state, workload, own.bookings.values(), Bound.LIMIT)
+        if made and made.bookings[0].node in nodes:
+            verdict, booking = Verdict("placed", [made.bookings[0].node]), made.bookings[0]
         else:
             verdict, booking = self._decide(workload, nodes, has_choice, ())
         # A pod is never refused for the sake of those that it outranks.
