@@ -100,6 +100,7 @@ class Kubelets:
         self._world.oracle.changed(now_s())
         for each in running if owner.minimum else [pod]:
             self._api.change(pod_path(each), {"status": {"phase": "Succeeded", **_ready("False")}})
+        self._world.observe()  # before `serve` fills their room
 
     def _stop(self, pod):
         owner = self._world.owner_of(pod)

@@ -300,7 +300,11 @@ class Oracle:
             return True
         due_s = max(due_s, *(each.at_s + each.pod.grace_s + _TURN_S for each in together))
         nodes, waited = {each.pod.node for each in together}, {p.uid for p in before.pods}
-        if any(t > at_s and p.uid in waited and p.node in nodes for t, p in self._bound.values()):
+        # Its room under a limit that it shared may be all that was wanted.
+        limits = (q for q in before.lineages.get(pod.namespace, ()) if q["limit"] < float("inf"))
+        kin = {namespace for queue in limits for namespace in queue["below"]}
+        started = (p for t, p in self._bound.values() if t > at_s and p.uid in waited)
+        if any(p.node in nodes or p.namespace in kin for p in started):
             return True
         if not self._was_still(at_s, now_s, *(n.first.namespace for n in before.needs.values())):
             return True

@@ -237,7 +237,7 @@ class World:
 
     def _see_removal(self, pod, how):
         if self.owner_of(pod) and not is_stopping(pod) and phase(pod) != "Succeeded":
-            self._observe()
+            self.observe()
             self._blameless.add(pod["metadata"]["uid"])
             self.counts["evictions"] += 1
             self.evicted.append(pod["metadata"]["name"])
@@ -252,7 +252,7 @@ class World:
         kinds = ("Node", "GpuNode", "GpuQueue", "Pod", "PodDisruptionBudget", "Namespace", "GpuPod")
         return [raw for _, raw in sorted(self.api.objects.items()) if raw.get("kind") in kinds]
 
-    def _observe(self):
+    def observe(self):
         if self._is_stale:
             self._is_stale = False
             self.oracle.observe(now_s(), self._dump())
@@ -268,12 +268,12 @@ class World:
             for workload in due.values():
                 if not workload.is_removed:
                     await workload.sync()
-            self._observe()
+            self.observe()
 
     async def _judge(self):
         while True:
             await asyncio.sleep(60)
-            self._observe()
+            self.observe()
             self.oracle.judge(now_s())
 
     def _after(self, for_s, action, *arguments):
