@@ -139,11 +139,14 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     """
     rank, other = workload.rank, reservation.rank
     yields = reservation.yields_to(rank, workload.seen)
+    # Until its victims are stopping they would be spared, and a claim on their room would lapse.
+    for each in reservation.victims if reservation.evicted_at is not None else ():
+        if (pod := state.pods.get(each.uid)) and pod.condemned_until_s and not pod.terminating:
+            return False
     if rank.level is Level.GUARANTEE and reservation.is_far_off:
-        # Until its victims are stopping they may be spared, and a claim on their room would lapse.
-        victims = filter(None, (state.pods.get(each.uid) for each in reservation.victims))
-        is_sooner = rank.place < SLOW_CLAIM and all(pod.terminating for pod in victims)
-        yields = is_sooner or (yields and not _is_of_own_queue(state, reservation, workload))
+        if rank.place < SLOW_CLAIM:
+            return True
+        yields = yields and not _is_of_own_queue(state, reservation, workload)
     if not (yields or reservation.is_swap):
         return False
     if yields and _has_preempted(state, reservation, workload):

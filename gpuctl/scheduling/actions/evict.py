@@ -22,7 +22,7 @@ from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import STUCK_S, Offered, PodState, Stop
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.ranks import Unit, as_seen_by, displace, pods_of, yielding
-from gpuctl.scheduling.reservations import FIRST, Level, Rank, Reason, Reservation
+from gpuctl.scheduling.reservations import FIRST, SOON_S, Level, Rank, Reason, Reservation
 from gpuctl.scheduling.sleepers import Reach
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.victims import units
@@ -194,6 +194,8 @@ class Evictor:
         plan: Plan | NoPlan = NoPlan()
         if is_allowed and all(may_preempt(state, pod) for pod in pods):
             plan = preempt(state, workload, self._nodes)
+        if isinstance(plan, Plan) and (due_s := self._needed_s(workload, plan)) > now_s:
+            plan, retry_s = NoPlan(), min(retry_s, due_s)
         needs_refusal = self._is_live and not all(pod.direct for pod in pods)
         if self._is_live and not needs_refusal and isinstance(plan, Plan) and plan.unknown:
             plan = NoPlan()
@@ -219,6 +221,14 @@ class Evictor:
             until_s = min(until_s, retry_s)
             self._sleep(unit, workload, below, until_s=until_s, wants_refusal=wants_refusal)
         return decisions, None
+
+    def _needed_s(self, workload: Workload, plan: Plan) -> float:
+        """When to evict: its victims run on while a pod that is leaving anyway takes far longer."""
+        graces_s = [self._state.pods[each.uid].grace_s for each in plan.evictions]
+        if not graces_s or not self._state.leaving:
+            return -math.inf
+        slow = (pod for pod in self._leaving_for(workload, plan) if pod.stop is Stop.SLOWLY)
+        return max((pod.ends_s for pod in slow), default=-math.inf) - max(*graces_s, SOON_S)
 
     def _as_offered(
         self, unit: Unit, workload: Workload, plan: Plan, refusal: Offered
