@@ -318,14 +318,19 @@ class Evictor:
         with as_seen_by(state, workload):
             if fit_at(state, workload, plan.bookings, Bound.NONE, gone):
                 found = [pod for pod in found if pod.stop is not Stop.SLOWLY]
-            is_blocked = not fit_at(
-                state, workload, plan.bookings, Bound.LIMIT, [*gone, *(p.uid for p in found)]
-            )
-        if is_blocked and (top := state.queues.lineage(namespace)[-1:]):
+
+            def fits_without(pods: list[PodState]) -> bool:
+                uids = [*gone, *(pod.uid for pod in (*found, *pods))]
+                return bool(fit_at(state, workload, plan.bookings, Bound.LIMIT, uids))
+
+            if not (top := state.queues.lineage(namespace)[-1:]) or fits_without([]):
+                return found
             leaving = (state.pods[uid] for uid in state.leaving)
-            kin = (p for p in leaving if state.queues.lineage(p.namespace)[-1:] == top)
-            found += [pod for pod in kin if pod.stop is Stop.SOON]
-        return found
+            kin = [p for p in leaving if state.queues.lineage(p.namespace)[-1:] == top]
+            soon = [pod for pod in kin if pod.stop is Stop.SOON]
+            if fits_without(soon) or not fits_without(kin):
+                return found + soon
+        return found + kin
 
     def _announce(self, claim: Claim, by_s: float) -> Sequence[Decision]:
         state, told = self._state, []
