@@ -18,6 +18,7 @@ from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.reservations import (
     PROMPT_S,
     SLOW_CLAIM,
+    SOON_S,
     Level,
     Rank,
     Reason,
@@ -35,6 +36,7 @@ BROKEN_S = 600.0
 """For so long a broken group's replacements go first. Then it must give its cards up."""
 _PASSED_S = 30.0  # for how long kube-scheduler's word on a member's nodes is taken to hold
 _START_S = 60.0  # from a decision until the pod runs, and its deadline begins
+_BLUR_S = 5.0  # a deletion is stamped in whole seconds, and a moment after its decision
 _ANY_PLACE = Binpack()
 
 
@@ -144,7 +146,8 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
         if (pod := state.pods.get(each.uid)) and pod.condemned_until_s and not pod.terminating:
             return False
     if rank.level is Level.GUARANTEE and reservation.is_far_off:
-        if rank.place < SLOW_CLAIM:
+        # Its victims' own guarantee opens as they are about to leave, and it would start afresh.
+        if rank.place < SLOW_CLAIM and reservation.expected_s > state.wall_s() + SOON_S + _BLUR_S:
             return True
         yields = yields and not _is_of_own_queue(state, reservation, workload)
     if not (yields or reservation.is_swap):
