@@ -186,6 +186,8 @@ class PodState:
     """The time by which it has been told that a reclaim will have removed it."""
     behind: str = ""
     """The UID of the pod to which its idle predecessor gave way. It evicts nobody meanwhile."""
+    was_behind: tuple[str, ...] = ()
+    """All that it has waited behind. A mark that names one of them again is an old one."""
     untracked: bool = False
     """Its Job's finalizer was taken off for an eviction."""
     stop: Stop = Stop.NO
@@ -335,7 +337,8 @@ class PodState:
             self.reclaim_by_s = epoch_s(metadata.annotations[names.RECLAIM_BY])
         lodges = reading.guest and metadata.annotations.get(names.LODGER) == self.uid
         self.is_lodger = (self.is_lodger and lodges) if self.bound else (self.is_lodger or lodges)
-        self.behind = self.behind or metadata.annotations.get(names.BEHIND, "")
+        if (marked := metadata.annotations.get(names.BEHIND)) and marked not in self.was_behind:
+            self.wait_behind(marked)
         self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
         if metadata.deletion_timestamp:
             # A timestamp from a clock that is ahead of ours must not lengthen the grace period.
@@ -343,6 +346,9 @@ class PodState:
             latest_s = now_s + (self.grace_s if given_s is None else given_s)
             self.ends_s = min(self.ends_s, epoch_s(metadata.deletion_timestamp) or now_s, latest_s)
             self.terminating = True
+
+    def wait_behind(self, uid: str) -> None:
+        self.behind, self.was_behind = uid, (*self.was_behind, uid)
 
     def stop_at(self, now_s: float) -> tuple[Stop, float]:
         """How far it has come in leaving, if its node is not lost, and when that next changes."""

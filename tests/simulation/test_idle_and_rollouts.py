@@ -116,3 +116,18 @@ async def test_a_rollout_on_a_full_cluster_is_told_what_to_set():
         await world.wait(600)
         assert (counts(world, "chat"), world.api.events("chat-3")) == ([3], ["RolloutStalled"])
         assert "its own old replicas hold; set" in reason(world, "chat-3")
+
+
+@on_virtual_time
+async def test_after_a_failover_a_replacement_still_waits_behind_whoever_has_the_room_now():
+    async with staged(has_standby=True, a=1) as world:
+        world.add_queue("hub", 1, idle=RECLAIM)
+        notebook(world, "ann", idle_after_s=0)
+        await world.wait(3600)
+        world.add_pod(name="first", namespace="default", ask=CARD, priority=-1)
+        await world.wait(100)
+        world.add_pod(name="urgent", namespace="default", ask=CARD)
+        await world.wait(100)
+        world.fail_over(1)
+        await world.wait(900)
+        assert (list(world.ready()), world.evicted) == (["urgent"], ["ann-0", "first"])

@@ -50,9 +50,9 @@ def play(story):
 
 
 @contextlib.asynccontextmanager
-async def staged(settings=None, **cards_by_node):
+async def staged(settings=None, has_standby=False, **cards_by_node):
     """A world for a test that takes the steps itself. It fails if a promise is broken."""
-    async with World(settings or {}, longest_job_s=3000).running() as world:
+    async with World(settings or {}, longest_job_s=3000).running(has_standby) as world:
         for name, cards in cards_by_node.items():
             world.add_node(name, cards, "x")
         yield world

@@ -96,7 +96,7 @@ class IdlePods:
         for pod in [p for p in state.pods.values() if p.pending and p.owner in owners]:
             is_served = pod.reservation and pod.reservation.reason is not Reason.KEPT
             if not (is_served or state.is_behind(pod)):
-                pod.behind = heir
+                pod.wait_behind(heir)
                 state.refresh(pod)
         for pod in victims:
             if pod.owner is not None:
@@ -109,13 +109,13 @@ class IdlePods:
         state = self._state
         if awaited := self._awaited.intersection(each.booking.uid for each in claim.victims):
             for pod in [p for p in state.pods.values() if p.pending and p.behind in awaited]:
-                pod.behind = claim.plan.bookings[0].uid
+                pod.wait_behind(claim.plan.bookings[0].uid)
                 state.refresh(pod)
 
     def _line_up(self, pod: PodState, owner: Owner) -> None:
         for entry in self._gave_way[owner]:
             if pod.first_seen > entry[1] and entry[0] in self._state.pods:
-                pod.behind = entry[0]
+                pod.wait_behind(entry[0])
                 self._forget(owner, entry)
                 return
 
