@@ -70,6 +70,36 @@ async def test_the_replacement_of_a_moved_pod_with_a_claim_template_goes_where_i
         assert (len(set(world.ready().values())), len(world.evicted)) == (1, 2)
 
 
+@pytest.mark.parametrize("how", [403, 429, 500])
+@pytest.mark.parametrize("direct", [False, True])
+@on_virtual_time
+async def test_a_replacement_keeps_its_destination_when_its_bindings_fail(direct, how):
+    async with staged(SPREAD_OUT, a=2, b=2, c=2) as world:
+        pods(world, "web", "default", 2, THIRD, direct=direct)
+        await world.wait(5)
+        world.fail("POST", "/binding", how, 2)
+        await world.wait(3600)
+        assert (len(set(world.ready().values())), len(world.evicted)) == (1, 1)
+
+
+@on_virtual_time
+async def test_a_move_that_ends_on_an_empty_node_is_not_tried_again():
+    async with staged(SPREAD_OUT, a=2, b=2) as world:
+        pods(world, "web", "default", 2, THIRD)
+        await world.wait(5)
+        world.fail("POST", "/binding", 403, 10**6)
+        await world.wait(20)
+        assert len(world.evicted) == 1
+        world.add_node("c", 2, "x")
+        (other,) = world.ready().values()
+        world.api.change(f"{NODES}/{other}", {"spec": {"unschedulable": True}})
+        world.api.heal()
+        await world.wait(60)
+        world.api.change(f"{NODES}/{other}", {"spec": {"unschedulable": None}})
+        await world.wait(3000)
+        assert (set(world.ready().values()), len(world.evicted)) == ({other, "c"}, 1)
+
+
 @pytest.mark.parametrize(("limit", "grace_s", "moves"), [(9, 30, 2), (1, 30, 0), (9, 3000, 0)])
 @on_virtual_time
 async def test_a_service_with_a_waiting_pod_or_one_too_slow_to_stop_is_not_moved(
