@@ -240,3 +240,21 @@ async def test_a_pod_whose_deadline_ends_in_time_runs_on_kept_cards_and_is_not_e
         assert (line["place"], line["startsWithinSeconds"]) == (1, 2003 + 30 + 30 - 470)
         await world.wait(1560)
         assert (counts(world, "large"), world.evicted) == ([4], [])
+
+
+@on_virtual_time
+async def test_a_small_pod_whose_turn_it_is_does_not_break_up_the_node_that_a_large_one_awaits():
+    async with staged(a=4) as world:
+        for team in ("red", "blue", "green"):
+            world.add_queue(team)
+        job(world, "past", "red", 4, runs_s=1000)
+        await world.wait(1100)
+        job(world, "holds", "green", 4, runs_s=2000)
+        await world.wait(10)
+        world.add_pod(name="large", namespace="red", ask={"gpu": 4})
+        await world.wait(400)
+        world.add_pod(name="small", namespace="blue", ask=CARD)
+        await world.wait(10)
+        world.add_node("b", 4, "x")
+        await world.wait(30)
+        assert (world.ready("large"), world.ready("small")) == ({"large": "b"}, {})
