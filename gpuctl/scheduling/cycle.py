@@ -140,12 +140,7 @@ class Cycle:
             state.observe(pod)
         starting = self._as_it_starts(pods[0], workload, own)
         if plan := fit(state, starting, own, self._options.nodes):
-            is_promised = own is not None and own.reason is not Reason.KEPT
-            if (
-                state.reservations
-                and not is_promised
-                and (first := self._start_holder(unit, workload))
-            ):
+            if state.reservations and (first := self.start_holder(unit, workload, own)):
                 self.pending.retry(unit)
                 return [first]
             return [self._start(unit, starting, plan, own)]
@@ -159,13 +154,16 @@ class Cycle:
             self._keeper.review(unit, workload, own)
         return decisions
 
-    def _start_holder(self, unit: Unit, workload: Workload) -> Start | None:
+    def start_holder(self, unit: Unit, workload: Workload, own: Reservation | None) -> Start | None:
+        """Before it takes free room, a larger workload that keeps cards may have that instead."""
         state = self._state
+        if own is not None and own.reason is not Reason.KEPT:
+            return None
         for holder in self._keeper.first_refusal(order_of(state, unit, workload), workload):
-            own = next((pod.reservation for pod in pods_of(holder) if pod.reservation), None)
+            kept = next((pod.reservation for pod in pods_of(holder) if pod.reservation), None)
             larger = workload_of(state, holder)
-            if larger and (plan := fit(state, larger, own, self._options.nodes)):
-                return self._start(holder, larger, plan, own)
+            if larger and (plan := fit(state, larger, kept, self._options.nodes)):
+                return self._start(holder, larger, plan, kept)
         return None
 
     def _is_early(self, unit: Unit, workload: Workload) -> bool:

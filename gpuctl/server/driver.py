@@ -63,7 +63,9 @@ class Driver:
         for _ in range(_STEPS_IN_A_CALL):
             assert workload is not None
             if (decisions := self.cycle.step(order_of(self._state, pod, workload))) is None:
-                break
+                if not (first := self.cycle.start_holder(pod, workload, pod.reservation)):
+                    break
+                decisions = [first]
             self.carry_out(decisions)
             workload = workload_of(self._state, pod)  # they may have used up its guarantee
         assert workload is not None

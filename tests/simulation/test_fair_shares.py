@@ -242,8 +242,9 @@ async def test_a_pod_whose_deadline_ends_in_time_runs_on_kept_cards_and_is_not_e
         assert (counts(world, "large"), world.evicted) == ([4], [])
 
 
+@pytest.mark.parametrize("direct", [False, True])
 @on_virtual_time
-async def test_a_small_pod_whose_turn_it_is_does_not_break_up_the_node_that_a_large_one_awaits():
+async def test_a_small_pod_whose_turn_it_is_leaves_a_free_node_to_a_large_one_that_waits(direct):
     async with staged(a=4) as world:
         for team in ("red", "blue", "green"):
             world.add_queue(team)
@@ -253,7 +254,7 @@ async def test_a_small_pod_whose_turn_it_is_does_not_break_up_the_node_that_a_la
         await world.wait(10)
         world.add_pod(name="large", namespace="red", ask={"gpu": 4})
         await world.wait(400)
-        world.add_pod(name="small", namespace="blue", ask=CARD)
+        world.add_pod(name="small", namespace="blue", ask=CARD, direct=direct)
         await world.wait(10)
         world.add_node("b", 4, "x")
         await world.wait(30)
