@@ -183,13 +183,16 @@ def host_limits(table: Table, host: HostNeeds) -> Iterator[tuple[Code, str, int,
 
 def host_fits(rows: Rows, host: HostNeeds) -> Bools:
     """Whether all of `host_limits` are met."""
-    free = rows.host
-    fits: Bools = free[fields.FREE_PODS] >= host.pods
-    fits &= free[fields.FREE_CPU] >= host.cpu_milli
-    fits &= free[fields.FREE_BYTES] >= host.memory_bytes
+    fits: Bools = np.logical_and.reduce(rows.host[: fields.FREE_PODS + 1] >= _as_column(host))
     for name, amount in host.other:
         fits &= rows.table.free_other(name)[rows.index] >= amount
     return fits
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_column(host: HostNeeds) -> Ints:
+    """In the order of the table's fields, from FREE_CPU to FREE_PODS."""
+    return np.array([[host.cpu_milli], [host.memory_bytes], [host.pods]])
 
 
 class _Verdicts:

@@ -201,7 +201,7 @@ class _Builder:
         if name in self._dump.nodes and self._ledger.node(name) is None:  # it is unreadable
             self._unseen.setdefault(name, [])
         held, problem = None, reading.record_problem
-        if pod.names_gpuctl or booking.grants:
+        if booking.grants or pod.names_gpuctl:
             held = Held(name, booking.grants)
         elif reading.uses_gpu:
             try:

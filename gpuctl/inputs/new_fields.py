@@ -1,6 +1,5 @@
 """Finding the fields of a pod that gpuctl has never seen, and that may bear on where it runs."""
 
-import contextlib
 import functools
 
 import msgspec
@@ -20,10 +19,13 @@ _DECODER = msgspec.json.Decoder(_Pod)
 def in_text(pod: bytes | Raw) -> tuple[str, ...]:
     """As `unseen_fields`, without decoding the parts that cannot have any."""
     found: tuple[str, ...] = ()
-    with contextlib.suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+    try:
         spec = _DECODER.decode(pod).spec
-        for key in sorted(spec.keys() - _PLAIN):
-            found += _in_field(key, bytes(spec[key]))
+        for key in sorted(spec):
+            if key not in _PLAIN:
+                found += _in_field(key, bytes(spec[key]))
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        pass
     return found
 
 

@@ -1,5 +1,6 @@
 """A pod's request, in whichever dialect it is written, as the API server would have admitted it."""
 
+import functools
 from collections.abc import Mapping
 
 import msgspec
@@ -128,10 +129,14 @@ def may_be_foreign(pod: Pod) -> bool:
         if key.startswith(_ANNOTATIONS):
             return True
     for container in pod.spec.containers + pod.spec.init_containers:
-        for name in (*container.resources.limits, *container.resources.requests):
-            if "/" in name and not name.startswith(names.PREFIX):
-                return True
+        if _has_foreign(*container.resources.limits, *container.resources.requests):
+            return True
     return bool(pod.spec.resource_claims and other_claims(pod))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_foreign(*resources: str) -> bool:
+    return any("/" in name and not name.startswith(names.PREFIX) for name in resources)
 
 
 def _priorities(dump: Dump) -> Mapping[str, int]:

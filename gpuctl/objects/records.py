@@ -1,6 +1,5 @@
 """The allocation record: the annotation that is the only stored booking of a pod."""
 
-import contextlib
 from datetime import datetime
 from typing import Annotated
 
@@ -51,6 +50,9 @@ class _Record(_Owner, kw_only=True):
     containers: dict[str, list[_Device]]
 
 
+_owner, _record = msgspec.json.Decoder(_Owner).decode, msgspec.json.Decoder(_Record).decode
+
+
 def encode_record(booking: Booking, moment: datetime | None = None) -> str:
     """The annotation's text. `moment` is when it was written, by default now."""
     containers: dict[str, list[_Device]] = {}
@@ -74,23 +76,23 @@ def read_record(pod: Pod) -> tuple[Grant, ...] | None:
     if text is None or not pod.spec.node_name:
         return None
     try:
-        owner = msgspec.json.decode(text, type=_Owner)
+        owner = _owner(text)
         if (owner.pod_uid, owner.node) != (pod.metadata.uid, pod.spec.node_name):
             return None
         if owner.version != RECORD_VERSION:
             raise InputError(f"{names.ALLOCATION} has version {owner.version}; upgrade gpuctl")
-        record = msgspec.json.decode(text, type=_Record)
+        record = _record(text)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(f"{names.ALLOCATION} is unreadable ({error}); recreate the pod") from error
     roles = {container.name: role for role, container in pod.containers()}
     # A container that the spec lacks is still charged: a doubtful booking is never dropped.
-    if strangers := record.containers.keys() - roles.keys():
-        roles |= dict.fromkeys(sorted(strangers), Role.APP)
-    return tuple(
-        each.grant(name, role)
-        for name, role in roles.items()
-        for each in record.containers.get(name, ())
-    )
+    for name in sorted(record.containers):
+        roles.setdefault(name, Role.APP)
+    grants = []
+    for name, role in roles.items():
+        for each in record.containers.get(name, ()):
+            grants.append(each.grant(name, role))
+    return tuple(grants)
 
 
 def lacks_record(pod: Pod) -> bool:
@@ -105,7 +107,7 @@ def has_newer_record(pod: Pod) -> bool:
     """Whether a later release wrote it. This one must then leave it alone."""
     try:
         text = pod.metadata.annotations.get(names.ALLOCATION, "")
-        return msgspec.json.decode(text, type=_Owner).version > RECORD_VERSION
+        return _owner(text).version > RECORD_VERSION
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return False
 
@@ -153,9 +155,12 @@ def _card_counts(pod: Pod) -> dict[str, int]:
         limits = container.resources.limits
         # The webhook would give a hand-written pod the count that it leaves out.
         implied = not pod.metadata.uid and (names.MEMORY in limits or names.COMPUTE in limits)
-        with contextlib.suppress(InputError):
-            if count := rounded_up(limits.get(names.GPU, int(implied))):
-                counts[container.name] = count
+        try:
+            count = rounded_up(limits.get(names.GPU, int(implied)))
+        except InputError:
+            continue
+        if count:
+            counts[container.name] = count
     return counts
 
 

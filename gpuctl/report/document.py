@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from gpuctl.core.allocator import stranded
 from gpuctl.core.ledger.card_fit import in_service
@@ -27,7 +27,8 @@ VERSION = 1
 
 
 def document(snapshot: Snapshot) -> Json:
-    ledger, entries = snapshot.ledger, _listed(snapshot)
+    ledger = snapshot.ledger
+    entries = sorted(_shown(snapshot), key=attrgetter("namespace", "name"))
     causes, held = _causes(snapshot), held_cards(snapshot)
     nodes = sorted(ledger.nodes(), key=lambda node: node.name)
     cards = {node.name: {card.uuid: card for card in node.cards} for node in nodes}
@@ -48,7 +49,7 @@ def document(snapshot: Snapshot) -> Json:
         "version": VERSION,
         "nodes": [_node(snapshot, node, causes[node.name], measured_mib) for node in nodes],
         "pods": pods,
-        "summary": _summary(snapshot, causes, held),
+        "summary": _summary(snapshot, causes, held, map(itemgetter("state"), pods)),
         "largestFit": {
             "wholeCards": best.whole_cards,
             "memoryMiB": best.memory_mib,
@@ -59,10 +60,6 @@ def document(snapshot: Snapshot) -> Json:
         **({"queues": queues} if queues else {}),
         "warnings": snapshot.warnings,
     }
-
-
-def _listed(snapshot: Snapshot) -> list[PodState]:
-    return sorted(_shown(snapshot), key=attrgetter("namespace", "name"))
 
 
 def _shown(snapshot: Snapshot) -> list[PodState]:
@@ -84,13 +81,17 @@ def _stranded_share(books: NodeState, card: Card, cause: str) -> float:
 
 
 def summarise(snapshot: Snapshot) -> Json:
-    return _summary(snapshot, _causes(snapshot), held_cards(snapshot))
+    states = map(snapshot.state_of, _shown(snapshot))
+    return _summary(snapshot, _causes(snapshot), held_cards(snapshot), states)
 
 
 def _summary(
-    snapshot: Snapshot, causes: Mapping[str, list[str]], held: Mapping[str, float]
+    snapshot: Snapshot,
+    causes: Mapping[str, list[str]],
+    held: Mapping[str, float],
+    of_pods: Iterable[str],
 ) -> Json:
-    states = Counter(map(snapshot.state_of, _shown(snapshot)))
+    states = Counter(of_pods)
     by_cause = dict.fromkeys(filter(None, stranded.CAUSES), 0.0)
     gpus = empty = unavailable = idle = idle_after = 0
     booked = 0.0
@@ -210,7 +211,7 @@ def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Ca
         if outcome.inferred:
             device["inferred"] = True
         # Two slices of one card share a figure, which is given once.
-        if (found := held.pop((grant.container, grant.uuid), None)) is not None:
+        if held and (found := held.pop((grant.container, grant.uuid), None)) is not None:
             device["measuredMemoryMiB"] = found.used_memory_mib
             device["utilization"] = found.utilization
             device["enforcement"] = found.enforcement or None
@@ -224,7 +225,7 @@ def _pod(snapshot: Snapshot, entry: PodState, by_node: Mapping[str, dict[str, Ca
         "reason": problem.reason if problem else None,
         "devices": devices,
     }
-    if (since_s := snapshot.state.tenants.idle_since_s(entry)) < math.inf:
+    if snapshot.state.idle and (since_s := snapshot.state.tenants.idle_since_s(entry)) < math.inf:
         pod["idleSeconds"] = max(round(snapshot.state.wall_s() - since_s), 0)
     if outcome.moved_from:
         pod["movedFrom"] = outcome.moved_from

@@ -17,7 +17,7 @@ from gpuctl.core.model.request import Request
 from gpuctl.objects.gpuqueues import CARD, GpuQueue, Quota, cards
 from gpuctl.objects.queue_tree import QueueTree
 from gpuctl.scheduling.costs import cost_by_model, least_by_model, least_cost
-from gpuctl.scheduling.pods import PodState
+from gpuctl.scheduling.pods import PodState, Stop
 
 Line = tuple[str, int]
 """A queue's name, and the position of one of its quotas. A negative number is one of its users."""
@@ -35,7 +35,7 @@ class Bound(enum.Enum):
     NONE = enum.auto()
 
 
-class Standing(enum.Enum):
+class Standing(enum.IntEnum):
     """How an entry of the ledger counts towards its queue."""
 
     RUNNING = enum.auto()
@@ -52,6 +52,26 @@ class Standing(enum.Enum):
 
 _OPEN = (Standing.PASSING, Standing.TENTATIVE)
 _LATER = (Standing.AWAITING, Standing.TENTATIVE)
+_BY_STOP = {
+    Stop.NO: Standing.RUNNING,
+    Stop.SLOWLY: Standing.PROMISED,
+    Stop.SOON: Standing.PASSING,
+    Stop.OVERDUE: Standing.UNCOUNTED,
+    Stop.STUCK: Standing.UNCOUNTED,
+}
+
+
+def standing_of(pod: PodState) -> Standing:
+    standing, reserved = Standing.PROMISED, pod.reservation
+    if pod.held:
+        standing = _BY_STOP[pod.stop]
+    elif reserved and (reserved.is_tentative or reserved.is_far_off):
+        standing = Standing.TENTATIVE
+    elif reserved and not reserved.is_ready:
+        standing = Standing.TENTATIVE if pod.guest else Standing.AWAITING
+    if pod.guest and pod.booking and standing in (Standing.RUNNING, Standing.PROMISED):
+        return Standing.PASSING
+    return standing
 
 
 class Queues:
@@ -95,6 +115,8 @@ class Queues:
             observers.append(self)
             for booking in self._ledger.bookings():
                 self.booked(booking)
+        else:
+            self._standings.clear()
 
     def user_of(self, pod: PodState) -> str:
         queue = self.of(pod.namespace)

@@ -30,7 +30,7 @@ from gpuctl.scheduling.costs import cost_by_model
 from gpuctl.scheduling.disruptions import Disruptions
 from gpuctl.scheduling.groups import Group, Groups
 from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod, without_resources
-from gpuctl.scheduling.quotas import Queues, Standing
+from gpuctl.scheduling.quotas import Queues, standing_of
 from gpuctl.scheduling.reservations import Owner, Reservation
 from gpuctl.scheduling.rules import Rules
 from gpuctl.scheduling.shares import Account, Shares
@@ -42,13 +42,6 @@ Clock = Callable[[], float]
 _GONE_REMEMBERED = 50_000  # far more than kube-scheduler can lag behind by
 _CONDEMNED_S = 60.0
 _UNREACHABLE = "node.kubernetes.io/unreachable"
-_STANDINGS = {
-    Stop.NO: Standing.RUNNING,
-    Stop.SLOWLY: Standing.PROMISED,
-    Stop.SOON: Standing.PASSING,
-    Stop.OVERDUE: Standing.UNCOUNTED,
-    Stop.STUCK: Standing.UNCOUNTED,
-}
 
 
 class ClusterState:
@@ -162,8 +155,7 @@ class ClusterState:
         self.queues.replace_all(tree)
         self.shares.replace_queues(tree)
         for pod in self.pods.values():
-            self._set_terms(pod)
-            self._share(pod)
+            self._account(pod)
 
     def set_pod_group(self, namespace: str, name: str, stated: PodGroup | None) -> None:
         key, known = (namespace, name), self.groups.pod_groups
@@ -451,8 +443,7 @@ class ClusterState:
         if before or after:
             self._set_stop(pod)
         if self.queues.by_name:
-            self._set_terms(pod)
-            self._share(pod)
+            self._account(pod)
         if after is None:
             pod.is_lodger = False
             self.ledger.release(pod.uid)
@@ -473,32 +464,23 @@ class ClusterState:
             listener(pod)
 
     def _set_stop(self, pod: PodState) -> None:
-        held, stop, standing = pod.held, Stop.NO, Standing.PROMISED
+        held, stop = pod.held, Stop.NO
         if held and held.node in self._lost:
             stop = Stop.STUCK
         elif held and (pod.terminating or pod.condemned_until_s):
             stop, until_s = pod.stop_at(self.wall_s())
             if until_s < math.inf:
                 self.timers.at(until_s, partial(self.refresh, pod))
-        if held:
-            standing = _STANDINGS[stop]
-        elif (reserved := pod.reservation) and (reserved.is_tentative or reserved.is_far_off):
-            standing = Standing.TENTATIVE
-        elif reserved and not reserved.is_ready:
-            standing = Standing.TENTATIVE if pod.guest else Standing.AWAITING
-        if pod.guest and pod.booking and standing in (Standing.RUNNING, Standing.PROMISED):
-            standing = Standing.PASSING
         pod.stop = stop
-        self.queues.set_standing(pod.uid, standing)
 
-    def _set_terms(self, pod: PodState) -> None:
+    def _account(self, pod: PodState) -> None:
+        """Count it towards its queue and its share."""
+        self.queues.set_standing(pod.uid, standing_of(pod))
         if pod.uid in self.pods:
             self.queues.set_terms(pod.uid, self.queues.user_of(pod), pod.guest)
         else:
             self.queues.set_terms(pod.uid, "", False)
-
-    def _share(self, pod: PodState) -> None:
-        """It counts from the moment that it is given cards, until it is about to leave them."""
+        # A share counts from the moment that it is given cards, until it is about to leave them.
         booking, reserved = pod.booking, pod.reservation
         if booking and pod.stop <= Stop.SLOWLY and not (reserved and reserved.is_tentative):
             by_model = cost_by_model(booking, self.ledger.node(booking.node))

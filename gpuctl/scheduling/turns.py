@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -52,12 +53,12 @@ class Turns(Generic[T]):
                 branch.children[name] = _Branch(account[:length])
             branch.stale.add(name)
             branch = branch.children[name]
-        heapq.heappush(branch.own, entry)
+        branch.own.push(entry)
 
     def first(self) -> tuple[Order, int, T]:
         shares, top = self._shares, self._top
         if not top.children:
-            return top.own[0]
+            return top.own.first()
         if self._epoch != (epoch := shares.epoch()):
             top.forget_bids()
         else:
@@ -71,12 +72,38 @@ class Turns(Generic[T]):
         self._top.pop(entry[0].account)
 
 
+class _Heap(Generic[T]):
+    """Most entries come in their order, and those need no sifting."""
+
+    def __init__(self) -> None:
+        self._in_order: deque[tuple[Order, int, T]] = deque()
+        self._others: list[tuple[Order, int, T]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._in_order)  # its last is the last of all
+
+    def push(self, entry: tuple[Order, int, T]) -> None:
+        if self._in_order and entry < self._in_order[-1]:
+            heapq.heappush(self._others, entry)
+        else:
+            self._in_order.append(entry)
+
+    def first(self) -> tuple[Order, int, T]:
+        return min(self._others[0], self._in_order[0]) if self._others else self._in_order[0]
+
+    def pop(self) -> None:
+        if self._others and self._others[0] < self._in_order[0]:
+            heapq.heappop(self._others)
+        else:
+            self._in_order.popleft()
+
+
 class _Branch(Generic[T]):
     """An account's own entries, and the bid by which each of its children competes."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
-        self.own: list[tuple[Order, int, T]] = []
+        self.own: _Heap[T] = _Heap()
         self.children: dict[str, _Branch[T]] = {}
         self.stale: set[str] = set()
         """The children whose bids are to be made again."""
@@ -86,7 +113,7 @@ class _Branch(Generic[T]):
 
     def pop(self, below: Account) -> None:
         if not below:
-            heapq.heappop(self.own)
+            self.own.pop()
             return
         child = self.children[name := below[0]]
         child.pop(below[1:])
@@ -109,9 +136,11 @@ class _Branch(Generic[T]):
 
     def choose(self, shares: Shares) -> tuple[Order, int, T]:
         if not self.children:
-            return self.own[0]
+            return self.own.first()
         bids = self._lowest_bids(shares)
-        bids += [(own[0].is_whole, own[0].level, 0.0, own) for own in self.own[:1]]
+        if self.own:
+            own = self.own.first()
+            bids.append((own[0].is_whole, own[0].level, 0.0, own))
         is_whole, level, _, first = min(bids)
         urgent = first[0].place
         for bid in bids:

@@ -17,7 +17,8 @@ from gpuctl.core.model.inventory import FULL_COMPUTE
 from gpuctl.core.model.request import Ask, Request, Shape, leading
 from gpuctl.core.policies import Offer, Policy
 
-_LARGEST_COST = 1e300  # a policy's infinity or NaN is a high price, never a refusal
+_UNFIT = np.array(np.inf)  # NumPy would convert a plain number at each use
+_LARGEST_COST = np.array(1e300)  # a policy's infinity or NaN is a high price, never a refusal
 _NARROWED_FROM_ROWS = 64  # for fewer, leaving out the unfit costs more than pricing them
 
 _TWINNED_FROM_ROWS = 256  # the same, for finding the nodes that are alike
@@ -53,7 +54,7 @@ class Ranking:
         if not len(costs):
             return None
         row = int(costs.argmin())
-        if costs[row] == np.inf:
+        if costs.item(row) == np.inf:
             return None
         if self.tiers is not None:
             best_tier = self.tiers[costs < np.inf].min()
@@ -69,7 +70,7 @@ class Ranking:
         # Where the pod did not fit, only a gain of room can change that.
         if self._epoch == epoch and table.last_gain <= self._version:
             index = (table.stamps > self._version).nonzero()[0]
-            index = index[self.costs.take(index) < np.inf]
+            index = index[self.costs.take(index) < _UNFIT]
         else:
             stale = self.costs < np.inf
             if self._epoch == epoch:
@@ -127,7 +128,9 @@ class Ranking:
             costs = costs + _cheapest(cards, ask_fit.least_cards)
             if (tiers := self._tiers(rows, *lead)) is not None:
                 self._set_tiers(rows, tiers)
-        self.costs[index] = np.where(fits, costs, np.inf) if unfit else costs
+        if unfit:
+            costs[~fits] = _UNFIT
+        self.costs[index] = costs
 
     def _screen_cards(
         self, rows: Rows, asks: tuple[Ask, ...], fits: Bools
@@ -136,9 +139,10 @@ class Ranking:
         accepted = self._shape.cards
         ask_fit = AskFit.of(rows.table, leading(asks), accepted)
         usable = ask_fit.fitting(rows)
-        # A node with no usable card gets an infinite price anyway.
-        if ask_fit.least_cards > 1 or len(fits) >= _NARROWED_FROM_ROWS:
+        if ask_fit.least_cards > 1:
             fits &= usable.sum(axis=1) >= ask_fit.least_cards
+        else:
+            fits &= np.logical_or.reduce(usable, 1)
         linkage = ask_fit.linkage(rows, usable) if ask_fit.wants_links else None
         if linkage is not None and accepted.nvlink:
             fits &= linkage == topology.JOINED
@@ -183,5 +187,5 @@ def price(policy: Policy, offer: Offer) -> tuple[Floats, Floats]:
     """The policy's prices: by card, infinite where the ask does not fit, and by node."""
     cards, nodes = policy.prices(offer)
     if offer.ask is not None:
-        cards = np.where(offer.usable, np.fmin(cards, _LARGEST_COST), np.inf)
+        cards = np.where(offer.usable, np.fmin(cards, _LARGEST_COST), _UNFIT)
     return cards, np.fmin(nodes, _LARGEST_COST)

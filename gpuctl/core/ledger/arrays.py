@@ -113,19 +113,16 @@ class Table:
             self._describe(row, node)
         _, kinds, host = self._fixed[row]
         closed = AGENT_SILENT if not node.cards_ready else UNSETTLED if books.unsettled else OPEN
-        written, empty_cards = self._written[row], 0
+        written, empty_cards, is_whole = self._written[row], 0, booked is None or closed
         for position, card in enumerate(node.cards):
-            if booked is None or closed or card.uuid in booked:
-                values = self.card_values(card, kinds[position], books, closed)
-                if values != written[position]:
+            values = written[position]
+            if is_whole or (booked and card.uuid in booked):
+                before, values = values, self.card_values(card, kinds[position], books, closed)
+                if values != before:
                     self.cards[row, :, position] = written[position] = values
-            empty_cards += written[position][LEVEL] == EMPTY_LEVEL
-        self.hosts[row] = (
-            *free_on_host(node, books),
-            *host,
-            closed,
-            empty_cards,
-        )
+            if values[LEVEL] == EMPTY_LEVEL:
+                empty_cards += 1
+        self.hosts[row] = (*free_on_host(node, books), *host, closed, empty_cards)
         for resource, free in self._other.items():
             free[row] = free_other(books, resource)
         self.stamps[row] = self.version

@@ -64,7 +64,8 @@ class Policies:
         return self._instances[request.policy]
 
     def observe(self, ledger: Ledger, request: Request) -> None:
-        self.for_request(request)
+        if request.policy is not None:
+            self.for_request(request)
         request = _as_demand(request)
         for policy in self._instances.values():
             policy.observe(ledger, request)
@@ -72,10 +73,11 @@ class Policies:
     def foresee(self, requests: Sequence[Request]) -> None:
         """Show the whole workload to the policies that are defined with it in view."""
         for request in requests:
-            self.for_request(request)
-        requests = list(map(_as_demand, requests))
+            if request.policy is not None:
+                self.for_request(request)
         for policy in self._instances.values():
-            policy.foresee(requests)
+            if type(policy).foresee is not Policy.foresee:
+                policy.foresee(list(map(_as_demand, requests)))
 
 
 def _as_demand(request: Request) -> Request:

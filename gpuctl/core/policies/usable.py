@@ -61,14 +61,18 @@ def supply(demand: Demand, steps: Ints, table: Table, kinds: Sequence[Kind]) -> 
         counts = np.bincount(cells.ravel(), amounts.ravel(), len(kinds) * height * size)
         return counts.reshape(-1, height, size)[:, ::-1, ::-1].cumsum(1).cumsum(2)[:, ::-1, ::-1]
 
-    by_level = at_least((kind_of * height + ranks[:, None]) * LEVELS + levels, levels, LEVELS)
+    # Only the levels that some shape asks for are told apart, which keeps the table small.
+    classes = [_classes(demand, steps, kind) for kind in kinds]
+    is_asked = np.bincount(np.concatenate([each[1] for each in classes]), minlength=LEVELS) > 0
+    bands = is_asked.cumsum()
+    size = int(bands[-1]) + 1
+    by_level = at_least((kind_of * height + ranks[:, None]) * size + bands[levels], levels, size)
     cells = (kind_of[:, 0] * height + ranks) * (MOST_EMPTIES + 1) + np.minimum(
         empties, MOST_EMPTIES
     )
     by_empties = at_least(cells, empties * EMPTY_LEVEL, MOST_EMPTIES + 1)
     found = np.zeros(len(demand.share))
-    for number, kind in enumerate(kinds):
-        rank, level, whole = _classes(demand, steps, kind)
-        found += by_level[number, rank, level] * (level > 0)
+    for number, (rank, level, whole) in enumerate(classes):
+        found += by_level[number, rank, bands[level]] * (level > 0)
         found += by_empties[number, rank, whole] * (whole > 0)
     return found

@@ -151,11 +151,9 @@ def plain_number(cell: str) -> str | None:
 
 def whole(cell: str, column: str, most: int = 2**50) -> int:
     """The whole number in a cell. Raises `InputError` if it holds anything else."""
-    value: int | Decimal | None
-    if len(cell) < 16 and cell.isascii() and cell.isdigit():
-        value = int(cell)
-    else:
-        value = Decimal(plain) if (plain := plain_number(cell)) else None
+    if len(cell) < 16 and cell.isascii() and cell.isdigit() and (number := int(cell)) <= most:
+        return number
+    value = Decimal(plain) if (plain := plain_number(cell)) else None
     if value is None or value > most or value % 1:
         raise InputError(f"{column} is {quoted(cell)}; write a whole number from 0 to {most}")
     return int(value)

@@ -134,19 +134,26 @@ def learn_sizes(
     return Sizes(worth, leftover, gpu_step, steps, blocks, float(mean_card_mib))
 
 
+# NumPy takes longer to convert a plain number than to apply it to a few nodes.
+_LAST_COLUMN = np.array(host_leftover.HOST_STEPS - 1e-6)
+_LAST_ROW = np.array(host_leftover.GPU_STEPS - 1e-6)
+_ROW_CELLS = np.array(float(host_leftover.HOST_STEPS))
+_GRID_CELLS = np.array(float(host_leftover.GPU_STEPS * host_leftover.HOST_STEPS))
+_BLOCKS_PER_COLUMN = np.array(CPU_STEPS / host_leftover.HOST_STEPS)
+_ROUNDING, _NOTHING = np.array(1e-3), np.array(0.0)
+
+
 def host_costs(learnt: Forecast, gpu: Floats, free: Ints) -> Floats:
     """The terms for CPU and memory, of nodes with that much GPU and `free` of each of the two."""
     sizes = learnt.sizes
-    across = np.minimum(free.astype(np.float64) / sizes.host_steps, host_leftover.HOST_STEPS - 1e-6)
-    blocks = sizes.cpu_blocks.take(
-        (across[0] * (CPU_STEPS / host_leftover.HOST_STEPS) + 1e-3).astype(np.int64)
-    )
-    down = np.minimum(np.maximum(gpu / sizes.gpu_step, 0), host_leftover.GPU_STEPS - 1e-6)
+    across = np.minimum(free / sizes.host_steps, _LAST_COLUMN)
+    blocks = sizes.cpu_blocks.take((across[0] * _BLOCKS_PER_COLUMN + _ROUNDING).astype(np.int64))
+    down = np.minimum(np.maximum(gpu / sizes.gpu_step, _NOTHING), _LAST_ROW)
     row, column = np.floor(down), np.floor(across)
     down -= row
     across -= column
-    column += row * host_leftover.HOST_STEPS
-    column[1] += host_leftover.GPU_STEPS * host_leftover.HOST_STEPS
+    column += row * _ROW_CELLS
+    column[1] += _GRID_CELLS
     cells = learnt.leftover.take(column.astype(np.int64), 1)
     edges = cells[:2] + cells[2:] * down
     leftover = edges[0] + edges[1] * across

@@ -20,6 +20,8 @@ from gpuctl.core.policies.usable import LEVELS, MOST_EMPTIES, usable_tables
 
 _CARDS_PER_REFRESH = 12  # a refresh prices every node again, so a large cluster has fewer
 _SIZES_EVERY = 4  # refreshes
+# NumPy takes longer to convert a plain number than to apply it to a few nodes.
+_NOTHING, _LEVELS, _EMPTY, _UNFIT, _TIE = map(np.array, (0, LEVELS, EMPTY_LEVEL, np.inf, 1e-6))
 
 
 class _Tables(NamedTuple):
@@ -123,10 +125,10 @@ class Lookahead(Policy):
         # The first axis of these is before and after; `free` has CPU and memory in front of that.
         kinds, levels = rows.kinds, rows.levels
         free = np.maximum(
-            rows.host[fields.FREE_CPU : fields.FREE_BYTES + 1, None] - _needs(host), 0
+            rows.host[fields.FREE_CPU : fields.FREE_BYTES + 1, None] - _needs(host), _NOTHING
         )
         ranks = learnt.cpu_steps.searchsorted(free[0], "right")
-        grades = kinds * LEVELS + levels
+        grades = kinds * _LEVELS + levels
         cells = grades + (ranks * len(tables.worth))[:, None]
         standing = tables.cards.take(cells)
         costs = np.add.reduce(standing, 1)
@@ -141,16 +143,16 @@ class Lookahead(Policy):
             card_costs = tables.cards.take(cells[1] - taken) - card_costs
             card_costs += tables.room.take(left)
             # The node's own terms are worked out for the best card, as if the others were like it.
-            best = np.where(offer.usable.T, card_costs, np.inf).argmin(axis=0)
+            best = np.where(offer.usable.T, card_costs, _UNFIT).argmin(axis=0)
             best = best * len(best) + np.arange(len(best))
             change = tables.worth.take(left.take(best)) - worths.take(best)
             gpu[1] += change if ask.count == 1 else ask.count * change
-            opened = levels.take(best) == EMPTY_LEVEL
+            opened = levels.take(best) == _EMPTY
             empties[1] -= opened if ask.count == 1 else np.minimum(ask.count * opened, empties[1])
 
         costs -= tables.empties[ranks, kinds[0], empties]
         costs += forecast.host_costs(learnt, gpu, free)
-        return card_costs.T, costs[1] - costs[0] + 1e-6 * gpu[0]  # ties go to the fuller node
+        return card_costs.T, costs[1] - costs[0] + _TIE * gpu[0]  # ties go to the fuller node
 
 
 @functools.lru_cache(maxsize=1024)
