@@ -39,8 +39,8 @@ class Driver:
             self.soon,
         ]
         """Called when this replica leads again, or for the first time."""
-        self.keep_pace: Callable[[Pace], Awaitable[None]] = Pace.rest
-        """Awaited between steps, to let others run."""
+        self.keep_pace: Callable[[Pace, bool], Awaitable[None]] = Pace.rest
+        """Awaited after each step, to let others run. It is told whether the pass is at its end."""
         self._passes = executor.queue("cycle", self._pass, always=True, last_retry_s=5)
         self._takeovers = executor.queue("takeover", self._take_over)
         state.pod_listeners.append(self._follow)
@@ -103,10 +103,10 @@ class Driver:
         state, pace = self._state, Pace()
         while not self._executor.problem() and (decisions := self.cycle.step()) is not None:
             self.carry_out(decisions)
-            await self.keep_pace(pace)
+            await self.keep_pace(pace, False)
         if self._executor.problem():
             self._stand_by()
-        await pace.rest(at_end=True)
+        await self.keep_pace(pace, True)
         wait_s = self.cycle.next_s - state.wall_s()
         return max(wait_s, 0) + 0.001 if wait_s < float("inf") else None
 

@@ -25,7 +25,7 @@ class Pace:
     def worked_s(self) -> float:
         return asyncio.get_running_loop().time() - self._began_s
 
-    async def rest(self, *, at_end: bool = False) -> None:
+    async def rest(self, at_end: bool = False) -> None:
         """Pause in proportion to the work since the last pause, if that is enough to matter."""
         if (worked_s := self.worked_s()) >= _SLICE_S or at_end:
             await asyncio.sleep(worked_s * _REST_PER_WORK)

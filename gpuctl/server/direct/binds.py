@@ -43,14 +43,15 @@ class Binds:
         elif direct:
             self._add(direct[0].uid)
 
-    async def keep_pace(self, pace: Pace) -> None:
+    async def keep_pace(self, pace: Pace, at_end: bool) -> None:
         """Between two steps of the cycle, which must not run far ahead of the writes.
 
-        Bindings that are sent together cost both `serve` and the API server far less.
+        Bindings that are sent together cost both `serve` and the API server far less. Work that
+        ends in a Binding earns no rest, which would only hold up the next pod.
         """
         if not self._new:
-            await pace.rest()
-        elif self._new >= _BATCH or pace.worked_s() >= _BATCH_S:
+            await pace.rest(at_end)
+        elif at_end or self._new >= _BATCH or pace.worked_s() >= _BATCH_S:
             await self._send()
             pace.restart()
 

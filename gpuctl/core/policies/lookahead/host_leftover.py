@@ -40,26 +40,30 @@ def expected_leftover(
     lower = np.where(ends >= 0, chances[downs, acrosses][:, None], 0)
     offsets = np.maximum(ends, 0) - downs[:, None] * width
 
-    left = np.zeros((height, width))
+    left, stay = np.zeros((height, width)), level if level.any() else None
     for free in range(1, height):
         count = downs.searchsorted(free, "right")
         after, moves = left.take(offsets[:count] + free * width), lower[:count]
-        average = _row(free, stop_chance, level, moves, after)
+        average = _row(free, stop_chance, stay, moves, after)
         bar = average + _TOLERANCE
-        suited = level * (average <= bar[:, None]), moves * (after <= bar)
-        left[free] = _row(free, stop_chance, *suited, after)
+        suited = None if stay is None else stay * (average <= bar[:, None])
+        left[free] = _row(free, stop_chance, suited, moves * (after <= bar), after)
         if free % 4 == 0:
             yield
     return left
 
 
-def _row(free: int, stop_chance: float, level: Floats, lower: Floats, after: Floats) -> Floats:
+def _row(
+    free: int, stop_chance: float, level: Floats | None, lower: Floats, after: Floats
+) -> Floats:
     """One row of the grid.
 
-    Pods that take no GPU stay in the same row, so it is a system of equations.
+    Pods that take no GPU stay in the same row, so with any such it is a system of equations.
     """
-    leaving = stop_chance + level.sum(axis=1) + lower.sum(axis=0)
     known = stop_chance * free + (lower * after).sum(axis=0)
+    if level is None:
+        return np.asarray(known / (stop_chance + lower.sum(axis=0)))
+    leaving = stop_chance + level.sum(axis=1) + lower.sum(axis=0)
     return np.linalg.solve(np.diag(leaving) - level, known)
 
 
