@@ -137,17 +137,15 @@ class Queues:
     def set_standing(self, uid: str, standing: Standing) -> None:
         if self._standings.get(uid, Standing.PROMISED) is standing:
             return
-        costs = self._costs.get(uid)
-        eased = dict(self.eased) if costs and standing is Standing.RUNNING else self.eased
-        if costs:
-            self._count(uid, costs, -1)
-        self._standings[uid], self.eased = standing, eased
+        if costs := self._costs.get(uid):
+            self._count(uid, costs, -1, eases=standing is not Standing.RUNNING)
+        self._standings[uid] = standing
         if standing is Standing.PROMISED:
             del self._standings[uid]
         if costs:
             self._count(uid, costs, 1)
 
-    def _count(self, uid: str, costs: Costs, sign: int) -> None:
+    def _count(self, uid: str, costs: Costs, sign: int, *, eases: bool = True) -> None:
         standing = self._standings.get(uid, Standing.PROMISED)
         for line, cost in costs.items() if standing is not Standing.UNCOUNTED else ():
             self.used[line] += sign * cost
@@ -157,7 +155,7 @@ class Queues:
                 self.holders[line][uid] = cost
                 continue
             del self.holders[line][uid]
-            if not self._ledger.in_trial:
+            if eases and not self._ledger.in_trial:
                 self.eased[line[0]] = None
 
     # The ledger's observer.
