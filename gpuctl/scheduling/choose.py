@@ -35,7 +35,7 @@ def choose(
 
     A `policy` that is given overrides both the pod's own and its wish to be apart.
     """
-    keeps_apart = policy is None and bool(state.replicas)
+    keeps_apart = policy is None and bool(state.replicas.by_service)
     ledger, policy = state.ledger, policy or state.policies.for_request(request)
 
     def best(narrowed: Request) -> Placement | None:
@@ -72,8 +72,8 @@ def bounded(
 
 def _replicas_cards(state: ClusterState, request: Request, found: Placement) -> Shunned:
     """The cards of the pod's other replicas, if it has been given one of them."""
-    pod = state.pods.get(request.uid)
-    others = state.replicas.get(pod.service, ()) if pod and pod.apart and pod.service else ()
+    pod, by_service = state.pods.get(request.uid), state.replicas.by_service
+    others = by_service.get(pod.service, ()) if pod and pod.apart and pod.service else ()
     if not 0 < len(others) <= MAX_REPLICAS_APART:
         return {}
     books, staying = state.ledger.books(found.node), set(others).difference(state.leaving)

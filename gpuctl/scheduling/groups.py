@@ -72,6 +72,17 @@ class Group:
     def stated(self) -> PodGroup | None:
         return self._groups.pod_groups.get(self.key)
 
+    def note_shortage(self, now_s: float | None) -> None:
+        """Keep `short_since_s`. There is no time for a change that came before we looked."""
+        if not self.is_broken:
+            # An eviction that then fails must not start its ten minutes again.
+            if not any(p.condemned_until_s and not p.terminating for p in self.absent.values()):
+                self.short_since_s = None
+        elif self.short_since_s is None:
+            # It then broke when its owner made the newest replacement.
+            made_s = (pod.created_s for pod in self.unplaced)
+            self.short_since_s = max(made_s) if now_s is None else now_s
+
     def set_ended(self, seats: tuple[Seat, ...]) -> None:
         """Say which of its members have succeeded."""
         self.ended, self.finished, self._roster = seats, len(seats), None

@@ -30,7 +30,7 @@ def waits_for_own_replicas(
     state: ClusterState, workload: Workload, nodes: Candidates | None = None
 ) -> bool:
     """Whether it is a rollout's new pod, and would fit if the old ones, which stay, were gone."""
-    old = state.outgoing(workload.requests[0].uid)
+    old = state.replicas.outgoing(workload.requests[0].uid)
     if not old or not all(state.pods[uid].runs for uid in old):
         return False
     with as_seen_by(state, workload), state.ledger.trial():

@@ -163,7 +163,7 @@ class Sleepers(Generic[T]):
             cost = min(costs, default=math.inf) * workload.least
             facts[_QUEUE], facts[_COST] = self._queues.number(queue.name), cost
             pod = state.pods[workload.requests[0].uid]
-            is_surge = state.queues.limits(pod.namespace) and state.outgoing(pod.uid)
+            is_surge = state.queues.limits(pod.namespace) and state.replicas.outgoing(pod.uid)
             if pod.reservation or (
                 reach and (is_surge or state.queues.reclaims_share(pod.namespace))
             ):

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from gpuctl.core.ledger.ledger import Ledger
 from gpuctl.core.model.booking import Booking
-from gpuctl.core.model.constraints import Constraints
 from gpuctl.core.model.inventory import Node
 from gpuctl.core.policies import DEFAULT_POLICY, Policies
 from gpuctl.objects.gpuqueues import GpuQueue
@@ -31,9 +30,11 @@ from gpuctl.scheduling.disruptions import Disruptions
 from gpuctl.scheduling.groups import Group, Groups
 from gpuctl.scheduling.pods import Assumed, PodState, Reading, Stop, read_pod, without_resources
 from gpuctl.scheduling.quotas import Queues, standing_of
-from gpuctl.scheduling.reservations import Owner, Reservation
+from gpuctl.scheduling.replicas import Replicas
+from gpuctl.scheduling.reservations import Reservation
 from gpuctl.scheduling.rules import Rules
 from gpuctl.scheduling.shares import Account, Shares
+from gpuctl.scheduling.taints import Taints, is_lost
 from gpuctl.scheduling.tenants import IDLE_S, Tenants
 from gpuctl.scheduling.timers import Timers
 
@@ -41,7 +42,6 @@ Clock = Callable[[], float]
 
 _GONE_REMEMBERED = 50_000  # far more than kube-scheduler can lag behind by
 _CONDEMNED_S = 60.0
-_UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
 class ClusterState:
@@ -58,6 +58,7 @@ class ClusterState:
         self.groups = Groups()
         self.pods: dict[str, PodState] = {}
         """By UID, in the order in which they were first seen."""
+        self.replicas, self.taints = Replicas(self.pods), Taints()
         self.idle: dict[str, float] = {}
         """By UID, since when its agent says that a pod has been idle. Ask `tenants` if it is."""
         self.device_resources: frozenset[str] = frozenset()
@@ -75,8 +76,6 @@ class ClusterState:
         self.unrecorded: dict[str, PodState] = {}
         """Those with a `manifest`: unbound, or bound with no readable record."""
         self.reservations: dict[Reservation, None] = {}
-        self.replicas: dict[Owner, set[str]] = {}
-        """By service, the UIDs of those in the ledger."""
         self.leaving: dict[str, None] = {}
         self.guests: set[str] = set()
         """The UIDs of those that are guests."""
@@ -100,13 +99,10 @@ class ClusterState:
         self.expiry_listeners: list[Callable[[Reservation], object]] = []
         """Called with a reservation whose deadline has come, just before it is cancelled."""
         self._vacated: tuple[int, ClusterState] | None = None
-        self._service_of: dict[str, Owner] = {}
-        self._discouraging: dict[str, Node] = {}  # those with a PreferNoSchedule taint
-        self._lost: set[str] = set()
         self._gone: OrderedDict[str, None] = OrderedDict()
 
     def _follow_ledger(self, rules: Rules) -> None:
-        self.rules, self.queues = rules, Queues(self.ledger, self.outgoing)
+        self.rules, self.queues = rules, Queues(self.ledger, self.replicas.outgoing)
         self.tenants = Tenants(
             self.ledger, self.pods, self.groups, self.queues, rules, self.idle, self.wall_s
         )
@@ -114,12 +110,12 @@ class ClusterState:
     # What the API server, or a dump, says.
 
     def set_node(self, node: Node) -> None:
-        self._discouraging.pop(node.name, None)
-        if any(taint.effect == "PreferNoSchedule" for taint in node.taints):
-            self._discouraging[node.name] = node
         if self.ledger.set_node(node):
-            is_lost = not node.ready and any(taint.key == _UNREACHABLE for taint in node.taints)
-            self._set_lost(node.name, is_lost)
+            self.taints.set_node(node)
+            if is_lost(node) != (node.name in self.taints.lost):
+                self.taints.lost ^= {node.name}
+                for pod in self.on(node.name):
+                    self.refresh(pod)
             for pod in self.on(node.name) if self.idle else ():
                 if pod.uid in self.idle:  # only a live agent's word counts
                     self.refresh(pod)
@@ -127,10 +123,8 @@ class ClusterState:
 
     def remove_node(self, name: str) -> None:
         """Stop offering a node. Its pods stay booked until they are gone."""
-        self._discouraging.pop(name, None)
         self.ledger.remove_node(name)
-        if not self.ledger.books(name).bookings:
-            self._lost.discard(name)
+        self.taints.remove_node(name, has_pods=bool(self.ledger.books(name).bookings))
         self._tell(name, gain=True)
 
     def set_pod(self, pod: Pod, reading: Reading | None = None) -> PodState | None:
@@ -224,7 +218,7 @@ class ClusterState:
             listener()
         for group in self.groups:
             group.short_since_s = None
-            self._time_group(group)
+            group.note_shortage(self.wall_s() if self.synced else None)
         self.synced = True
         if self.queues:  # a pod's cost is known only once its node is
             self._set_tree(self.queues.tree)
@@ -317,29 +311,10 @@ class ClusterState:
 
     # Questions.
 
-    def discourages(self, rules: Constraints | None, nodes: Iterable[str] | None = None) -> bool:
-        """Whether any of the nodes (default: all) has a soft taint that the pod would avoid."""
-        tainted = self._discouraging
-        names = tainted if nodes is None or not tainted else tainted.keys() & nodes
-        return rules is not None and any(
-            taint.effect == "PreferNoSchedule" and not rules.tolerates(taint)
-            for name in names
-            for taint in tainted[name].taints
-        )
-
     def teaches(self, pod: PodState) -> bool:
         """Whether it is bound where it says something of what competes for the cards' hosts."""
         node = self.ledger.node(pod.bound.node) if pod.bound else None
         return pod.bound is not None and bool(pod.uses_gpu or (node and node.cards))
-
-    def outgoing(self, uid: str) -> list[str]:
-        """The UIDs of the older replicas that a rollout is replacing with this pod."""
-        pod = self.pods.get(uid)
-        if pod is None or pod.service is None or pod.owner_kind != "ReplicaSet":
-            return []
-        others = map(self.pods.__getitem__, self.replicas.get(pod.service, ()))
-        old = (p for p in others if p.owner_name != pod.owner_name and p.held)
-        return sorted(p.uid for p in old if p.created_s <= pod.created_s)
 
     def is_behind(self, pod: PodState) -> bool:
         """Whether it replaces an idle pod, and the one to which that gave way is still there."""
@@ -379,8 +354,7 @@ class ClusterState:
         fork._follow_ledger(self.rules.fork(fork.ledger))
         fork.groups.pod_groups = self.groups.pod_groups
         fork.disruptions = self.disruptions.fork(fork.reconsider)
-        fork.priorities, fork._discouraging = self.priorities.copy(), dict(self._discouraging)
-        fork._lost = set(self._lost)
+        fork.priorities, fork.taints = self.priorities.copy(), self.taints.copy()
         fork.device_resources = self.device_resources
         fork.idle.update(self.idle)
         for uid, pod in self.pods.items():
@@ -465,7 +439,7 @@ class ClusterState:
 
     def _set_stop(self, pod: PodState) -> None:
         held, stop = pod.held, Stop.NO
-        if held and held.node in self._lost:
+        if held and held.node in self.taints.lost:
             stop = Stop.STUCK
         elif held and (pod.terminating or pod.condemned_until_s):
             stop, until_s = pod.stop_at(self.wall_s())
@@ -509,37 +483,9 @@ class ClusterState:
             member = group if pod.uses_gpu and not pod.terminating and not pod.stop else None
             self.rules.set_member(uid, member.bonds(uid) if member else None)
             for each in filter(None, {old: None, group: None}):
-                self._time_group(each)
+                each.note_shortage(self.wall_s() if self.synced else None)
                 self.tenants.touch_group(each)
-        if (service := pod.service if pod.booking else None) != self._service_of.get(uid):
-            self._move_replica(uid, service)
-
-    def _time_group(self, group: Group) -> None:
-        if not group.is_broken:
-            # An eviction that then fails must not start its ten minutes again.
-            if not any(
-                pod.condemned_until_s and not pod.terminating for pod in group.absent.values()
-            ):
-                group.short_since_s = None
-        elif group.short_since_s is None:
-            # If it broke before we looked, that is when its owner made the newest replacement.
-            made_s = (pod.created_s for pod in group.unplaced)
-            group.short_since_s = self.wall_s() if self.synced else max(made_s)
-
-    def _move_replica(self, uid: str, service: Owner | None) -> None:
-        if old := self._service_of.pop(uid, None):
-            self.replicas[old].remove(uid)
-            if not self.replicas[old]:
-                del self.replicas[old]
-        if service:
-            self._service_of[uid] = service
-            self.replicas.setdefault(service, set()).add(uid)
-
-    def _set_lost(self, name: str, is_lost: bool) -> None:
-        if is_lost != (name in self._lost):
-            self._lost ^= {name}
-            for pod in self.on(name):
-                self.refresh(pod)
+        self.replicas.follow(pod)
 
     def _expire(self, reservation: Reservation) -> None:
         if reservation not in self.reservations:

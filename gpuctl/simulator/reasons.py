@@ -51,7 +51,7 @@ class Reasons:
         alike: dict[Hashable, Outcome] = {}
         for members in by_unit.values():
             is_contested = state.reservations or state.queues or has_stuck or self.cut_short
-            needs_remark = is_contested or state.outgoing(members[0].uid)
+            needs_remark = is_contested or state.replicas.outgoing(members[0].uid)
             workload = workload_of(state, unit_of(state, members[0])) if needs_remark else None
             if workload and (remark := self._remark(members, workload, has_stuck)):
                 self.remarks |= dict.fromkeys((pod.uid for pod in members), remark)

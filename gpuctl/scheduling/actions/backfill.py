@@ -13,8 +13,8 @@ from gpuctl.core.allocator.least_loss import GONE, STAYS
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
-from gpuctl.scheduling.actions.claim import Claim
-from gpuctl.scheduling.decisions import Cause, Settle, Victim
+from gpuctl.scheduling.actions.claim import Claim, hurried
+from gpuctl.scheduling.decisions import Cause, Settle
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Reservation
@@ -61,13 +61,7 @@ def send_guests_away(
     """The evictions of lodgers after which a workload that keeps cards fits."""
     if not state.guests or not (plan := _Lodgers(state, workload, Bound.LIMIT).run(nodes)):
         return None
-    victims = []
-    for each in plan.evictions:
-        pod = state.pods[each.uid]
-        has_budget = bool(state.disruptions.budgets.covering(pod.namespace, pod.labels))
-        victims.append(
-            Victim(each, GUEST_GRACE_S if pod.grace_s > GUEST_GRACE_S else None, has_budget)
-        )
+    victims = [hurried(state, each, GUEST_GRACE_S) for each in plan.evictions]
     return Claim(plan, Cause.GUEST, tuple(victims)) if victims else None
 
 

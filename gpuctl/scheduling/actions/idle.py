@@ -9,8 +9,8 @@ from gpuctl.core.allocator.least_loss import GONE, STAYS
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
-from gpuctl.scheduling.actions.claim import Claim
-from gpuctl.scheduling.decisions import Cause, Victim, WarnIdle
+from gpuctl.scheduling.actions.claim import Claim, hurried
+from gpuctl.scheduling.decisions import Cause, WarnIdle
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
@@ -80,12 +80,8 @@ class IdlePods:
         overdue_s = {uid: s for uid in self._warned if (s := self._overdue_s(uid)) >= 0}
         if not overdue_s or not (plan := _Idle(state, workload, overdue_s).run(nodes)):
             return None
-        victims, pods = [], [state.pods[each.uid] for each in plan.evictions]
-        is_blocked = not state.disruptions.allow(pods)
-        for each, pod in zip(plan.evictions, pods, strict=True):
-            grace_s = int(SOON_S) if pod.grace_s > SOON_S else None
-            has_budget = bool(state.disruptions.budgets.covering(pod.namespace, pod.labels))
-            victims.append(Victim(each, grace_s, is_blocked and has_budget))
+        is_blocked = not within_budgets(state, plan.evictions)
+        victims = [hurried(state, each, int(SOON_S), force=is_blocked) for each in plan.evictions]
         return Claim(plan, Cause.IDLE, tuple(victims)) if victims else None
 
     def gave_way(self, claim: Claim) -> None:

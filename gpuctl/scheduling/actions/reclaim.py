@@ -6,7 +6,8 @@ for a young borrower is better than the loss of an old one's hours.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -72,8 +73,8 @@ def reclaim(
             elif plan := search.run(nodes):
                 claim = _terms(state, plan, since_s, straddles)
                 if not horizon_s and search.leaves_out_any and among is None:
-                    later = _Borrowers(state, workload, owner, _THRIFT_S, straddles, among)
-                    claim = _thriftier(claim, later, nodes, since_s) or claim
+                    later = partial(_Borrowers, state, workload, owner, _THRIFT_S, straddles, None)
+                    claim = _thriftier(claim, search, later, nodes, since_s) or claim
                 return claim
             ran_out |= search.budget.ran_out
             is_guarded |= search.is_guarded
@@ -85,12 +86,16 @@ def reclaim(
 
 
 def _thriftier(
-    prompt: Claim, search: "_Borrowers", nodes: Candidates | None, since_s: float
+    prompt: Claim,
+    search: Clearing,
+    later: Callable[[], Clearing],
+    nodes: Candidates | None,
+    since_s: float,
 ) -> Claim | None:
     """One that only waits for minimum run times, if that saves far more work than it delays."""
     state, (tier, loss) = search.state, search.harm(prompt.plan.evictions)
     cards = sum(map(state.queues.cost, prompt.plan.bookings)) / CARD
-    if loss < _THRIFT_S * cards or not (plan := search.run(nodes)):
+    if loss < _THRIFT_S * cards or not (plan := later().run(nodes)):
         return None
     claim = _terms(state, plan, since_s, prompt.straddles)
     if claim.due_s is None or claim.due_s > since_s + _THRIFT_S or claim.by_s is not None:

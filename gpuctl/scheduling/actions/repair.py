@@ -8,7 +8,7 @@ from gpuctl.core.allocator.least_loss import GONE, STAYS
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
-from gpuctl.scheduling.actions.claim import Claim
+from gpuctl.scheduling.actions.claim import Claim, hurried
 from gpuctl.scheduling.decisions import Cause, Victim
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.pending import Pending
@@ -49,12 +49,10 @@ class BrokenGroups:
         groups = [each for each in self.abandoned() if each is not own]
         if not groups or not (plan := _Abandoned(state, workload, groups).run(nodes)):
             return None
-        victims = []
-        for each in plan.evictions:
-            pod, is_queued = state.pods[each.uid], state.queues.of(each.namespace) is not None
-            grace_s = int(SOON_S) if is_queued and pod.grace_s > SOON_S else None
-            budgets = state.disruptions.budgets.covering(pod.namespace, pod.labels)
-            victims.append(Victim(each, grace_s, is_queued and bool(budgets)))
+        victims = [
+            hurried(state, each, int(SOON_S)) if state.queues.of(each.namespace) else Victim(each)
+            for each in plan.evictions
+        ]
         return Claim(plan, Cause.BROKEN, tuple(victims)) if victims else None
 
     def _follow(self, group: Group) -> None:

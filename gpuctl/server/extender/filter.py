@@ -102,7 +102,7 @@ class Filter:
         request, own, held = workload.requests[0], pod.reservation, self._holds.valid(pod)
         is_settled = pod.lost_bind or (own is not None and own.evicted_at is not None)
         has_choice = not is_settled and (
-            has_soft_preferences(manifest) or state.discourages(request.constraints, nodes)
+            has_soft_preferences(manifest) or state.taints.discourage(request.constraints, nodes)
         )
         if held and held.node in nodes and own and own.reason is not Reason.HELD and not has_choice:
             self._holds.hold(manifest, held, workload.rank)

@@ -35,7 +35,7 @@ def choose_direct(
         state.synced
         and unlisted(parsed, pod["spec"]) is None
         and all(state.rules.is_bound(namespace, each.claim_name) for each in claims if each)
-        and not state.discourages(read_constraints(parsed))
+        and not state.taints.discourage(read_constraints(parsed))
     ):
         pod["spec"]["schedulerName"] = names.DIRECT_SCHEDULER
         _annotate(pod, names.CHOSEN, "true")
