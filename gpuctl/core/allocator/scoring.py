@@ -128,9 +128,7 @@ class Ranking:
             costs = costs + _cheapest(cards, ask_fit.least_cards)
             if (tiers := self._tiers(rows, *lead)) is not None:
                 self._set_tiers(rows, tiers)
-        if unfit:
-            costs[~fits] = _UNFIT
-        self.costs[index] = costs
+        self.costs[index] = np.where(fits, costs, _UNFIT) if unfit else costs
 
     def _screen_cards(
         self, rows: Rows, asks: tuple[Ask, ...], fits: Bools
