@@ -21,14 +21,18 @@ def reserve_for_heir(
     """Hold a place for the pod's replacement, at this level or else as a guarantee."""
     booking = replace(place, uid=_stand_in(pod))
     state.discard(booking.uid)
-    rank = Rank(level, -booking.priority if level is Level.ORDINARY else 0)
-    own = replace(booking, uid=pod.uid)
-    if state.queues.of(pod.namespace) and not state.queues.passed(own, Bound.CLAIM):
-        rank = Rank(Level.GUARANTEE)
+    rank = rank_of_place(state, replace(booking, uid=pod.uid), level)
     reservation = Reservation(Reason.NOMINATED, rank, state.wall_s() + for_s, heir=pod.owner)
     state.add(PodState(booking.uid, pod.namespace, pod.name))
     state.reserve(reservation, [booking])
     return reservation
+
+
+def rank_of_place(state: ClusterState, place: Booking, level: Level) -> Rank:
+    """That of a guarantee if its queue's covers it, and else of this level."""
+    if state.queues.of(place.namespace) and not state.queues.passed(place, Bound.CLAIM):
+        return Rank(Level.GUARANTEE)
+    return Rank(level, -place.priority if level is Level.ORDINARY else 0)
 
 
 def bequeath(state: ClusterState, pod: PodState) -> None:

@@ -36,7 +36,7 @@ class Misses:
         for pod in pods:
             pod.missed += 1
             if reservation.evicted_at is not None:
-                pod.wasted += 1
+                pod.evicted_at, pod.wasted = None, pod.wasted + 1
         until_s, length_s = self._rests.get(key := _key(pods[0]), (0.0, 0.0))
         if state.wall_s() >= until_s:
             length_s = min(max(2 * length_s, _FIRST_REST_S), _LAST_REST_S)

@@ -27,6 +27,7 @@ from gpuctl.scheduling.reservations import SOON_S, Owner, Reservation, Turn
 INVALID_REQUEST, NOT_DIRECT = "invalid-request", "not-direct"
 STUCK_S = 120.0
 """So long after its grace period, a pod is no longer expected to."""
+NEVER_FAILED = -math.inf, -math.inf
 _DEFAULT_GRACE_S = 30
 _SERVICES = ("ReplicaSet", "Deployment", "StatefulSet", "ReplicationController", "DaemonSet")
 
@@ -228,6 +229,12 @@ class PodState:
     """Since when it has waited within its queue's guarantee."""
     observed: bool = False
     """Whether the policies have learnt from it."""
+    evicted_at: int | None = None
+    """That of the last reservation for which pods were evicted, until that counts as wasted."""
+    has_earned: bool = False
+    """Pods were evicted or moved for it, or cards were kept. Its room outlasts a failed Binding."""
+    failing_s: tuple[float, float] = NEVER_FAILED
+    """When the first and the last of a run of its Bindings failed."""
     lost_bind: bool = False
     """Whether a bind was refused, after which it gets a held node despite its preferences."""
 

@@ -99,7 +99,7 @@ class Scheduler:
         informers.node_listeners.append(marks.follow)
         informers.ended_listeners.append(scale_up.pod_ended)
         self.repacker = Repacker(settings, executor, client, state, marks, cycle.consolidator)
-        Bindings(executor, state)
+        Bindings(executor, state, holds)
         GroupRepair(executor, state, evictions)
         QueueStatus(executor, state, cycle.pending, sharing.stored, sharing.problems)
         PodGroupStatus(executor, state, sharing.native)

@@ -277,6 +277,8 @@ class Evictor:
         )
         if victims and claim.due_s is None:
             reservation.evicted_at = state.seen
+            for pod in pods_of(unit):
+                pod.evicted_at, pod.has_earned = state.seen, True
         state.reserve(reservation, plan.bookings)
         for pod in pods_of(unit):
             if pod.reservation is not reservation:

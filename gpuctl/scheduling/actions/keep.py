@@ -306,6 +306,8 @@ class Keeper:
             cost = state.queues.cost
             kept.is_swap = cost(plan.evictions[0]) >= sum(map(cost, plan.bookings))
         state.reserve(kept, plan.bookings)
+        for pod in pods_of(unit):
+            pod.has_earned = True
         if not kept.is_for_limit:
             others = [r for r in yielding(state, workload) if not r.is_for_limit]
             displace(state, workload, plan.bookings, others)

@@ -12,6 +12,7 @@ from gpuctl.scheduling.pods import Assumed, PodState
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.executor import Executor
 from gpuctl.server.extender.bind import CONFIRM_S
+from gpuctl.server.extender.holds import Holds
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ _AT_ONCE = 16
 class Bindings:
     """Follows each assumed pod, and each pod that only kube-scheduler has shown."""
 
-    def __init__(self, executor: Executor, state: ClusterState) -> None:
-        self._executor, self._state = executor, state
+    def __init__(self, executor: Executor, state: ClusterState, holds: Holds) -> None:
+        self._executor, self._state, self._holds = executor, state, holds
         self._assumed = executor.queue("settle", self._settle, workers=_AT_ONCE, last_retry_s=2)
         self._unwatched = executor.queue("unwatched", self._discard, always=True)
         state.pod_listeners.append(self._follow)
@@ -70,7 +71,7 @@ class Bindings:
             state.assume(Assumed(read_booking(pod)[0], assumed.sent_version, confirm_at_s))
         elif pod.metadata.resource_version != assumed.sent_version:
             log.info("a Binding can no longer land pod=%s", booking.key)
-            state.forget(uid)
+            self._holds.binding_failed(known)
         else:
             return 1.0
         return None

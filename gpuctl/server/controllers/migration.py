@@ -6,7 +6,6 @@ With a surge, the eviction comes last.
 import asyncio
 import math
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -49,7 +48,6 @@ class Migration:
         self._new: PodState | None = None
         self._seen = 0  # the old pod's siblings were seen before, and none of them replaces it
         self._reserved: Reservation | None = None
-        self._hold_again: Callable[[], object] | None = None  # while its Binding is under way
         state.pod_listeners.append(self._follow)
 
     async def move(
@@ -196,14 +194,9 @@ class Migration:
             raise Stopped(f"the cluster has changed: {pod.key} no longer fits on {move.node}")
         if beside:
             self._check_beside(pod, found.after)
-        self._hold(pod, found.after, timeout_s)
-        self._owner, self._new, self._seen = _owner_of(pod), None, state.seen
-
-    def _hold(self, pod: PodState, place: Booking, for_s: float) -> None:
-        self._hold_again = None
-        self._state.cancel(self._reserved)
-        self._reserved = reserve_for_heir(self._state, pod, place, Level.HELD, for_s)
+        self._reserved = reserve_for_heir(state, pod, found.after, Level.HELD, timeout_s)
         self._reserved.steers = True
+        self._owner, self._new, self._seen = _owner_of(pod), None, state.seen
 
     def _check_beside(self, pod: PodState, place: Booking) -> None:
         state, fix = self._state, "run it without --surge"
@@ -216,15 +209,7 @@ class Migration:
     def _follow(self, pod: PodState) -> None:
         is_new = pod.first_seen > self._seen and pod.uid in self._state.pods
         if self._new is None and is_new and _owner_of(pod) == self._owner:
-            self._new = pod
-        if pod is not self._new or self._reserved is None or pod.uid not in self._state.pods:
-            return
-        # A Binding that fails would give the destination up, and the eviction would be in vain.
-        if pod.assumed:
-            left_s = self._reserved.deadline_s - self._state.wall_s()
-            self._hold_again = partial(self._hold, pod, pod.assumed.booking, left_s)
-        elif pod.waiting and self._hold_again:
-            self._hold_again()
+            self._new, pod.has_earned = pod, True
 
     async def _replacement(self, old: PodState, deadline_s: float) -> PodState:
         """Wait until it is bound."""
@@ -240,7 +225,7 @@ class Migration:
         return self._new
 
     def _release(self) -> None:
-        reserved, self._owner, self._reserved, self._hold_again = self._reserved, None, None, None
+        reserved, self._owner, self._reserved = self._reserved, None, None
         self._state.cancel(reserved)
 
     def _is_ready(self, pod: PodState) -> bool:

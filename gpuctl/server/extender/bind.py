@@ -21,7 +21,7 @@ from gpuctl.objects.variables import filled_variables
 from gpuctl.scheduling.admit import judge_offered
 from gpuctl.scheduling.pods import Assumed, PodState
 from gpuctl.scheduling.ranks import as_seen_by, displace, workload_of, yielding
-from gpuctl.scheduling.reservations import Level, Rank
+from gpuctl.scheduling.reservations import Level, Rank, Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.controllers.claims import ClaimNotWritten, ClaimWriter
 from gpuctl.server.executor import Executor
@@ -76,8 +76,10 @@ class Binder:
                     manifest = None
         except (InputError, RunError):
             if (known := state.pods.get(uid)) is not None:
-                known.lost_bind = True
-                if not known.assumed:  # or its write may still land
+                known.lost_bind, held = True, known.reservation
+                if held and (held.reason, held.rank.level) == (Reason.HELD, Level.BINDING):
+                    self._holds.binding_failed(known)
+                elif not known.assumed:  # or its write may still land
                     state.forget(uid)
             raise
 

@@ -7,7 +7,8 @@ from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.decisions import Start
-from gpuctl.scheduling.pods import Offered, PodState
+from gpuctl.scheduling.heirs import rank_of_place
+from gpuctl.scheduling.pods import NEVER_FAILED, Offered, PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
@@ -15,6 +16,8 @@ from gpuctl.scheduling.workloads import Workload
 from gpuctl.server.extender.requeue import ITSELF_S, Requeue
 
 NOMINATION_S = 30.0  # kube-scheduler backs off for 10 s at most
+FAILING_S = 60.0
+"""For so long a pod's Bindings may fail before others get its room."""
 _LAG_S = 1.0  # by so much kube-scheduler's cache may be behind ours
 # Between filter and bind, kube-scheduler waits this long for a pod's volumes to be made:
 # https://github.com/kubernetes/kubernetes/blob/v1.34.1/pkg/scheduler/apis/config/v1/defaults.go
@@ -57,6 +60,24 @@ class Holds:
             for_s = self._hold_s + (VOLUME_BINDING_S if any(claim_names(manifest)) else 0)
         deadline_s = self._state.wall_s() + for_s
         self._state.reserve(Reservation(Reason.HELD, held_rank(rank), deadline_s), [booking])
+
+    def binding_failed(self, pod: PodState) -> None:
+        """Room that was made for it stays its own. If that goes on, it has missed its room."""
+        state, booking, now_s = self._state, pod.booking, self._state.wall_s()
+        first_s, last_s = pod.failing_s
+        pod.failing_s = first_s if now_s < last_s + FAILING_S else now_s, now_s
+        is_hopeless = now_s >= pod.failing_s[0] + FAILING_S
+        if booking is None or pod.bound or pod.terminating or not (pod.has_earned or is_hopeless):
+            state.forget(pod.uid)
+            return
+        again = Reservation(Reason.NOMINATED, rank_of_place(state, booking, Level.HELD), now_s)
+        again.planned_s, again.expected_s, again.evicted_at = now_s, now_s, pod.evicted_at
+        if is_hopeless:  # it expires at once
+            pod.has_earned, pod.failing_s = False, NEVER_FAILED
+        else:  # as it is not ready, the cycle checks it and starts it again, with its whole group
+            again.waits_for = frozenset({f"the next turn of {pod.uid}"})
+            again.deadline_s += NOMINATION_S
+        state.reserve(again, [booking])
 
     def not_passed(self, pod: PodState, nodes: tuple[str, ...]) -> None:
         """kube-scheduler has refused the node that is reserved for it, and passed only these."""
