@@ -1,6 +1,7 @@
 """Who is in each group, and how many more members must be placed together."""
 
 import contextlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
@@ -45,6 +46,8 @@ class Group:
         self.barred: set[str] = set()
         self.barred_by: object = None
         """The UIDs of the members with no GPU that no node can take, and the basis for that."""
+        self.joined_s = -math.inf
+        """When its newest member was first seen."""
         self.short_since_s: float | None = None
         """Since when it has been broken, if it is."""
         self.finished = 0
@@ -271,6 +274,7 @@ class Group:
         else:
             place = self.held if pod.reservation and pod.reservation.is_ready else self.waiting
         place[pod.uid] = self.members[pod.uid] = pod
+        self.joined_s = max(self.joined_s, pod.seen_s)
         self._seat(pod)
         if pod.terminating:  # its successors may well say something else
             self._filed[pod.uid] = place, _NOTHING, "gone", _NO_RESOURCES

@@ -55,6 +55,17 @@ async def test_a_group_on_both_paths_starts_whole_or_not_at_all():
 
 
 @on_virtual_time
+async def test_nothing_is_said_of_a_group_while_its_members_keep_coming():
+    async with staged(a=8) as world:
+        for number in range(8):
+            member = specs.pod(f"m{number}", schedulerName="gpuctl-direct", **specs.member("g", 8))
+            world.api.create_pod(member)
+            await world.wait(0.1)
+        await world.wait(10)
+        assert {event for n in range(8) for event in events(world, f"m{n}")} == {"Scheduled"}
+
+
+@on_virtual_time
 async def test_a_waiting_pod_is_told_why_once():
     async with staged(a=1) as world:
         job(world, "turns", "default", 1, runs_s=20, direct=True)

@@ -56,7 +56,10 @@ class Conditions:
             return None
         if pod.obstacle == "":
             return None
-        if self._pending.is_due(unit_of(state, pod)):
+        if self._pending.is_due(unit := unit_of(state, pod)):
+            return _SETTLE_S
+        is_growing = not isinstance(unit, PodState) and state.wall_s() < unit.joined_s + _SETTLE_S
+        if is_growing:  # its owner is still making members, and would only be slowed
             return _SETTLE_S
         pace, problem, reserved = Pace(), self._problem(pod), pod.reservation
         is_nominated = reserved is not None and reserved.reason is Reason.NOMINATED
