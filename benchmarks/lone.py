@@ -1,7 +1,8 @@
 """How soon a lone pod is bound, directly and by the stock scheduler: ``python -m benchmarks.lone``.
 
 Pods are created one after another: first alone, and then behind a backlog of higher priority that
-no node can hold.
+no node can hold. Alone, the schedulers take turns for several rounds: one garbage collection of the
+API server slows enough pods to decide the 99th percentile of whichever round it falls in.
 """
 
 import itertools
@@ -34,8 +35,18 @@ def bind_ms(cluster, scheduler):
     return 1000 * (time.perf_counter() - began_s)
 
 
-def percentiles_ms(cluster, scheduler):
-    return np.percentile([bind_ms(cluster, scheduler) for _ in range(SAMPLES)], [50, 99])
+def one_turn(cluster, name, has_backlog):
+    """The milliseconds of each pod, under a scheduler that has just started."""
+    cluster.restart_scheduler(STOCK if name == "stock" else {})
+    if name != "stock":
+        cluster.serve()
+    if has_backlog:
+        add_backlog(cluster, SCHEDULERS[name])
+    found = [bind_ms(cluster, SCHEDULERS[name]) for _ in range(SAMPLES)]
+    cluster.kill_programs()
+    for namespace in ("default", "backlog"):
+        eventually(lambda at=namespace: not cluster.delete(paths.pods(at)), limit_s=600)
+    return found
 
 
 def add_backlog(cluster, scheduler):
@@ -51,22 +62,19 @@ def add_backlog(cluster, scheduler):
 
 
 if __name__ == "__main__":
+    options = read_options(__doc__)
     with Cluster() as testbed:
-        furnish(testbed, read_options(__doc__).nodes, 0)
+        furnish(testbed, options.nodes, 0)
         testbed.add_namespace("backlog")
         priority = {"metadata": {"name": "up"}, "value": 9}
         testbed.post("/apis/scheduling.k8s.io/v1/priorityclasses", priority)
         rows = []
-        for name, scheduler in SCHEDULERS.items():
-            if name == "stock":
-                testbed.restart_scheduler(STOCK)
-            else:
-                testbed.restart_scheduler({})
-                testbed.serve()
-            rows.append(["alone", name, *percentiles_ms(testbed, scheduler)])
-            add_backlog(testbed, scheduler)
-            rows.append(["behind the backlog", name, *percentiles_ms(testbed, scheduler)])
-            for namespace in ("default", "backlog"):
-                eventually(lambda at=namespace: not testbed.delete(paths.pods(at)), limit_s=600)
-    header = ["A pod", "Scheduler", "Median ms", "p99 ms"]
-    print(tabulate(sorted(rows), header, tablefmt="rst", floatfmt=".1f"))
+        for case, rounds in (("alone", options.rounds), ("behind the backlog", 1)):
+            turns = {name: [] for name in SCHEDULERS}
+            for _, name in itertools.product(range(rounds), SCHEDULERS):
+                turns[name].append(one_turn(testbed, name, case != "alone"))
+            for name, found in turns.items():
+                by_round = ", ".join(f"{each:.1f}" for each in np.percentile(found, 99, axis=1))
+                rows.append([case, name, *np.percentile(found, [50, 99]), by_round])
+    header = ["A pod", "Scheduler", "Median ms", "p99 ms", "p99 by round"]
+    print(tabulate(rows, header, tablefmt="rst", floatfmt=".1f"))
