@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuctl.kube.eviction import evict
-from gpuctl.scheduling import pods, state, victims
+from gpuctl.scheduling import pods, quotas, state, victims
 from gpuctl.scheduling.actions import evict as evicting
 from gpuctl.scheduling.actions import preempt, reclaim
 from gpuctl.scheduling.cycle import Cycle
@@ -67,9 +67,9 @@ def a_minimum_run_time_is_ignored(patch):
 
 
 def a_lost_node_keeps_its_queues_quota(patch):
-    patch.setattr(state.ClusterState, "_set_lost", lambda *_: None)
-    patch.setitem(state._STANDINGS, pods.Stop.OVERDUE, state.Standing.PROMISED)
-    patch.setitem(state._STANDINGS, pods.Stop.STUCK, state.Standing.PROMISED)
+    patch.setattr(state, "is_lost", lambda _: False)
+    patch.setitem(quotas._BY_STOP, pods.Stop.OVERDUE, quotas.Standing.PROMISED)
+    patch.setitem(quotas._BY_STOP, pods.Stop.STUCK, quotas.Standing.PROMISED)
 
 
 def a_hung_pod_is_awaited_for_ever(patch):
