@@ -79,15 +79,22 @@ class Conditions:
                 "metadata": {"resourceVersion": manifest.metadata.resource_version},
                 "status": {"conditions": [condition], "nominatedNodeName": node or None},
             }
-            with tolerate(404):
-                path = f"{paths.pods(pod.namespace, pod.name)}/status"
-                await pace.rest()
-                await self._executor.patch(path, patch, STRATEGIC_PATCH)
+            await pace.rest()
+            if not await self._patch_status(pod, patch):
+                return None
             about = pod_reference(pod.namespace, pod.name, uid)
             await self._events.emit(about, "FailedScheduling", message)
         if pod.manifest is not None:
             self._told[uid] = problem.code, node
         return None
+
+    async def _patch_status(self, pod: PodState, patch: Json) -> bool:
+        """False if the pod has changed or gone, which the watch will tell."""
+        with tolerate(404, 409):
+            path = f"{paths.pods(pod.namespace, pod.name)}/status"
+            await self._executor.patch(path, patch, STRATEGIC_PATCH)
+            return True
+        return False
 
     def _problem(self, pod: PodState) -> Problem:
         state = self._state
