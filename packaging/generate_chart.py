@@ -57,6 +57,7 @@ SWITCHES: dict[str, tuple[Json, Json]] = {
     'include "gpuctl.hasOldKubelets" .': ({}, {"oldest_kubelet": "1.31"}),
     'include "gpuctl.hasUsageApi" .': ({"settings": {"usageListen": ""}}, {}),
     'include "gpuctl.hasPools" .': ({}, {"settings": {"pools": [_ANY_POOL]}}),
+    'include "gpuctl.recreatesPods" .': ({"settings": {"recreatePods": False}}, {}),
     _USES_DRA: ({}, {"settings": {"handOff": "dra"}}),
 }
 """By a template's condition, the options with it off and on. On may only add lines or objects."""

@@ -127,6 +127,10 @@ class FakeApi(Client):
                 for key in self.dropped:
                     device.pop(key, None)
             return json.dumps(body).encode()
+        if (params or {}).get("dryRun") and path.endswith("/pods"):
+            if f"{path}/{body['metadata']['name']}" in self.objects:
+                raise ApiError(409, "exists")
+            return json.dumps(body).encode()
         return json.dumps(_selected(self._answer(method, path, body), params or {})).encode()
 
     def _answer(self, method, path, body):
@@ -141,7 +145,7 @@ class FakeApi(Client):
             body.setdefault("spec", {})
             return self.store(path, body)
         if path not in self.objects:
-            if method == "GET" and last in ("pods", "gpupods"):
+            if method == "GET" and last in ("pods", "gpupods", "configmaps"):
                 found = [o for p, o in self.objects.items() if p.split("/")[-2] == last]
                 return {"metadata": {}, "items": found}
             raise ApiError(404, "not found")

@@ -25,6 +25,10 @@ class ServeSettings(TlsSettings, frozen=True, kw_only=True):
     direct: Annotated[
         bool, Meta(description="Bind the pods that it fully understands without kube-scheduler.")
     ] = True
+    recreate_pods: Annotated[
+        bool,
+        Meta(description="Make a pod with no owner again if another scheduler took its CPU first."),
+    ] = True
     gate_after_pods: Annotated[
         int,
         Meta(

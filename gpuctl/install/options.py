@@ -96,6 +96,10 @@ class Options:
         return self.settings.get("handOff") == DRA
 
     @property
+    def recreates_pods(self) -> bool:
+        return self.serve.recreate_pods
+
+    @property
     def ports(self) -> dict[str, int]:
         """By name, the ports that `serve` opens to the network. Every program has `metrics`."""
         serve = self.serve

@@ -18,6 +18,8 @@ def policies(options: Options) -> Iterator[Json]:
     yield from _agents(options)
     if options.uses_dra:
         yield from _claims(options)
+    if options.recreates_pods:
+        yield from _lost_pods(options)
     yield from _priority(options)
     yield from _queues()
     yield from _uninstalling(options)
@@ -131,6 +133,22 @@ def _claims(options: Options) -> Iterator[Json]:
                 "size(variables.new) == 0 || size(dyn(object).status.?reservedFor.orValue([])) < 2",
                 "this claim holds another pod's GPUs; name a ResourceClaimTemplate in its place",
             ),
+        ],
+    )
+
+
+def _lost_pods(options: Options) -> Iterator[Json]:
+    """Lets only `serve` store the copy of a pod, as it creates whatever it finds stored."""
+    yield from cel.policy(
+        "gpuctl-lost-pods",
+        [rule("CREATE UPDATE", "configmaps")],
+        f"request.userInfo.username != '{options.user('scheduler')}'",
+        namespaces=[{"key": cel.NAMESPACE_NAME, "operator": "In", "values": [options.namespace]}],
+        validations=[
+            forbid(
+                f"!('{names.LOST_POD}' in object.metadata.?labels.orValue({{}}))",
+                f"only gpuctl may write a ConfigMap with the label {names.LOST_POD}",
+            )
         ],
     )
 

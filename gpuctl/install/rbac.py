@@ -41,6 +41,10 @@ def rbac(options: Options) -> Iterator[Json]:
         ]
     if options.settings.get("pools"):
         makes_placeholders = [_rule("", "pods", "create")]
+    recreates_pods, stores_copies = [], []
+    if options.recreates_pods:
+        recreates_pods = [_rule("", "pods", "create")]
+        stores_copies = [_rule("", "configmaps", "create get list delete")]
     yield from _account(
         options,
         "scheduler",
@@ -60,6 +64,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(NATIVE, "podgroups/status", "patch"),
             _rule(_DRA, "deviceclasses", "list watch"),
             *writes_claims,
+            *recreates_pods,
             *checks_callers,
             _rule(
                 _ADMISSION,
@@ -79,6 +84,7 @@ def rbac(options: Options) -> Iterator[Json]:
             _rule(_LEASES, "leases", "create get update"),
             _rule(_LEASES, "leases", "list watch patch", repack_lease.NAME),
             *makes_placeholders,
+            *stores_copies,
             _rule("", "secrets", "create"),
             _rule("", "secrets", f"{_READ} update", TLS_SECRET),
             _on_openshift("nonroot-v2"),

@@ -76,6 +76,16 @@ async def track_again(client: Client, *, namespace: str, name: str, uid: str) ->
     await _set_tracking(client, paths.pods(namespace, name), uid, tracked=True)
 
 
+async def excuse_failure(client: Client, *, namespace: str, name: str, uid: str) -> None:
+    """Keep a Job from counting a pod that has failed through no fault of its own, if it has not."""
+    pod = await client.find(path := paths.pods(namespace, name), Pod)
+    if pod is not None and pod.uid == uid and JOB_TRACKING in pod.metadata.finalizers:
+        others = [each for each in pod.metadata.finalizers if each != JOB_TRACKING]
+        patch = {"resourceVersion": pod.metadata.resource_version, "finalizers": others}
+        with tolerate(404):
+            await client.patch(path, {"metadata": patch})
+
+
 async def _set_tracking(client: Client, path: str, uid: str, *, tracked: bool) -> bool:
     """Returns whether the pod is one whose finalizer gpuctl takes off, or has taken off."""
     for attempts_left in reversed(range(_ATTEMPTS)):

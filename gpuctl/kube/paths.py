@@ -17,6 +17,10 @@ def pods(namespace: str | None = None, name: str | None = None) -> str:
     return path("/api/v1", "pods", namespace, name)
 
 
+def config_maps(namespace: str, name: str | None = None) -> str:
+    return path("/api/v1", "configmaps", namespace, name)
+
+
 def nodes(name: str | None = None) -> str:
     return path("/api/v1", "nodes", None, name)
 

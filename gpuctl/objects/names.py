@@ -63,11 +63,15 @@ UNTRACKED = f"{PREFIX}untracked"
 """The UID of a pod whose Job's finalizer gpuctl has taken off, just before evicting it."""
 RECLAIM_BY = f"{PREFIX}reclaim-by"
 """On a borrower that delays a reclaim: the time by which it must have gone."""
+RECREATED_FROM = f"{PREFIX}recreated-from"
+"""The UID of the pod of the same name whose room another scheduler's pod got first."""
+LOST_POD = f"{PREFIX}lost-pod"
+"""The same UID, as a label of the ConfigMap that has the copy until it is created."""
 
 RECLAIM_EXEMPT = f"{PREFIX}reclaim-exempt"
-# On a pod, as a label or an annotation.
-GUEST = f"{PREFIX}guest"
 """A Namespace's label. If `true`, no guarantee is taken from its pods, unless it is in a queue."""
+GUEST = f"{PREFIX}guest"
+"""On a pod, as a label or an annotation."""
 
 BACKLOG_GATE = f"{PREFIX}backlog"
 """The scheduling gate of a pod that fitted nowhere when it joined a long backlog."""

@@ -24,6 +24,7 @@ from gpuctl.server.controllers.group_repair import GroupRepair
 from gpuctl.server.controllers.idle_pods import IdleNotices
 from gpuctl.server.controllers.late_claims import LateClaims
 from gpuctl.server.controllers.lodgers import Lodgers
+from gpuctl.server.controllers.lost_pods import LostPods
 from gpuctl.server.controllers.mirror import Mirror
 from gpuctl.server.controllers.node_marks import NodeMarks
 from gpuctl.server.controllers.pod_groups import PodGroupStatus
@@ -93,6 +94,9 @@ class Scheduler:
         informers.object_listeners.append(driver.soon)
         Conditions(executor, state, cycle.pending, metrics.reasons)
         Nominees(executor, state)
+        lost = LostPods(settings, executor, state)
+        informers.ended_listeners.append(lost.pod_ended)
+        driver.takeover_listeners.append(lost.take_over)
 
         marks = NodeMarks(settings, executor, state, informers.nodes)
         scale_up = ScaleUp(settings, executor, state, cycle.provisioner, marks)

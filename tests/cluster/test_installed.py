@@ -17,7 +17,7 @@ import yaml
 from gpuctl.kube import paths
 from gpuctl.objects.installation import TRANSLATED_FROM, TRANSLATED_LABEL
 from tests.running import run
-from tests.testbed import auditor, jobs, limit_library, specs
+from tests.testbed import auditor, jobs, limit_library, races, specs
 from tests.testbed.cluster import ApiFailure
 from tests.testbed.installed import (
     NAMESPACE,
@@ -226,6 +226,35 @@ def test_overuse_counts_against_a_job_and_a_drain_or_a_dead_card_does_not(cluste
     eventually(lambda: jobs.running(cluster, "web", "app") != replica)
     eventually(lambda: "Xid" not in cluster.kubectl("get", "gpunodes").stdout)
     cluster.kubectl("delete", "jobs,deployments", "--all")
+
+
+def test_a_pod_and_a_job_whose_cpu_another_scheduler_takes_first_still_run(cluster):
+    cluster.add_namespace("raced")
+    quotas = paths.path("/api/v1", "resourcequotas", "raced")
+    hard = {"requests.gpuctl.io/memory": "8Gi", "pods": "2"}  # with no room for a third
+    cluster.post(quotas, {"metadata": {"name": "gpu"}, "spec": {"hard": hard}})
+    eventually(lambda: cluster.get(f"{quotas}/gpu")["status"].get("used"))
+    pod = plain("bare", {"gpuctl.io/memory": "4Gi", "cpu": "100m"}, "raced")
+    pod["metadata"]["labels"] = {"run": "one"}
+    pod["spec"] |= on_node(1) | {"restartPolicy": "Never"}
+    job = {"backoffLimit": 0, "template": {"spec": dict(pod["spec"])}}
+    term = {"topologyKey": "zone", "labelSelector": {}, "matchLabelKeys": ["run"]}
+    apart = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+    pod["spec"]["affinity"] = {"podAntiAffinity": apart}
+    all_jobs = paths.path("/apis/batch/v1", "jobs", "raced")
+    with races.crowded_out(cluster, "node-1", "raced", bindings=2):
+        cluster.kubectl("apply", "-f", "-", text=json.dumps(pod))
+        first = cluster.pod("bare", "raced")
+        cluster.post(all_jobs, {"metadata": {"name": "job"}, "spec": job})
+    eventually(lambda: cluster.events("bare", "Recreated"))
+    assert served(cluster, "bare", "raced") == [(4096, 0)]
+    again = cluster.pod("bare", "raced")
+    assert again["metadata"]["annotations"]["gpuctl.io/recreated-from"] == first["metadata"]["uid"]
+    assert again["spec"] == first["spec"] | {"nodeName": "node-1"}
+    eventually(lambda: cluster.get(f"{all_jobs}/job")["status"].get("ready") == 1)
+    assert not cluster.get(f"{all_jobs}/job")["status"].get("failed")
+    assert not cluster.items(f"{paths.config_maps(NAMESPACE)}?labelSelector=gpuctl.io/lost-pod")
+    cluster.kubectl("delete", "jobs,pods", "--all", "-n", "raced")
 
 
 def test_only_a_token_with_the_right_is_told_of_tenants(cluster):

@@ -115,6 +115,17 @@ def test_gpuctls_priority_is_its_own(cluster):
     eventually(lambda: refusal(cluster, "POST", paths.pods(NAMESPACE), pod) == "")
 
 
+def test_nobody_else_can_store_a_pod_for_serve_to_create(cluster):
+    stored = {"metadata": {"name": "lost-pod-u", "labels": {"gpuctl.io/lost-pod": "u"}}}
+    path, serve = (
+        paths.config_maps(NAMESPACE),
+        f"system:serviceaccount:{NAMESPACE}:gpuctl-scheduler",
+    )
+    eventually(lambda: "only gpuctl may write" in refusal(cluster, "POST", path, stored))
+    assert refusal(cluster, "POST", path, stored, serve) == ""
+    assert refusal(cluster, "POST", path, {"metadata": {"name": "other"}}) == ""
+
+
 def test_an_agent_can_change_only_its_own_nodes_objects_and_evict_nobody(cluster):
     token = token_of(cluster, "agent", "--bound-object-kind=Node", "--bound-object-name=a")
     cluster.create_pod(plain("victim"))
@@ -200,4 +211,4 @@ def test_the_api_server_finds_no_fault_in_any_policy(cluster):
         own = [each for each in found if "paramKind" not in each["spec"]]
         return all("observedGeneration" in each["status"] for each in own) and own
 
-    assert [each["status"].get("typeChecking") or {} for each in eventually(checked)] == [{}] * 5
+    assert [each["status"].get("typeChecking") or {} for each in eventually(checked)] == [{}] * 6

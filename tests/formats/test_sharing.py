@@ -7,6 +7,7 @@ import yaml
 from gpuctl.objects import repack_lease
 from gpuctl.objects.gpuqueues import CARD, Quota, parse_gpuqueue, read_history
 from gpuctl.objects.groups import marked_as
+from gpuctl.objects.lost_pods import StoredCopy
 from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.pods import Pod
 from gpuctl.objects.ties import node_mark, own_marks
@@ -52,3 +53,11 @@ def test_a_queues_past_and_the_marks_of_lent_cards_open_whole():
     ]
     known = ClusterState().set_pod(typed(pod, Pod, ""))
     assert (known.is_lodger, known.behind) == (True, "77aa01c2")
+
+
+def test_the_stored_copy_of_a_lost_pod_opens_whole():
+    raw = yaml.safe_load(Path(__file__).with_name("lost-pod-1.yaml").read_text())
+    stored = typed(raw, StoredCopy, "")
+    assert stored.lost == ("ml", "notebook", "0b6f3c1e")
+    assert stored.lost.config_map == raw["metadata"]["name"]
+    assert stored.pod["spec"] == {"containers": [{"name": "main"}]}

@@ -121,7 +121,7 @@ async def test_a_pod_costs_three_writes_and_its_claim_repeats_its_record(node, c
         assert [each["device"] for each in results(rig)] == cards
         assert claim(rig)["status"]["reservedFor"][0]["uid"] == uid
         await asyncio.sleep(60)
-        calls = [path.rpartition("/")[2] for _, path in rig.api.calls if "slices" not in path]
+        calls = [path.rpartition("/")[2] for _, path in rig.api.calls if "/default/" in path]
         assert calls == ["resourceclaims", "status", "binding"]
 
 

@@ -7,6 +7,7 @@ No stored object is ever changed in place, so a list of them is a snapshot.
 """
 
 import asyncio
+import copy
 from collections import deque
 from datetime import UTC, datetime
 
@@ -34,6 +35,10 @@ def is_stopping(pod):
 
 def phase(pod):
     return pod.get("status", {}).get("phase", "Pending")
+
+
+def has_ended(pod):
+    return phase(pod) in ("Succeeded", "Failed")
 
 
 def is_ready(pod):
@@ -82,6 +87,8 @@ class ApiServer(FakeApi):
         self.on_removal = lambda pod, how: None
         """Called just before `serve` evicts or deletes a running pod."""
         self.on_event = self.on_fault = lambda *_: None
+        self.admit = None
+        """Awaited with each pod that `serve` creates. It may edit it, or raise `ApiError`."""
         self.refused_claims, self._pods = set(), {}
 
     @property
@@ -96,7 +103,7 @@ class ApiServer(FakeApi):
         """A later call can shorten the grace period, and never lengthen it."""
         if grace_s is None:
             grace_s = pod["spec"]["terminationGracePeriodSeconds"]
-        if not pod["spec"].get("nodeName") or phase(pod) in ("Succeeded", "Failed") or not grace_s:
+        if not pod["spec"].get("nodeName") or has_ended(pod) or not grace_s:
             return self.remove(pod_path(pod))
         metadata, began_s = pod["metadata"], now_s()
         if is_stopping(pod):
@@ -135,6 +142,8 @@ class ApiServer(FakeApi):
 
     async def request(self, method, path, body=None, params=None, **_):
         try:
+            if method == "POST" and path.endswith("/pods") and self.admit:
+                await self.admit(body := copy.deepcopy(body))
             return await super().request(method, path, body, params)
         except ApiError as error:
             if error.transient and "disruption budget" not in str(error):
@@ -171,8 +180,9 @@ class ApiServer(FakeApi):
     def _remove(self, path, options, how):
         if (pod := self.objects.get(path)) is None:
             raise ApiError(404, "not found")
-        if options.get("preconditions", {}).get("uid") not in (None, pod["metadata"]["uid"]):
-            raise ApiError(409, "UID conflict")
+        for key, wanted in options.get("preconditions", {}).items():
+            if wanted != pod["metadata"][key]:
+                raise ApiError(409, f"{key.upper()} conflict")
         if how == "evicted" and not self.may_evict(pod):
             raise ApiError(429, "it would violate the pod's disruption budget")
         if not options.get("dryRun"):

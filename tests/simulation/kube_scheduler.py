@@ -18,7 +18,7 @@ from gpuctl.errors import InputError, RunError
 from gpuctl.objects.meta import typed
 from gpuctl.objects.pods import Pod
 from tests.server.rig import NODES
-from tests.simulation.api_server import is_stopping, phase, pod_path
+from tests.simulation.api_server import has_ended, is_stopping, pod_path
 from tests.simulation.capacity import amount
 from tests.virtual_time import now_s
 
@@ -49,7 +49,7 @@ class KubeScheduler:
 
     def see(self, plural, raw, gone):
         name = raw["metadata"]["name"]
-        if plural == "nodes" or (plural == "pods" and (gone or phase(raw) == "Succeeded")):
+        if plural == "nodes" or (plural == "pods" and (gone or has_ended(raw))):
             self._retry_all()
         if plural != "pods":
             return
@@ -142,7 +142,7 @@ class KubeScheduler:
             node = other["spec"].get("nodeName") or self._binding.get(name)
             if not node and other is not pod and _priority(other) >= _priority(pod):
                 node = other.get("status", {}).get("nominatedNodeName")
-            if node in found and phase(other) != "Succeeded":
+            if node in found and not has_ended(other):
                 found[node].append(other)
         return found
 

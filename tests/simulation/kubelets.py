@@ -6,13 +6,14 @@ https://kubernetes.io/docs/concepts/scheduling-eviction/taint-and-toleration/#ta
 """
 
 import asyncio
+from collections import Counter
 from datetime import datetime
 
 from tests.server.rig import NODES
-from tests.simulation.api_server import EPOCH_S, is_stopping, phase, pod_path, stamp
+from tests.simulation.api_server import EPOCH_S, has_ended, is_stopping, phase, pod_path, stamp
 from tests.virtual_time import now_s
 
-_START_S, _NOTICE_S, _TOLERATED_S = 3, 40, 300
+_ADMIT_S, _START_S, _NOTICE_S, _TOLERATED_S = 0.05, 3, 40, 300
 _UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
@@ -25,6 +26,8 @@ class Kubelets:
         self._world, self._api = world, world.api
         self._later = asyncio.get_running_loop().call_later
         self.dead, self._seen, self.releases_hung = set(), set(), False
+        self.crowded = Counter()
+        """By workload, how many of its next pods find that another scheduler has taken the CPU."""
 
     def see(self, pod):
         metadata = pod["metadata"]
@@ -34,6 +37,8 @@ class Kubelets:
             if is_stopping(pod):
                 ends_s = datetime.fromisoformat(key[1]).timestamp() - EPOCH_S
                 self._later(max(ends_s - now_s(), 0.5), self._if_alive, pod, self._stop)
+            elif (owner := self._world.owner_of(pod)) and self._is_crowded_out(owner, pod):
+                self._later(_ADMIT_S, self._if_alive, pod, self._turn_away)
             else:
                 self._later(_START_S, self._if_alive, pod, self._start)
 
@@ -61,8 +66,21 @@ class Kubelets:
         if is_same and pod["spec"]["nodeName"] not in self.dead:
             action(pod)
 
+    def _is_crowded_out(self, owner, pod):
+        is_unlucky = phase(pod) == "Pending" and self.crowded[owner.name] > 0
+        self.crowded[owner.name] -= is_unlucky
+        return is_unlucky
+
+    def _turn_away(self, pod):
+        """As `rejectPod` in pkg/kubelet/kubelet.go does."""
+        if not is_stopping(pod):
+            self._world.turned_away(pod)
+            status = {"phase": "Failed", "reason": "OutOfcpu", "startTime": stamp()}
+            self._api.change(pod_path(pod), {"status": status})
+            self._world.observe()  # before `serve` fills its room
+
     def _start(self, pod):
-        if is_stopping(pod) or phase(pod) == "Succeeded":
+        if is_stopping(pod) or has_ended(pod):
             return
         owner = self._world.owner_of(pod)
         started = pod.get("status", {}).get("startTime")
@@ -118,7 +136,7 @@ class Kubelets:
 
     def _evict(self, name):
         for pod in self._pods_on(name) if name in self.dead else ():
-            if phase(pod) != "Succeeded":
+            if not has_ended(pod):
                 self._world.oracle.changed(now_s())
                 self._api.terminate(pod)
 

@@ -422,10 +422,13 @@ class Oracle:
             return any(a + 1 < min(born, default=0) and until_s < b - 71 for a, b in spells)
         return any(a <= until_s and from_s <= b for a, b in spells)
 
+    def was_out(self, from_s, until_s):
+        return any(a <= until_s and from_s - _BLUR_S <= b for a, b in self._outages)
+
     def _was_still(self, from_s, until_s, *namespaces):
         return not (
             any(from_s - _BLUR_S <= at_s <= until_s for at_s in self._changes)
-            or any(a <= until_s and from_s - _BLUR_S <= b for a, b in self._outages)
+            or self.was_out(from_s, until_s)
             or any(self._is_hindered(each, from_s, until_s) for each in namespaces)
         )
 

@@ -53,6 +53,7 @@ def tell(seed):
     draw.paths(random.Random(f"paths {seed}"))
     draw.claims(random.Random(f"claims {seed}"))
     draw.dead_cards(random.Random(f"cards {seed}"))
+    draw.races(random.Random(f"races {seed}"))
     return Story(draw.settings, tuple(sorted(draw.steps, key=lambda step: step.at_s)))
 
 
@@ -192,6 +193,20 @@ class _Draw:
         for _ in range(rng.choice([0, 0, 0, 0, 1, 2])):
             where = {"name": rng.choice(self.nodes), "index": rng.randrange(4)}
             self.add(rng.uniform(1, STORY_S), "kill_card", **where, for_s=rng.choice([None, 300]))
+
+    def races(self, rng):
+        """One workload loses races for CPU, and `serve` may fail while it makes a pod again."""
+        if rng.random() < 0.2:
+            bare = [each for each in self.workloads if each[0] == "pod"]
+            _, name, at_s = rng.choice([*self.workloads, *bare * 5])
+            self.add(max(at_s - 1, 0), "take_cpu", name=name, times=rng.randint(1, 3))
+            if rng.random() < 0.3:
+                call = rng.choice(
+                    [("DELETE", "pods"), ("POST", "configmaps"), ("GET", "configmaps")]
+                )
+                how = rng.choice([500, "landed", "late"])
+                self.add(at_s, "fail", method=call[0], part=call[1], how=how, times=2)
+                self.add(at_s + rng.uniform(10, 12), rng.choice(["crash", "fail_over"]), for_s=1)
 
     def given(self, *whats):
         """The arguments of these steps, to add to."""

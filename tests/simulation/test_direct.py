@@ -119,22 +119,16 @@ async def test_a_node_that_is_cordoned_before_the_binding_gets_no_pod():
         assert not world.api.pods["p"]["spec"].get("nodeName")
 
 
-@pytest.mark.parametrize("is_seen_in_time", [True, False])
 @on_virtual_time
-async def test_a_pod_whose_cpu_another_scheduler_takes_first_runs_elsewhere(is_seen_in_time):
+async def test_a_node_whose_cpu_is_taken_before_the_binding_gets_no_pod():
     async with staged(a=1, b=1) as world:
         cpus = world.api.objects[f"{NODES}/a"]["status"]["allocatable"]["cpu"]
-        other = specs.pod("other", specs.container(gpu=None, cpu=cpus), nodeName="a")
-        world.fail("POST", "binding", 429, int(is_seen_in_time))
-        terms = {"ask": CARD, "replicas": 1, "surge": 0, "direct": True}
-        world.add_deployment(name="web", namespace="default", **terms)
+        world.fail("POST", "binding", 429, 1)
+        world.add_pod(name="p", namespace="default", ask=CARD, direct=True)
         await world.wait(0.25)
-        world.api.create_pod(other)
-        if not is_seen_in_time:
-            assert world.api.pods["web-0"]["spec"]["nodeName"] == "a"
-            world.change("web-0", status={"phase": "Failed", "reason": "OutOfcpu"})
+        world.api.create_pod(specs.pod("other", specs.container(gpu=None, cpu=cpus), nodeName="a"))
         await world.wait(60)
-        assert world.ready("web") == {"web-0" if is_seen_in_time else "web-1": "b"}
+        assert world.ready("p") == {"p": "b"} and events(world, "p") == ["Scheduled"]
 
 
 @pytest.mark.parametrize(

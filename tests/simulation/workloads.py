@@ -4,9 +4,11 @@ From https://github.com/kubernetes/kubernetes/tree/v1.34.1/pkg/controller:
 
 - deployment/rolling.go: new pods are made up to the surge, and old ones go while enough are ready.
   A ReplicaSet replaces a pod as soon as it is being deleted.
-- statefulset/stateful_set_control.go: a pod is made again only once it has gone.
+- statefulset/stateful_set_control.go: a pod is made again only once it has gone. A failed one is
+  deleted.
 - job/job_controller.go: a pod that is being deleted is replaced at once, and counts as failed if it
-  has the tracking finalizer. A pod with no finalizer is not counted when it succeeds either.
+  has the tracking finalizer. A pod with no finalizer is not counted when it succeeds or fails
+  either. It looks at changes in batches.
 - disruption/disruption.go: a budget allows what is ready beyond its minimum.
 """
 
@@ -163,6 +165,8 @@ class StatefulSet(Workload):
     kind = "StatefulSet"
 
     async def sync(self):
+        for pod in [pod for pod in self.pods.values() if phase(pod) == "Failed"]:
+            self.api.terminate(pod)
         for index in range(self.replicas):
             if (name := f"{self.name}-{index}") not in self.pods:
                 await self.create(name, index=index)
@@ -196,6 +200,9 @@ class Job(Workload):
                 self.failed.add(pod["metadata"]["uid"])
 
     async def sync(self):
+        for pod in self.pods.values():
+            if phase(pod) == "Failed" and TRACKING in pod["metadata"]["finalizers"]:
+                self.failed.add(pod["metadata"]["uid"])
         wanted = min(self.replicas, self.completions - len(self.succeeded))
         taken = self._done | {pod["metadata"]["labels"].get(JOB_INDEX) for pod in self.live()}
         free = (index for index in itertools.count() if str(index) not in taken)

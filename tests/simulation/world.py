@@ -14,7 +14,15 @@ from tests.running import as_stdin, run
 from tests.server.autoscaler import Autoscaler
 from tests.server.rig import GPUNODES, GPUQUEUES, NODES
 from tests.simulation import workloads
-from tests.simulation.api_server import EPOCH_S, ApiServer, is_ready, is_stopping, phase, pod_path
+from tests.simulation.api_server import (
+    EPOCH_S,
+    ApiServer,
+    has_ended,
+    is_ready,
+    is_stopping,
+    phase,
+    pod_path,
+)
 from tests.simulation.claims import make_claim
 from tests.simulation.dead_cards import CardFaults
 from tests.simulation.kubelets import Kubelets
@@ -25,6 +33,8 @@ from tests.testbed import auditor, specs
 from tests.virtual_time import now_s
 
 _SETTLE_S, _ANSWER_S, _FINISH_S = 1900, 200, 30_000
+_COPY_OF = "gpuctl.io/recreated-from"
+_COPIES = "/api/v1/namespaces/gpuctl-system/configmaps"
 _GATED = {"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}
 _PROFILES = [
     dict(zip(("name", "memoryMiB", "computeSlices", "size", "starts", "max"), row, strict=True))
@@ -73,6 +83,7 @@ class World:
         self._due, self._wake, self._is_stale = {}, asyncio.Event(), True
         self._removed, self._blameless, self._drained = {}, set(), set()
         api.listeners.append(self._see)
+        self._lost, api.admit = {}, self._admit_copy
         api.on_removal, api.on_event = self._see_removal, self._see_event
         api.on_fault = lambda: self.oracle.outage(now_s(), now_s() + 70)
 
@@ -110,6 +121,7 @@ class World:
             getattr(self, step.what)(**step.arguments)
         await asyncio.sleep(STORY_S + _SETTLE_S - now_s())
         await self._compare_answers()
+        await self._find_lost()
         await self._finish()
 
     async def wait(self, for_s):
@@ -143,6 +155,12 @@ class World:
             self.oracle.predicted(now_s(), placed)
             await asyncio.sleep(_ANSWER_S)
 
+    async def _find_lost(self):
+        lost = dict(self._lost)
+        await asyncio.sleep(_ANSWER_S if lost else 0)
+        if names := [o.name for uid, o in lost.items() if uid in self._lost and not o.is_removed]:
+            self.oracle.broken(6, now_s(), f"{names} lost a race for CPU, and stayed lost")
+
     async def _finish(self):
         """All else goes, and then every Job that the nodes can hold must end, leaving nothing."""
         self.oracle.changed(now_s())
@@ -172,6 +190,7 @@ class World:
         await asyncio.sleep(700 if self.settings.consolidate else 100)
         left = [each.name for each in self._replicas[0].state.ledger.bookings()]
         left += [n["metadata"]["name"] for n in self.all(NODES) if "gpuctl.io/repack" in str(n)]
+        left += [each["metadata"]["name"] for each in self.all(_COPIES)]
         if left:
             self.oracle.broken(6, now_s(), f"{left} are still held, with no pod left")
 
@@ -202,13 +221,34 @@ class World:
         return self._owners.get(pod["metadata"]["name"])
 
     async def create(self, pod, workload):
+        await self._admit(pod)
+        self._owners[pod["metadata"]["name"]] = workload
+        self.api.create_pod(pod)
+
+    async def _admit(self, pod):
         await self._replicas[-1].admit(pod)
         if pod["spec"].get("schedulingGates"):
             pod["status"] = {"conditions": [_GATED]}
-        self._owners[pod["metadata"]["name"]] = workload
-        self.api.create_pod(pod)
-        if workload.terms.get("claims"):
-            self.spawn(make_claim(self.api, self.api.objects[pod_path(pod)]))
+
+    async def _admit_copy(self, pod):
+        if self.owner_of(pod):  # and is no placeholder
+            self.oracle.changed(now_s())
+            await self._admit(pod)
+
+    def turned_away(self, pod):
+        """A Job must not count it if `serve` is there to see it, and a bare pod must come back."""
+        owner, uid = self.owner_of(pod), pod["metadata"]["uid"]
+        self.counts["lost races"] += 1
+        self.oracle.changed(now_s())
+        if owner.kind is None:
+            self._lost[uid] = owner
+        else:
+            self.spawn(self._excuse_if_up(uid))
+
+    async def _excuse_if_up(self, uid):
+        await asyncio.sleep(1)
+        if not self.oracle.was_out(now_s() - 1, now_s()):
+            self._blameless.add(uid)
 
     def preempted(self, pod):
         self._see_removal(pod, "deleted")
@@ -219,9 +259,13 @@ class World:
         self._wake.set()
         if plural == "pods":
             if owner := self.owner_of(raw):
+                is_new = raw["metadata"]["name"] not in owner.pods
+                if is_new and owner.terms.get("claims"):
+                    self.spawn(make_claim(self.api, raw))
                 owner.see(raw, gone)
                 self._due[owner.name] = owner
             if not gone:
+                self._lost.pop(raw["metadata"].get("annotations", {}).get(_COPY_OF), None)
                 self.kubelets.see(raw)
                 self._card_faults.see(raw)
             where = raw["spec"].get("nodeName", "")
@@ -236,7 +280,7 @@ class World:
             self.log.append(f"{now_s():9.3f} {name} {words}")
 
     def _see_removal(self, pod, how):
-        if self.owner_of(pod) and not is_stopping(pod) and phase(pod) != "Succeeded":
+        if self.owner_of(pod) and not (is_stopping(pod) or has_ended(pod)):
             self.observe()
             self._blameless.add(pod["metadata"]["uid"])
             self.counts["evictions"] += 1
@@ -347,6 +391,10 @@ class World:
         for pod in self.workloads[name].live()[:1] if name in self.workloads else ():
             self.api.terminate(pod)
 
+    def take_cpu(self, name, times=1):
+        """Another scheduler's pods get to the nodes just before its next ones do."""
+        self.kubelets.crowded[name] += times
+
     def kill_node(self, name, for_s=None):
         if name in self.nodes():
             self.counts["dead nodes"] += 1
@@ -365,7 +413,7 @@ class World:
             self._drained.add(name)
             self.api.change(f"{NODES}/{name}", {"spec": {"unschedulable": True}})
             for pod in list(self.api.pods.values()):
-                is_there = pod["spec"].get("nodeName") == name and phase(pod) != "Succeeded"
+                is_there = pod["spec"].get("nodeName") == name and not has_ended(pod)
                 if is_there and self.api.may_evict(pod):
                     self.api.terminate(pod)
             self._after(for_s, self._uncordon, name)

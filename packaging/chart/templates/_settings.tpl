@@ -32,6 +32,10 @@
 {{- if (include "gpuctl.settings" . | fromJson).pools }}yes{{ end }}
 {{- end }}
 
+{{- define "gpuctl.recreatesPods" -}}
+{{- if (include "gpuctl.settings" . | fromJson).recreatePods }}yes{{ end }}
+{{- end }}
+
 {{- define "gpuctl.usesDra" -}}
 {{- if eq (include "gpuctl.settings" . | fromJson).handOff "dra" }}yes{{ end }}
 {{- end }}

@@ -25,6 +25,7 @@ defaults:
   holdSeconds: 10.0
   preemption: true
   direct: true
+  recreatePods: true
   gateAfterPods: 100
   fairShareHalfLifeSeconds: 86400.0
   replicaName: ''
@@ -96,6 +97,7 @@ readBy:
   - holdSeconds
   - preemption
   - direct
+  - recreatePods
   - gateAfterPods
   - fairShareHalfLifeSeconds
   - replicaName

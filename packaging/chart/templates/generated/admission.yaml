@@ -241,6 +241,54 @@ spec:
   validationActions:
   - Deny
 {{- end }}
+{{- if include "gpuctl.recreatesPods" . }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuctl-lost-pods
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - configmaps
+    namespaceSelector:
+      matchExpressions:
+      - key: kubernetes.io/metadata.name
+        operator: In
+        values:
+        - {{ toYaml .Release.Namespace }}
+  matchConditions:
+  - name: caller
+    expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gpuctl-scheduler'
+  validations:
+  - expression: '!(''gpuctl.io/lost-pod'' in object.metadata.?labels.orValue({}))'
+    message: only gpuctl may write a ConfigMap with the label gpuctl.io/lost-pod
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuctl-lost-pods
+  labels:
+    app.kubernetes.io/name: gpuctl
+    app.kubernetes.io/component: admission
+spec:
+  policyName: gpuctl-lost-pods
+  validationActions:
+  - Deny
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

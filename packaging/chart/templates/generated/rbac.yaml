@@ -199,6 +199,14 @@ rules:
   - patch
 - apiGroups:
 {{- end }}
+{{- if include "gpuctl.recreatesPods" . }}
+  - ''
+  resources:
+  - pods
+  verbs:
+  - create
+- apiGroups:
+{{- end }}
   - authentication.k8s.io
   resources:
   - tokenreviews
@@ -276,13 +284,24 @@ rules:
   - patch
   resourceNames:
   - gpuctl-repack
+{{- if include "gpuctl.hasPools" . }}
 - apiGroups:
   - ''
   resources:
-{{- if include "gpuctl.hasPools" . }}
   - pods
   verbs:
   - create
+{{- end }}
+- apiGroups:
+  - ''
+  resources:
+{{- if include "gpuctl.recreatesPods" . }}
+  - configmaps
+  verbs:
+  - create
+  - get
+  - list
+  - delete
 - apiGroups:
   - ''
   resources:
