@@ -8,6 +8,7 @@ From https://github.com/kubernetes/kubernetes/tree/v1.34.1/pkg/scheduler:
   when it changes, when a pod or a node does, and every five minutes.
 - framework/preemption/preemption.go: on each node whose totals are short it proposes lower
   priorities, lets the extender revise them, deletes those of one node, and nominates that node.
+- eventhandlers.go: only its own pods are in its queue, so it heeds no other pod's nomination.
 """
 
 import asyncio
@@ -140,7 +141,8 @@ class KubeScheduler:
                 found |= {} if node["spec"].get("taints") else {node["metadata"]["name"]: []}
         for name, other in self._api.pods.items():
             node = other["spec"].get("nodeName") or self._binding.get(name)
-            if not node and other is not pod and _priority(other) >= _priority(pod):
+            is_ahead = other is not pod and _priority(other) >= _priority(pod)
+            if not node and is_ahead and name in self._seen:
                 node = other.get("status", {}).get("nominatedNodeName")
             if node in found and not has_ended(other):
                 found[node].append(other)
