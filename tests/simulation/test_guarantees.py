@@ -323,3 +323,23 @@ async def test_a_free_card_goes_to_a_guarantee_before_a_borrower_of_higher_prior
         world.add_node("a", 1, "x")
         await world.wait(600)
         assert (list(world.ready()), world.evicted) == (["owner"], [])
+
+
+@on_virtual_time
+async def test_a_nomination_that_waits_for_a_slow_victim_keeps_no_guarantee_off_its_node():
+    async with staged(a=4) as world:
+        world.add_queue("red", 1)
+        pods(world, "slow", "default", ask={"gpu": 2}, grace_s=3000)
+        job(world, "short", "default", 1, runs_s=100, priority=9)
+        job(world, "long", "default", 1, priority=9)
+        await world.wait(10)
+        world.crash(1)  # so that `serve` knows the pod before kube-scheduler proposes victims
+        world.add_pod(name="urgent", namespace="default", ask={"gpu": 2}, priority=5)
+        await world.wait(20)
+        assert world.api.pods["urgent"]["status"]["nominatedNodeName"] == "a"
+        await world.wait(100)
+        job(world, "owner", "red", 1)
+        await world.wait(200)
+        assert world.ready("owner") == {"owner-0": "a"}
+        await world.wait(3000)
+        assert world.ready("urgent") and world.evicted == ["slow-0"]
