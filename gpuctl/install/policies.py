@@ -30,7 +30,8 @@ def _records(options: Options) -> Iterator[Json]:
 
     A record in a new pod is harmless, because it cannot name that pod's UID.
     """
-    kept = (names.ALLOCATION, names.CLAIMS, *variables.PINS.values(), installation.TRANSLATED_FROM)
+    kept = (names.ALLOCATION, names.ROOM, names.CLAIMS, *variables.PINS.values())
+    kept += (installation.TRANSLATED_FROM,)
     guarded = cel.starts_with("k", kept)
     label = f"dyn({{}}).metadata.?labels[?'{installation.TRANSLATED_LABEL}'].orValue('')"
     annotations = "dyn({}).metadata.?annotations.orValue({{}})"
@@ -49,7 +50,7 @@ def _records(options: Options) -> Iterator[Json]:
                 " && ".join(
                     f"variables.{side}.all(k, !{guarded} || ({same}))" for side in ("new", "old")
                 ),
-                f"only gpuctl may change {names.ALLOCATION}, the device annotations "
+                f"only gpuctl may change {names.ALLOCATION}, {names.ROOM}, the device annotations "
                 f"and {installation.TRANSLATED_FROM}",
             ),
             forbid(

@@ -19,14 +19,23 @@ from gpuctl.scheduling.actions.idle import IdlePods
 from gpuctl.scheduling.actions.keep import Keeper
 from gpuctl.scheduling.actions.move import Consolidator
 from gpuctl.scheduling.actions.repair import BrokenGroups
-from gpuctl.scheduling.decisions import Decision, Start
+from gpuctl.scheduling.actions.resume import resume
+from gpuctl.scheduling.decisions import Decision, Note, Start
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.heirs import bequeath
 from gpuctl.scheduling.misses import Misses
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.ranks import Unit, displace, order_of, pods_of, workload_of, yielding
+from gpuctl.scheduling.ranks import (
+    Unit,
+    displace,
+    order_of,
+    pods_of,
+    unit_of,
+    workload_of,
+    yielding,
+)
 from gpuctl.scheduling.reservations import Level, Rank, Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.turns import Order, is_ahead
@@ -83,7 +92,7 @@ class Cycle:
         )
         self._rules_version = state.rules.version
         self._started: dict[str, None] = {}  # nodes
-        self._is_lent = False
+        self._is_lent, self._is_new = False, True
         for pod in state.pods.values():
             if pod.held is None:
                 self.pending.follow(pod)
@@ -102,6 +111,14 @@ class Cycle:
         state.rule_listeners.remove(self._reconsider_all)
         state.expiry_listeners.remove(self._expired)
 
+    def stand_by(self) -> None:
+        """Another replica may be deciding, so keep only what a call under way may need."""
+        state, self._is_new = self._state, True
+        for reservation in list(state.reservations):
+            if reservation.reason in (Reason.KEPT, Reason.NOMINATED):
+                state.cancel(reservation)
+        state.timers.run_until(state.wall_s())
+
     def run(self, before: Order | None = None) -> Iterator[Decision]:
         """All that `step` has to say. Act on each decision before taking the next."""
         while (decisions := self.step(before)) is not None:
@@ -111,6 +128,9 @@ class Cycle:
         """Deal with one workload, if any is due ahead of that place in line. None if none is."""
         state = self._state
         state.timers.run_until(state.wall_s())
+        if self._is_new:
+            self._is_new = False
+            resume(state, self._idle, self._keeper if self._options.keeps else None)
         if self._rules_version != state.rules.version:
             self._rules_version = state.rules.version
             self._reconsider_all()
@@ -122,6 +142,9 @@ class Cycle:
         is_due = order is not None and (before is None or is_ahead(state.shares, order, before))
         if settled := self._keeper.tidy():
             return [settled]
+        if self._keeper.news and self._options.is_live:
+            rooms, self._keeper.news = self._keeper.news, {}
+            return [Note(room) for room in rooms.values()]
         if self._keeper.step(order if is_due else before):
             return ()
         if is_due:
@@ -239,6 +262,8 @@ class Cycle:
         state, held = self._state, pod.held
         self._keeper.forget(pod)
         self.misses.started(pod)
+        if held is not None and pod.is_lodger:  # until now it could not have been sent away
+            self._retry_reserved(held.node)
         if held is not None and self.pending.has_sleepers:
             if not self._started:
                 state.timers.at(state.wall_s() + _STARTS_S, self._tell_of_starts)
@@ -258,12 +283,14 @@ class Cycle:
     def _gain(self, node: str) -> None:
         self.pending.gain(node)
         self._keeper.changed()
-        if self._state.reservations:
-            for pod in self._state.on(node):
-                if pod.reservation and not pod.reservation.is_ready:
-                    self.pending.retry(self._state.groups.gathering(pod.uid) or pod)
+        self._retry_reserved(node)
         if self.pending.has_sleepers and self._broken.abandoned():
             self.pending.wake_all()
+
+    def _retry_reserved(self, node: str) -> None:
+        for pod in self._state.on(node) if self._state.reservations else ():
+            if pod.reservation and not pod.reservation.is_ready:
+                self.pending.retry(unit_of(self._state, pod))
 
     def _reconsider_all(self) -> None:
         self._idle.review()

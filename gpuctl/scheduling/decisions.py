@@ -8,6 +8,7 @@ import enum
 from msgspec import Struct
 
 from gpuctl.core.model.booking import Booking
+from gpuctl.objects.rooms import Room
 from gpuctl.scheduling.moves import Move
 from gpuctl.scheduling.reservations import Rank, Reservation
 from gpuctl.scheduling.workloads import Plan, Workload
@@ -55,6 +56,8 @@ class Evict(Struct, frozen=True):
     victims: tuple[tuple[Victim, ...], ...]
     """In the sets that go together."""
     cause: Cause
+    room: Room
+    """To be noted on the waiting pod first."""
     straddles: bool = False
     """The last victim of a queue may take it below its guarantee."""
 
@@ -64,6 +67,12 @@ class Announce(Struct, frozen=True):
 
     pods: tuple[Booking, ...]
     by_s: float
+
+
+class Note(Struct, frozen=True):
+    """Write on a pod that cards are kept for it."""
+
+    room: Room
 
 
 class Settle(Struct, frozen=True):
@@ -107,4 +116,4 @@ class Migrate(Struct, frozen=True):
     reservation: Reservation | None = None
 
 
-Decision = Start | Evict | Announce | Settle | WarnIdle | Ask | CutShort | Grow | Migrate
+Decision = Start | Evict | Announce | Note | Settle | WarnIdle | Ask | CutShort | Grow | Migrate

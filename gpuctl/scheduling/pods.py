@@ -21,6 +21,7 @@ from gpuctl.objects.pods import Pod
 from gpuctl.objects.records import read_booking
 from gpuctl.objects.requests import read_request
 from gpuctl.objects.resource_claims import other_claims
+from gpuctl.objects.rooms import Room, read_room
 from gpuctl.objects.ties import PER_NODE, Tie, asks_to_spread, read_tie, replica_of
 from gpuctl.scheduling.reservations import SOON_S, Owner, Reservation, Turn
 
@@ -185,10 +186,10 @@ class PodState:
     """Until then it is taken to be leaving: its eviction is decided, and has yet to be seen."""
     reclaim_by_s: float | None = None
     """The time by which it has been told that a reclaim will have removed it."""
-    behind: str = ""
-    """The UID of the pod to which its idle predecessor gave way. It evicts nobody meanwhile."""
     was_behind: tuple[str, ...] = ()
-    """All that it has waited behind. A mark that names one of them again is an old one."""
+    """Each pod that it has been `behind`. A mark that names one of them again is an old one."""
+    room: Room | None = None
+    """What was last made or kept for it, as noted in its manifest."""
     untracked: bool = False
     """Its Job's finalizer was taken off for an eviction."""
     stop: Stop = Stop.NO
@@ -246,6 +247,11 @@ class PodState:
     def owner(self) -> Owner | None:
         """What makes its replacement. The ReplicaSets of one Deployment count as one."""
         return self.service or ((self.namespace, self.owner_name) if self.owner_name else None)
+
+    @property
+    def behind(self) -> str:
+        """The UID of the pod to which its idle predecessor gave way. It evicts nobody meanwhile."""
+        return self.was_behind[-1] if self.was_behind else ""
 
     @property
     def belongs_to_node(self) -> bool:
@@ -346,6 +352,7 @@ class PodState:
         self.is_lodger = (self.is_lodger and lodges) if self.bound else (self.is_lodger or lodges)
         if (marked := metadata.annotations.get(names.BEHIND)) and marked not in self.was_behind:
             self.wait_behind(marked)
+        self.room = read_room(pod) if names.ROOM in metadata.annotations else None
         self.untracked = metadata.annotations.get(names.UNTRACKED) == self.uid
         if metadata.deletion_timestamp:
             # A timestamp from a clock that is ahead of ours must not lengthen the grace period.
@@ -355,7 +362,7 @@ class PodState:
             self.terminating = True
 
     def wait_behind(self, uid: str) -> None:
-        self.behind, self.was_behind = uid, (*self.was_behind, uid)
+        self.was_behind += (uid,)
 
     def stop_at(self, now_s: float) -> tuple[Stop, float]:
         """How far it has come in leaving, if its node is not lost, and when that next changes."""

@@ -125,13 +125,19 @@ def is_lent(state: ClusterState, kept: Reservation, workload: Workload) -> bool:
     """Whether it may run on these kept cards for now: as a guest, or as it will end in time."""
     if kept.reason is not Reason.KEPT or kept.is_for_limit:
         return False
+    if not any(uid in state.pods for uid in kept.waits_for):
+        return False  # its own turn is next
     for request in workload.requests:
         if (pod := state.pods.get(request.uid)) is None:
             return False
-        ends_s = state.wall_s() + _START_S + pod.deadline_s + pod.grace_s
-        if not (pod.guest or ends_s <= kept.expected_s < math.inf):
+        if not (pod.guest or latest_end_s(state, pod) <= kept.expected_s < math.inf):
             return False
     return True
+
+
+def latest_end_s(state: ClusterState, pod: PodState) -> float:
+    """When it will have gone at the latest, if it is given room now."""
+    return state.wall_s() + _START_S + pod.deadline_s + pod.grace_s
 
 
 def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
@@ -189,7 +195,7 @@ def _has_preempted(state: ClusterState, reservation: Reservation, workload: Work
 
 
 def _is_nearly_free(state: ClusterState, reservation: Reservation) -> bool:
-    if reservation.evicted_at is None or not reservation.waits_for:
+    if reservation.evicted_at is None or reservation.is_ready:
         return False
     is_empty = not any(uid in state.pods for uid in reservation.waits_for)
     return is_empty or reservation.expected_s <= state.wall_s() + PROMPT_S

@@ -78,6 +78,8 @@ class Reservation:
     """By pod UID, the node and the shape by which its cards were chosen."""
     waits_for: frozenset[str] = frozenset()
     """The UIDs of the pods that must leave first."""
+    needs_turn: bool = False
+    """Even with none of those, the cycle must check it and start it, with its whole group."""
     victims: tuple[Booking, ...] = ()
     """Those of them that are evicted for it."""
     due_s: float | None = None
@@ -105,7 +107,7 @@ class Reservation:
     @property
     def is_ready(self) -> bool:
         """Whether the room is free, and only its Binding is awaited."""
-        return not self.waits_for and self.reason is not Reason.KEPT
+        return not (self.waits_for or self.needs_turn) and self.reason is not Reason.KEPT
 
     @property
     def is_tentative(self) -> bool:

@@ -318,7 +318,7 @@ class ClusterState:
 
     def is_behind(self, pod: PodState) -> bool:
         """Whether it replaces an idle pod, and the one to which that gave way is still there."""
-        return bool(pod.behind) and pod.behind in self.pods
+        return bool(pod.was_behind) and pod.behind in self.pods
 
     def account_of(self, pod: PodState) -> Account:
         """With whom it takes its turns."""

@@ -9,7 +9,6 @@ from gpuctl.scheduling.cycle import Cycle, Options
 from gpuctl.scheduling.decisions import Decision
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.ranks import Unit, order_of, workload_of
-from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.workloads import Workload
 from gpuctl.server.executor import Executor
@@ -105,19 +104,11 @@ class Driver:
             self.carry_out(decisions)
             await self.keep_pace(pace, False)
         if self._executor.problem():
-            self._stand_by()
+            self.cycle.stand_by()
+            self._takeovers.add("all")
         await self.keep_pace(pace, True)
         wait_s = self.cycle.next_s - state.wall_s()
         return max(wait_s, 0) + 0.001 if wait_s < float("inf") else None
-
-    def _stand_by(self) -> None:
-        """Another replica may be deciding, so keep only what a call under way may need."""
-        state = self._state
-        for reservation in list(state.reservations):
-            if reservation.reason in (Reason.KEPT, Reason.NOMINATED):
-                state.cancel(reservation)
-        state.timers.run_until(state.wall_s())
-        self._takeovers.add("all")
 
     async def _take_over(self, _: str) -> None:
         for listener in self.takeover_listeners:

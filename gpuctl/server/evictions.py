@@ -13,7 +13,8 @@ from gpuctl.kube.events import pod_reference
 from gpuctl.kube.eviction import disrupt, evict, track_again
 from gpuctl.objects import names
 from gpuctl.objects.pods import Pod
-from gpuctl.scheduling.decisions import Announce, Cause, Evict, Victim
+from gpuctl.objects.rooms import Room, encode_room
+from gpuctl.scheduling.decisions import Announce, Cause, Evict, Note, Victim
 from gpuctl.scheduling.groups import EVICTING
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Line
@@ -42,12 +43,16 @@ class Evictions:
         self._decided: dict[int, Evict] = {}
         self._evictions = executor.queue("evict", self._carry_out, workers=4, always=True)
         self._notices = executor.queue("announce", self._announce, workers=4)
+        self._rooms = executor.queue("note-room", self._note)
         self._untracked = executor.queue("track-again", self._track_again)
         state.pod_listeners.append(self._follow)
 
     def start(self, decision: Evict) -> None:
         self._decided[id(decision)] = decision
         self._evictions.add(id(decision))
+
+    def note(self, decision: Note) -> None:
+        self._rooms.add(decision.room)
 
     def announce(self, decision: Announce) -> None:
         for booking in decision.pods:
@@ -78,6 +83,7 @@ class Evictions:
             for victim in [each for unit in left for each in unit][1:]:
                 if not victim.force and not await self._evict(victim, dry_run=True):
                     return
+            await self._note(decision.room)
             while left and await self._is_wanted(decision) and self._are_borrowed(decision, left):
                 if len(unit := left[0]) > 1:
                     await mark(self._executor, unit[-1].booking, EVICTING)
@@ -92,6 +98,14 @@ class Evictions:
                     state.reprieve(pod)
             if left:
                 state.cancel(decision.reservation)
+
+    async def _note(self, room: Room) -> None:
+        """Only a successor needs it, so nothing is held up if it fails."""
+        if (pod := self._state.pods.get(room.uid)) and pod.pending and pod.booking:
+            try:
+                await _annotate(self._executor, pod.booking, names.ROOM, encode_room(room))
+            except ApiError as error:
+                log.warning("cannot note the room of pod=%s error=%s", pod.key, error)
 
     async def _is_wanted(self, decision: Evict) -> bool:
         """Whether its pods still wait for this room. The API server vouches for the first."""

@@ -115,6 +115,13 @@ def test_gpuctls_priority_is_its_own(cluster):
     eventually(lambda: refusal(cluster, "POST", paths.pods(NAMESPACE), pod) == "")
 
 
+def test_a_tenant_cannot_note_room_on_its_own_pod(cluster):
+    cluster.create_pod(plain("hopeful"))
+    forged = {"metadata": {"annotations": {"gpuctl.io/room": "{}"}}}
+    path = paths.pods("default", "hopeful")
+    assert "only gpuctl may change" in refusal(cluster, "PATCH", path, forged, "tenant")
+
+
 def test_nobody_else_can_store_a_pod_for_serve_to_create(cluster):
     stored = {"metadata": {"name": "lost-pod-u", "labels": {"gpuctl.io/lost-pod": "u"}}}
     path, serve = (

@@ -10,6 +10,7 @@ from gpuctl.objects.groups import marked_as
 from gpuctl.objects.lost_pods import StoredCopy
 from gpuctl.objects.meta import Loose, typed
 from gpuctl.objects.pods import Pod
+from gpuctl.objects.rooms import Room, digest, read_room
 from gpuctl.objects.ties import node_mark, own_marks
 from gpuctl.scheduling.reservations import Owner
 from gpuctl.scheduling.state import ClusterState
@@ -61,3 +62,13 @@ def test_the_stored_copy_of_a_lost_pod_opens_whole():
     assert stored.lost == ("ml", "notebook", "0b6f3c1e")
     assert stored.lost.config_map == raw["metadata"]["name"]
     assert stored.pod["spec"] == {"containers": [{"name": "main"}]}
+
+
+def test_the_room_that_was_made_or_kept_for_a_pod_opens_whole():
+    raws = yaml.safe_load_all(Path(__file__).with_name("rooms-1.yaml").read_text())
+    made, kept = (typed(raw, Pod, "") for raw in raws)
+    terms = {"is_firm": True, "gave_way": (digest("hub", "ann"),)}
+    assert read_room(made) == Room("0b6f3c1e", 1767323045, 1767323255, ("a", "b"), **terms)
+    assert read_room(kept) == Room("77aa01c2", 1767323045, 1767337445, is_kept=True)
+    kept.metadata.uid = "a copy's"
+    assert read_room(kept) is None

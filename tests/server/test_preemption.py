@@ -31,7 +31,7 @@ async def test_one_victim_goes_and_its_room_is_kept_for_the_urgent_pod():
         rig.delete(victim)
         assert not await rig.schedule(rig.create("replacement", memory="9Gi"))
         await asyncio.sleep(1)
-        assert rig.touches("urgent") == 2  # it was told when it is due, and is now woken
+        assert rig.touches("urgent") == 3  # its room was noted, it was told when, and is woken
         assert await rig.schedule("urgent") == "a"
         assert (rig.api.evicted, rig.overbooked()) == ([victim], [])
 
@@ -123,7 +123,7 @@ async def test_a_victim_whose_eviction_fails_is_passed_over(status):
         rig.api.fail("POST", "stubborn/eviction", status)
         rig.filter(rig.create("urgent", **URGENT))
         await asyncio.sleep(1)
-        assert (rig.assumed(), rig.touches("urgent")) == ({}, 1)
+        assert (rig.assumed(), rig.touches("urgent")) == ({}, 2)  # its room, and a wake
         rig.filter("urgent")
         await asyncio.sleep(1)
         assert rig.api.evicted == ["other"]

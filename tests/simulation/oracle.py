@@ -319,7 +319,10 @@ class Oracle:
         waited = {each.uid for each in eviction.before.pods if not each.node}
         if not any(each.node == pod.node for each in moment.pods):
             return True
-        if any(t > at_s and each.uid in waited for t, each in self._bound.values()):
+        # A pod that was stopping then is made again later, and may rank higher.
+        owed = [p.owner for p in eviction.before.pods if p.ends_s and p.owner != pod.owner]
+        started = (each for t, each in self._bound.values() if t > at_s)
+        if any(p.uid in waited or (p.node == pod.node and p.owner in owed) for p in started):
             return True
         if not self._was_still(at_s, now_s, *(each.namespace for each in moment.pods)):
             return True

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.server.rig import GPUQUEUES
-from tests.simulation.test_guarantees import CARD, job, pods
+from tests.simulation.test_guarantees import CARD, job, pods, reason
 from tests.simulation.world import staged
 from tests.virtual_time import on_virtual_time
 
@@ -259,3 +259,35 @@ async def test_a_small_pod_whose_turn_it_is_leaves_a_free_node_to_a_large_one_th
         world.add_node("b", 4, "x")
         await world.wait(30)
         assert (world.ready("large"), world.ready("small")) == ({"large": "b"}, {})
+
+
+@on_virtual_time
+async def test_cards_are_lent_only_until_the_start_that_the_remaining_pods_allow():
+    async with staged(a=3) as world:
+        job(world, "early", "default", 1, runs_s=400, grace_s=9000, deadline=True)
+        job(world, "late", "default", 2, runs_s=600, deadline=True)
+        await world.wait(5)
+        world.add_pod(name="large", namespace="default", ask={"gpu": 3})
+        await world.wait(5)
+        terms = {"size": 3, "completions": 100, "runs_s": 350, "deadline": True}
+        world.add_job(name="stream", namespace="default", ask=CARD, **terms)
+        await world.wait(620)
+        assert world.ready() == {"large": "a"}
+
+
+@pytest.mark.parametrize("how", ["crash", "fail_over"])
+@on_virtual_time
+async def test_a_successor_and_a_dump_know_for_whom_cards_are_kept(how):
+    async with staged(has_standby=how == "fail_over", a=2) as world:
+        world.add_queue("red")
+        world.add_queue("blue", weight=1000)
+        job(world, "long", "red", 1, runs_s=1000)
+        await world.wait(10)
+        world.add_pod(name="large", namespace="red", ask={"gpu": 2})
+        await world.wait(400)
+        pods(world, "small", "blue", direct=True)
+        await world.wait(10)
+        assert "is reserved for red/large" in reason(world, "small-0")
+        getattr(world, how)(15)
+        await world.wait(700)
+        assert world.ready() == {"large": "a"}

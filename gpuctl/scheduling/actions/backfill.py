@@ -17,6 +17,7 @@ from gpuctl.scheduling.actions.claim import Claim, hurried
 from gpuctl.scheduling.decisions import Cause, Settle
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import latest_end_s
 from gpuctl.scheduling.reservations import Reservation
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
@@ -42,6 +43,17 @@ def backfilled(state: ClusterState, kept: Reservation) -> list[str]:
         for pod in state.on(node)
         if pod.is_lodger or (pod.booking and pod.gone_by_s <= kept.expected_s < math.inf)
     ]
+
+
+def bring_forward(state: ClusterState, kept: Reservation) -> None:
+    """Pods have ended early. Else others would be let in until those pods' deadlines, in turn."""
+    pods = filter(None, map(state.pods.get, (*kept.waits_for, *backfilled(state, kept))))
+    ends_s = (
+        pod.gone_by_s if pod.started else latest_end_s(state, pod)
+        for pod in pods
+        if pod.booking and not pod.is_lodger and pod.reservation is not kept
+    )
+    kept.expected_s = min(kept.expected_s, max(ends_s, default=math.inf))
 
 
 def settle_lodgers(state: ClusterState) -> Settle | None:

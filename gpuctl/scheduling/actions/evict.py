@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.model.booking import Booking
 from gpuctl.objects.gpuqueues import GpuQueue
+from gpuctl.objects.rooms import Room
+from gpuctl.scheduling.actions.awaited import awaited_by, leaving_for
 from gpuctl.scheduling.actions.backfill import send_guests_away
 from gpuctl.scheduling.actions.claim import Claim
 from gpuctl.scheduling.actions.fit import fit_at, inherit
-from gpuctl.scheduling.actions.idle import IdlePods
+from gpuctl.scheduling.actions.idle import IdlePods, owners_of
 from gpuctl.scheduling.actions.preempt import may_preempt, preempt
 from gpuctl.scheduling.actions.reclaim import PATIENCE_S, place_among_claims, reclaim
 from gpuctl.scheduling.actions.repair import BrokenGroups
@@ -95,7 +97,7 @@ class Evictor:
             return self.commit(unit, workload, claim, own)
         decisions, found = self._preempt(unit, workload, retry_s, is_last=claim is None)
         if found and claim:  # a preemption, too, may wait for a pod that is slow to stop
-            found = min(found, claim, key=lambda each: self._awaited(workload, each)[1])
+            found = min(found, claim, key=lambda each: awaited_by(state, workload, each)[1])
         if claim := found or claim:
             return self.commit(unit, workload, claim, own)
         if own is not None:
@@ -144,7 +146,7 @@ class Evictor:
         awaited = filter(None, map(state.pods.get, own.waits_for))
         is_slow = any(pod.stop is Stop.SLOWLY for pod in awaited)
         sooner = self._broken.claim(workload, self._nodes) if is_slow else None
-        if sooner and self._awaited(workload, sooner)[1] < own.expected_s:
+        if sooner and awaited_by(state, workload, sooner)[1] < own.expected_s:
             return self.commit(unit, workload, sooner, own)
         if is_slow and workload.is_entitled:
             since_s = _entitled_s(pods_of(unit))
@@ -227,7 +229,7 @@ class Evictor:
         graces_s = [self._state.pods[each.uid].grace_s for each in plan.evictions]
         if not graces_s or not self._state.leaving:
             return -math.inf
-        slow = (pod for pod in self._leaving_for(workload, plan) if pod.stop is Stop.SLOWLY)
+        slow = (pod for pod in leaving_for(self._state, workload, plan) if pod.stop is Stop.SLOWLY)
         return max((pod.ends_s for pod in slow), default=-math.inf) - max(*graces_s, SOON_S)
 
     def _as_offered(
@@ -248,15 +250,12 @@ class Evictor:
         """Reserve the room, and have the victims evicted unless they may run on for now."""
         state, plan, now_s = self._state, claim.plan, self._state.wall_s()
         victims = [state.pods[each.uid] for each in plan.evictions]
-        awaited, free_s = self._awaited(workload, claim)
+        awaited, free_s = awaited_by(state, workload, claim)
         if not awaited:  # it fits by this search and not by the other, which a search limit allows
             self._sleep(unit, workload, -math.inf)
             return ()
-        rank = workload.rank._replace(turn=FIRST)
-        if claim.cause in _FIRM:
-            rank = min(rank, Rank(Level.HELD))
+        rank = rank_of_claim(workload, free_s - now_s, is_firm=claim.cause in _FIRM)
         if rank.level is Level.GUARANTEE:
-            rank = rank._replace(place=place_among_claims(free_s - now_s))
             searched = workload.rank
             workload = replace(workload, rank=searched._replace(place=rank.place))
             with as_seen_by(state, workload):
@@ -289,50 +288,27 @@ class Evictor:
         if claim.by_s is not None:
             decisions += self._announce(claim, claim.by_s)
         if victims and claim.due_s is None:
-            sets = _in_order(state, claim)
-            if claim.cause is Cause.IDLE:
-                self._idle.gave_way(claim)
-            self._idle.passed_on(claim)
-            for pod in victims:
-                state.condemn(pod)
-            decisions.append(Evict(reservation, sets, claim.cause, claim.straddles))
+            decisions.append(self._evict(claim, reservation))
         is_slow = claim.due_s is not None or (workload.is_entitled and free_s > now_s + PATIENCE_S)
         below = math.inf if is_slow else -math.inf
         self._sleep(unit, workload, below, until_s=claim.due_s or math.inf)
         return decisions
 
-    def _awaited(self, workload: Workload, claim: Claim) -> tuple[frozenset[str], float]:
-        """The UIDs of the pods that must go first, and when they will have."""
-        state, plan = self._state, claim.plan
-        pods = [*(state.pods[v.uid] for v in plan.evictions), *self._leaving_for(workload, plan)]
-        graces_s = {each.booking.uid: each.grace_s for each in claim.victims if each.grace_s}
-        from_s = claim.due_s or state.wall_s()
-        ends_s = (min(pod.ends_s, from_s + graces_s.get(pod.uid, pod.grace_s)) for pod in pods)
-        return frozenset(pod.uid for pod in pods), max(ends_s, default=math.inf)
-
-    def _leaving_for(self, workload: Workload, plan: Plan) -> list[PodState]:
-        """The pods that are leaving its nodes, and those that hold its queue at its limit."""
-        state, namespace = self._state, workload.requests[0].namespace
-        nodes = dict.fromkeys(each.node for each in plan.bookings)
-        found = [pod for node in nodes for pod in state.on(node) if pod.leaving]
-        gone = [pod.uid for pod in found if pod.stop is not Stop.SLOWLY]
-        gone += [each.uid for each in plan.evictions]
-        with as_seen_by(state, workload):
-            if fit_at(state, workload, plan.bookings, Bound.NONE, gone):
-                found = [pod for pod in found if pod.stop is not Stop.SLOWLY]
-
-            def fits_without(pods: list[PodState]) -> bool:
-                uids = [*gone, *(pod.uid for pod in (*found, *pods))]
-                return bool(fit_at(state, workload, plan.bookings, Bound.LIMIT, uids))
-
-            if not (top := state.queues.lineage(namespace)[-1:]) or fits_without([]):
-                return found
-            leaving = (state.pods[uid] for uid in state.leaving)
-            kin = [p for p in leaving if state.queues.lineage(p.namespace)[-1:] == top]
-            soon = [pod for pod in kin if pod.stop is Stop.SOON]
-            if fits_without(soon) or not fits_without(kin):
-                return found + soon
-        return found + kin
+    def _evict(self, claim: Claim, reservation: Reservation) -> Evict:
+        state, sets = self._state, _in_order(self._state, claim)
+        room = Room(
+            uid=claim.plan.bookings[0].uid,
+            at_s=int(reservation.planned_s),
+            until_s=int(reservation.deadline_s),
+            nodes=tuple(_nodes_of(reservation)),
+            is_firm=claim.cause in _FIRM,
+            gave_way=owners_of(state, claim) if claim.cause is Cause.IDLE else (),
+        )
+        self._idle.gave_way(room)
+        self._idle.passed_on(claim)
+        for each in claim.plan.evictions:
+            state.condemn(state.pods[each.uid])
+        return Evict(reservation, sets, claim.cause, room, claim.straddles)
 
     def _announce(self, claim: Claim, by_s: float) -> Sequence[Decision]:
         state, told = self._state, []
@@ -357,6 +333,14 @@ class Evictor:
         borrows = first.guest or first.deadline_s < math.inf
         reach = Reach(workload.rank.level, workload.rank.place, evicts_below, borrows)
         self._pending.sleep(unit, workload, reach, until_s=until_s, wants_refusal=wants_refusal)
+
+
+def rank_of_claim(workload: Workload, free_in_s: float, *, is_firm: bool) -> Rank:
+    """That of the reservation for which pods are evicted."""
+    rank = workload.rank._replace(turn=FIRST)
+    if rank.level is Level.GUARANTEE:
+        return rank._replace(place=place_among_claims(free_in_s))
+    return min(rank, Rank(Level.HELD)) if is_firm else rank
 
 
 def _in_order(state: ClusterState, claim: Claim) -> tuple[tuple[Victim, ...], ...]:

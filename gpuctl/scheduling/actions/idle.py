@@ -1,6 +1,8 @@
 """Having a queue's idle pods give way to any workload that waits, where the queue says so."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -9,12 +11,13 @@ from gpuctl.core.allocator.least_loss import GONE, STAYS
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.core.ledger.arrays import Floats
 from gpuctl.core.model.booking import Booking
+from gpuctl.objects.rooms import Room, digest
 from gpuctl.scheduling.actions.claim import Claim, hurried
 from gpuctl.scheduling.decisions import Cause, WarnIdle
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
-from gpuctl.scheduling.reservations import SOON_S, Owner, Reason
+from gpuctl.scheduling.reservations import SOON_S, Reason
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures
 from gpuctl.scheduling.victims import Clearing, within_budgets
@@ -22,7 +25,7 @@ from gpuctl.scheduling.workloads import Workload
 
 NOTICE_S = 60.0
 """From the warning until a pod may go."""
-_REPLACED_S = 600.0  # after its grace period, for its owner to make the next pod
+_REPLACED_S = 420.0  # after the reservation's deadline, for its owner to make the next pod
 
 
 class IdlePods:
@@ -35,8 +38,8 @@ class IdlePods:
         self._state, self._pending, self._is_live = state, pending, is_live
         self._warned: dict[str, tuple[float, float]] = {}  # by UID: idle since, and warned at
         self._due: dict[str, None] = {}
-        self._gave_way: dict[Owner, list[tuple[str, int, float]]] = {}
-        """By a victim's owner: for whom, how many pods had been seen, and until when."""
+        self._gave_way: dict[str, list[tuple[str, int, float]]] = {}
+        """By an owner's digest: for whom, how many pods had been seen, and until when."""
         self._awaited: set[str] = set()  # the UIDs of the pods that others wait `behind`
         self.review()
 
@@ -48,8 +51,8 @@ class IdlePods:
         if pod.uid in self._state.idle or pod.uid in self._warned:
             group = self._state.groups.of(pod.uid)
             self._due |= dict.fromkeys((pod.uid, *(group.placed if group else ())))
-        if self._gave_way and pod.pending and pod.owner in self._gave_way and not pod.behind:
-            self._line_up(pod, pod.owner)
+        if self._gave_way and pod.pending and not pod.behind:
+            self._line_up(pod, _digest_of(pod))
         if pod.behind and self._state.is_behind(pod):
             self._awaited.add(pod.behind)
         if pod.uid in self._awaited and pod.uid not in self._state.pods:
@@ -84,21 +87,29 @@ class IdlePods:
         victims = [hurried(state, each, int(SOON_S), force=is_blocked) for each in plan.evictions]
         return Claim(plan, Cause.IDLE, tuple(victims)) if victims else None
 
-    def gave_way(self, claim: Claim) -> None:
-        """Their owners' next pods must not take the room back from the pod that has waited."""
-        state, now_s, heir = self._state, self._state.wall_s(), claim.plan.bookings[0].uid
-        victims = [state.pods[each.booking.uid] for each in claim.victims]
-        owners = {pod.owner for pod in victims if pod.owner}
-        for pod in [p for p in state.pods.values() if p.pending and p.owner in owners]:
+    def gave_way(self, room: Room, replaced: Iterable[str] = ()) -> None:
+        """The victims' owners' next pods must not take the room back from the pod that has waited.
+
+        `replaced` has an owner's digest for each such pod that it has made already.
+        """
+        state, owners = self._state, Counter(room.gave_way)
+        for pod in [p for p in state.pods.values() if p.pending] if owners else ():
             is_served = pod.reservation and pod.reservation.reason is not Reason.KEPT
-            if not (is_served or state.is_behind(pod)):
-                pod.wait_behind(heir)
+            if _digest_of(pod) in owners and not (is_served or state.is_behind(pod)):
+                pod.wait_behind(room.uid)
                 state.refresh(pod)
-        for pod in victims:
-            if pod.owner is not None:
-                entry = heir, state.seen, now_s + pod.grace_s + _REPLACED_S
-                self._gave_way.setdefault(pod.owner, []).append(entry)
-                state.timers.at(entry[2], partial(self._forget, pod.owner, entry))
+        for owner in (owners - Counter(replaced)).elements():
+            entry = room.uid, state.seen, room.until_s + _REPLACED_S
+            self._gave_way.setdefault(owner, []).append(entry)
+            state.timers.at(entry[2], partial(self._forget, owner, entry))
+
+    def resume(self, room: Room) -> None:
+        """`gave_way`, for what a predecessor has decided."""
+        state = self._state
+        is_known = any(each[0] == room.uid for some in self._gave_way.values() for each in some)
+        if state.wall_s() < room.until_s + _REPLACED_S and not is_known:
+            newer = (pod for pod in state.pods.values() if pod.created_s >= room.at_s)
+            self.gave_way(room, map(_digest_of, newer))
 
     def passed_on(self, claim: Claim) -> None:
         """If a pod that others wait behind is evicted, they wait behind whoever gets its room."""
@@ -108,14 +119,14 @@ class IdlePods:
                 pod.wait_behind(claim.plan.bookings[0].uid)
                 state.refresh(pod)
 
-    def _line_up(self, pod: PodState, owner: Owner) -> None:
-        for entry in self._gave_way[owner]:
+    def _line_up(self, pod: PodState, owner: str) -> None:
+        for entry in self._gave_way.get(owner, ()):
             if pod.first_seen > entry[1] and entry[0] in self._state.pods:
                 pod.wait_behind(entry[0])
                 self._forget(owner, entry)
                 return
 
-    def _forget(self, owner: Owner, entry: tuple[str, int, float]) -> None:
+    def _forget(self, owner: str, entry: tuple[str, int, float]) -> None:
         if entry in (entries := self._gave_way.get(owner, [])):
             entries.remove(entry)
             if not entries:
@@ -134,6 +145,15 @@ class IdlePods:
     def _offer(self, uid: str) -> None:
         if uid in self._warned:
             self._pending.wake_all()
+
+
+def owners_of(state: ClusterState, claim: Claim) -> tuple[str, ...]:
+    """For `Room.gave_way`."""
+    return tuple(filter(None, (_digest_of(state.pods[each.uid]) for each in claim.plan.evictions)))
+
+
+def _digest_of(pod: PodState) -> str:
+    return digest(*pod.owner) if pod.owner else ""
 
 
 class _Idle(Clearing):

@@ -16,7 +16,13 @@ from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.objects.gpuqueues import CARD
-from gpuctl.scheduling.actions.backfill import backfilled, expected_start_s, settle_lodgers
+from gpuctl.objects.rooms import Room
+from gpuctl.scheduling.actions.backfill import (
+    backfilled,
+    bring_forward,
+    expected_start_s,
+    settle_lodgers,
+)
 from gpuctl.scheduling.actions.fit import fit_at
 from gpuctl.scheduling.decisions import Settle
 from gpuctl.scheduling.ending import Ending, Fewest
@@ -45,7 +51,7 @@ FIRST_PATIENCE_S = 4 * 3600.0
 """If none of the pods that it waits for ends in this time, it lets the cards go for a while.
 The next to keep such cards waits twice as long, so one starts in the end unless they never do."""
 _REST_S = 600.0
-_RECHOOSE_S = 120.0
+_RECHOOSE_S, _RENEW_S = 120.0, 3600.0
 _MOST_KEPT = 0.25  # of the cards of a kind, if several keep them
 _MOST_OFFERED, _MOST_SKIPPED = 4, 64  # accounts, and workloads, each time that more may keep
 _AFTER_CLAIMS = 3  # its place among guarantees
@@ -87,6 +93,9 @@ class Keeper:
         self._lapses = Counter[Hashable]()  # by slot
         self._cards = -1, Counter[str]()
         self._passed_over: set[Unit] = set()  # holders that fit nowhere else as things are
+        self._noted: dict[Hashable, Room] = {}  # by slot
+        self.news: dict[Hashable, Room] = {}
+        """By slot, the holders of which a successor could not yet know. The cycle empties it."""
 
     def waits(self, unit: Unit, order: Order) -> None:
         """It has been tried in vain."""
@@ -98,6 +107,11 @@ class Keeper:
             needed = 1 if isinstance(unit, PodState) else max(min(unit.needed, len(pods)), 1)
             since_s = sorted(pod.created_s for pod in pods)[needed - 1]
             self._queue_at(since_s + STARVING_S, unit)
+
+    def resume(self, unit: Unit, workload: Workload) -> None:
+        """It kept cards under a predecessor, and so does not wait for its turn to keep them."""
+        order = self._known[unit] = order_of(self._state, unit, workload)
+        self._try((order, next(self._numbers), unit), workload)
 
     def forget(self, unit: Unit) -> None:
         """It waits no longer."""
@@ -179,6 +193,8 @@ class Keeper:
         left = [pod for pod in awaited if pod and pod.held]
         if len(left) < holder.awaited:
             holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(slot)
+            bring_forward(state, own)
+            self._note(slot, own)
         workload = _as_keeper(workload)
         gone = own.waits_for.union(backfilled(state, own))
         with as_seen_by(state, workload):
@@ -312,11 +328,27 @@ class Keeper:
             others = [r for r in yielding(state, workload) if not r.is_for_limit]
             displace(state, workload, plan.bookings, others)
         self._holders[slot] = _Holder(unit, order, kept, state.wall_s(), len(awaited))
+        self._note(slot, kept)
+
+    def _note(self, slot: Hashable, kept: Reservation) -> None:
+        """Only if some of its cards are free, and the fair order could give those to another."""
+        state, now_s, noted = self._state, int(self._state.wall_s()), self._noted.get(slot)
+        is_known = noted and noted.uid in kept.bookings and now_s < noted.at_s + _RENEW_S
+        if is_known or not state.queues:
+            return
+        awaited = (pod.held for uid in kept.waits_for if (pod := state.pods.get(uid)) and pod.held)
+        cost = state.queues.cost
+        if sum(map(cost, awaited)) < sum(map(cost, kept.bookings.values())):
+            room = Room(next(iter(kept.bookings)), now_s, int(kept.deadline_s), is_kept=True)
+            self._noted[slot] = self.news[slot] = room
 
     def _vacate(self, slot: Hashable, *, requeue: bool) -> None:
         unit = self._holders.pop(slot).unit
         if requeue:
             self._queue(unit)
+        if isinstance(slot, _Further):
+            self._noted.pop(slot, None)
+            self.news.pop(slot, None)
         self._add_further(_first(slot))  # before smaller pods fill its half-drained node
         self._promote()
 

@@ -74,9 +74,8 @@ class Holds:
         again.planned_s, again.expected_s, again.evicted_at = now_s, now_s, pod.evicted_at
         if is_hopeless:  # it expires at once
             pod.has_earned, pod.failing_s = False, NEVER_FAILED
-        else:  # as it is not ready, the cycle checks it and starts it again, with its whole group
-            again.waits_for = frozenset({f"the next turn of {pod.uid}"})
-            again.deadline_s += NOMINATION_S
+        else:
+            again.needs_turn, again.deadline_s = True, now_s + NOMINATION_S
         state.reserve(again, [booking])
 
     def not_passed(self, pod: PodState, nodes: tuple[str, ...]) -> None:

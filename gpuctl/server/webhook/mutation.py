@@ -27,6 +27,7 @@ from gpuctl.text import quoted
 _WRITTEN_LATER = (
     names.ALLOCATION,
     names.RETRY,
+    names.ROOM,
     names.GROUP_STATE,
     names.SCALE_UP,
     names.WAITING,

@@ -38,12 +38,12 @@ spec:
   - name: old
     expression: 'oldObject == null ? {} : dyn(oldObject).metadata.?annotations.orValue({})'
   validations:
-  - expression: variables.new.all(k, !["gpuctl.io/allocation", "gpuctl.io/claims", "devices.gpuctl.io/",
+  - expression: variables.new.all(k, !["gpuctl.io/allocation", "gpuctl.io/room", "gpuctl.io/claims", "devices.gpuctl.io/",
       "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p, k.startsWith(p)) || (k in variables.old
       && k in variables.new && variables.old[k] == variables.new[k])) && variables.old.all(k, !["gpuctl.io/allocation",
-      "gpuctl.io/claims", "devices.gpuctl.io/", "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p,
+      "gpuctl.io/room", "gpuctl.io/claims", "devices.gpuctl.io/", "memory.gpuctl.io/", "gpuctl.io/translated-from"].exists(p,
       k.startsWith(p)) || (k in variables.old && k in variables.new && variables.old[k] == variables.new[k]))
-    message: only gpuctl may change gpuctl.io/allocation, the device annotations and gpuctl.io/translated-from
+    message: only gpuctl may change gpuctl.io/allocation, gpuctl.io/room, the device annotations and gpuctl.io/translated-from
     reason: Forbidden
   - expression: 'dyn(object).metadata.?labels[?''gpuctl.io/translated''].orValue('''') == (oldObject ==
       null ? '''' : dyn(oldObject).metadata.?labels[?''gpuctl.io/translated''].orValue(''''))'
