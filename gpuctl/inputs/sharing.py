@@ -6,7 +6,7 @@ from gpuctl.inputs.model import Snapshot
 from gpuctl.objects import gpuqueues, names
 from gpuctl.objects.groups import read_pod_group
 from gpuctl.objects.meta import epoch_s
-from gpuctl.scheduling.groups import count_finished
+from gpuctl.scheduling.finished import count_finished
 from gpuctl.scheduling.queue_status import overcommitted
 
 

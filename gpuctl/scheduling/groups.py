@@ -1,16 +1,11 @@
 """Who is in each group, and how many more members must be placed together."""
 
-import contextlib
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
 
-from gpuctl.errors import InputError
-from gpuctl.objects import names
 from gpuctl.objects.foreign_roles import Resources
-from gpuctl.objects.groups import MAX_MEMBERS, Membership, PodGroup, read_membership
-from gpuctl.objects.meta import epoch_s
-from gpuctl.objects.pods import Pod
+from gpuctl.objects.groups import MAX_MEMBERS, Membership, PodGroup
 from gpuctl.scheduling.parts import Roster, Seat
 from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.quorum import Quorum
@@ -19,9 +14,6 @@ from gpuctl.scheduling.workloads import Workload
 
 STARTED, EVICTING = "started", "evicting"
 """What `serve` notes on the bound members, so that its successor knows."""
-
-_JOB_SET = "jobset.sigs.k8s.io/jobset-uid"
-_STAGE_GAP_S = 600.0
 
 Key = tuple[str, str]
 """A namespace and a name."""
@@ -141,7 +133,7 @@ class Group:
         if (roster := self.roster) is None:
             enough = (self.started and self.placed) or there + self.finished >= lacking
             return min(lacking, there) if enough else lacking
-        if self._is_past_mending(roster):
+        if self.is_past_mending:
             return min(lacking, len(roster.replacements((*self.held, *self.waiting))))
         more = roster.tally_with(self.held).fewest() if self.held else lacking
         return len(self.held) + more if more else min(lacking, len(self.held))
@@ -152,6 +144,15 @@ class Group:
         if (roster := self.roster) is None:
             return len(self.held) + len(self.waiting) >= self.needed
         return self._is_whole_with_all(roster) or bool(self.started and self.placed)
+
+    @property
+    def is_past_mending(self) -> bool:
+        """Whether it has run, and too few of its members exist to bring it back to its minimum."""
+        if not (self.started and self.placed):
+            return False
+        if roster := self.roster:
+            return not self._is_whole_with_all(roster)
+        return len(self.held) + len(self.waiting) + self.finished < self.lacking
 
     @property
     def is_broken(self) -> bool:
@@ -222,7 +223,7 @@ class Group:
     def startable(self, uids: Collection[str]) -> Collection[str]:
         """Those of these members that may be bound now, if no others are."""
         roster = self.roster
-        if roster is None or (not roster.tally.is_met and self._is_past_mending(roster)):
+        if roster is None or (not roster.tally.is_met and self.is_past_mending):
             return uids if len(uids) >= self.needed else ()
         return roster.quorum(()).startable(uids) if len(uids) >= self.lacking else ()
 
@@ -232,7 +233,7 @@ class Group:
         if terms.problem or not self.waiting:
             return None
         uids = [uid for uid in self.members if uid in self.waiting]
-        if roster and self._is_past_mending(roster):
+        if roster and self.is_past_mending:
             uids = roster.replacements(uids)
         elif roster:
             quorum = self._quorum(roster)
@@ -251,10 +252,6 @@ class Group:
 
     def _is_whole_with_all(self, roster: Roster) -> bool:
         return roster.tally.is_met or roster.tally_with((*self.held, *self.waiting)).is_met
-
-    def _is_past_mending(self, roster: Roster) -> bool:
-        """Whether it has run, and too few of its members exist to bring it back to its minimum."""
-        return bool(self.started and self.placed) and not self._is_whole_with_all(roster)
 
     def _seat(self, pod: PodState) -> None:
         if self._roster is not None and pod.group is not None:
@@ -351,66 +348,6 @@ class Groups:
             group.set_ended(other.by_key[key].ended)
             group.finished = other.by_key[key].finished
             group.short_since_s = other.by_key[key].short_since_s
-
-
-def count_finished(groups: Mapping[Key, Group], succeeded: Iterable[Pod]) -> None:
-    """Tell groups how many of these pods were their members, and not those of an earlier run."""
-    ended = defaultdict[Key, list[Pod]](list)
-    for pod in succeeded:
-        with contextlib.suppress(InputError):
-            if membership := read_membership(pod):
-                ended[pod.namespace, membership.name].append(pod)
-    for key, group in groups.items():
-        own = _own(group, ended[key]) if group.members else []
-        group.set_ended(tuple(map(_seat_of, own)))
-
-
-def _seat_of(pod: Pod) -> Seat:
-    owner = next((each.name for each in pod.metadata.owner_references), "")
-    return Seat(read_membership(pod) or _NOTHING, pod.metadata.labels, owner)
-
-
-def _own(group: Group, ended: list[Pod]) -> list[Pod]:
-    members = group.members.values()
-    owners, job_sets = {p.owner_name for p in members}, {p.labels.get(_JOB_SET) for p in members}
-    oldest_s = min(epoch_s(pod.created) or 0 for pod in members)
-
-    def is_own(pod: Pod) -> bool:
-        return (
-            _created_s(pod) >= oldest_s
-            or any(owner.name in owners for owner in pod.metadata.owner_references)
-            or pod.metadata.labels.get(_JOB_SET, "") in job_sets
-        )
-
-    # A stage with no GPU, such as one that fetches data, may end before the workers are made.
-    others = [pod for pod in ended if not is_own(pod)]
-    last_run_s = max((_finished_s(pod) for pod in others if _names_gpu(pod)), default=-1)
-    stated_s = epoch_s(group.stated.created) if group.stated else None
-
-    def is_earlier_stage(pod: Pod) -> bool:
-        if _names_gpu(pod) or _created_s(pod) <= last_run_s:
-            return False
-        if _JOB_SET in pod.metadata.labels:
-            return False
-        if stated_s is not None:
-            return _created_s(pod) >= stated_s
-        return oldest_s - _finished_s(pod) <= _STAGE_GAP_S
-
-    return [pod for pod in ended if is_own(pod) or is_earlier_stage(pod)]
-
-
-def _names_gpu(pod: Pod) -> bool:
-    limits = (name for _, each in pod.containers() for name in each.resources.limits)
-    return any(name.startswith(names.GPU_RESOURCE_PREFIXES) for name in limits)
-
-
-def _created_s(pod: Pod) -> float:
-    return epoch_s(pod.metadata.creation_timestamp) or 0
-
-
-def _finished_s(pod: Pod) -> float:
-    ends = (each.state.terminated for each in pod.status.container_statuses)
-    return max([_created_s(pod), *(epoch_s(end.finished_at) or 0 for end in ends if end)])
 
 
 def _is_gated(pod: PodState) -> bool:

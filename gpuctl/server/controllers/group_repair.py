@@ -9,7 +9,8 @@ from gpuctl.kube.events import pod_reference
 from gpuctl.objects import names
 from gpuctl.objects.pods import Pod
 from gpuctl.scheduling.decisions import Cause, Victim
-from gpuctl.scheduling.groups import EVICTING, STARTED, Group, count_finished
+from gpuctl.scheduling.finished import count_finished
+from gpuctl.scheduling.groups import EVICTING, STARTED, Group
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.server.evictions import Evictions, mark
