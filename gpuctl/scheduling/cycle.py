@@ -130,6 +130,7 @@ class Cycle:
         state.timers.run_until(state.wall_s())
         if self._is_new:
             self._is_new = False
+            self.evictor.resume()
             resume(state, self._idle, self._keeper if self._options.keeps else None)
         if self._rules_version != state.rules.version:
             self._rules_version = state.rules.version

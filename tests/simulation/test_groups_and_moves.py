@@ -188,3 +188,22 @@ async def test_pods_that_wait_at_a_limit_are_not_written_to_as_others_come_and_g
             world.remove(f"small{number}")
             await world.wait(50)
         assert world.api.count("PATCH", "/pods/many") == before
+
+
+@on_virtual_time
+async def test_nobody_is_evicted_for_a_replacement_that_cannot_restore_its_group():
+    async with staged(a=1, b=1, c=1) as world:
+        world.add_queue("red", 3)
+        world.add_stateful_set(name="g", namespace="red", ask=CARD, replicas=3, minimum=3)
+        await world.wait(10)
+        lost, drained = (world.ready()[name] for name in ("g-0", "g-1"))
+        world.add_node("d", 1, "x")
+        pods(world, "borrower", "default")
+        world.kill_node(lost)
+        await world.wait(400)
+        world.drain(drained)
+        await world.wait(150)
+        assert not world.evicted and not world.api.pods["g-1"]["spec"].get("nodeName")
+        world.kubelets.revive(lost)
+        await world.wait(100)
+        assert len(world.ready("g")) == 3 and world.evicted == ["borrower-0"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from gpuctl.scheduling.actions.reclaim import PATIENCE_S, place_among_claims, re
 from gpuctl.scheduling.actions.repair import BrokenGroups
 from gpuctl.scheduling.actions.share import claim_share
 from gpuctl.scheduling.decisions import Announce, Ask, Cause, CutShort, Decision, Evict, Victim
+from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.misses import MOST_WASTED
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import STUCK_S, Offered, PodState, Stop
@@ -57,6 +59,11 @@ class Evictor:
         self._state, self._pending, self._broken, self._idle = state, pending, broken, idle
         self._nodes, self._is_live, self.preempts = nodes, is_live, preempts
         self.may_evict = True
+        self._notified: list[PodState] = []  # by a predecessor
+
+    def resume(self) -> None:
+        """Find the borrowers whose notice is running, so that it is not given to others anew."""
+        self._notified = [pod for pod in self._state.pods.values() if pod.reclaim_by_s is not None]
 
     def attempt(
         self, unit: Unit, workload: Workload, own: Reservation | None
@@ -76,6 +83,10 @@ class Evictor:
             return self._go_on_waiting(unit, workload, own)
         if own is not None and own.due_s is not None and (wait_s := self._replan_in_s(own)) > 0:
             self._sleep(unit, workload, -math.inf, until_s=state.wall_s() + wait_s)
+            return ()
+        if isinstance(unit, Group) and unit.is_past_mending:  # it would still not run
+            state.cancel(own)
+            self._sleep(unit, workload, -math.inf)
             return ()
         # At its queue's limit, a moved pod's replacement must wait until that pod has gone.
         if plan := inherit(state, workload, yielding(state, workload), state.leaving):
@@ -168,14 +179,22 @@ class Evictor:
         """A claim that has waited keeps its victims unless others can go sooner, or newer
         borrowers would put it off for ever."""
         state, since_s, found = self._state, _entitled_s(pods), list[Claim | NoPlan]()
+        search = partial(reclaim, state, workload, since_s=since_s, owner=owner)
         if own is not None and own.due_s is not None:
             nodes, among = Candidates(_nodes_of(own)), [each.uid for each in own.victims]
-            found.append(reclaim(state, workload, nodes, since_s=since_s, owner=owner, among=among))
+            found.append(search(nodes, among=among))
+        elif among := self._under_notice():
+            found.append(search(self._nodes, among=among))
         if not (found and isinstance(found[0], Claim) and found[0].due_s is None):
-            found.append(reclaim(state, workload, self._nodes, since_s=since_s, owner=owner))
+            found.append(search(self._nodes))
         claims = (each for each in found if isinstance(each, Claim))
         sure = (each for each in claims if not (self._is_live and each.plan.unknown))
         return min(sure, key=lambda each: math.floor(each.due_s or 0), default=None)
+
+    def _under_notice(self) -> list[str]:
+        now_s = self._state.wall_s()
+        self._notified = [p for p in self._notified if now_s < (p.reclaim_by_s or 0) + STUCK_S]
+        return [pod.uid for pod in self._notified if pod.runs]
 
     def _preempt(
         self, unit: Unit, workload: Workload, retry_s: float, *, is_last: bool
