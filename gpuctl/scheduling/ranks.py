@@ -154,7 +154,7 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
     if rank.level is Level.GUARANTEE and reservation.is_far_off:
         # Its victims' own guarantee opens as they are about to leave, and it would start afresh.
         if rank.place < SLOW_CLAIM and reservation.expected_s > state.wall_s() + SOON_S + _BLUR_S:
-            return True
+            return not _would_evict_at_once(state, reservation, workload)
         yields = yields and not _is_of_own_queue(state, reservation, workload)
     if not (yields or reservation.is_swap):
         return False
@@ -181,6 +181,16 @@ def _is_outranked(state: ClusterState, reservation: Reservation, workload: Workl
 def _is_of_own_queue(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:
     theirs = next(iter(reservation.bookings.values())).namespace
     return state.queues.of(theirs) is state.queues.of(workload.requests[0].namespace)
+
+
+def _would_evict_at_once(state: ClusterState, far_off: Reservation, workload: Workload) -> bool:
+    """Whether its holder would preempt the workload as it starts, to have it gone in time."""
+    holder = next(iter(far_off.bookings.values()))
+    if holder.priority <= workload.priority or not state.pods[holder.uid].preempts:
+        return False
+    pods = filter(None, (state.pods.get(each.uid) for each in workload.requests))
+    gone_s = state.wall_s() + _START_S + max((pod.grace_s for pod in pods), default=0)
+    return gone_s >= far_off.expected_s and _is_of_own_queue(state, far_off, workload)
 
 
 def _has_preempted(state: ClusterState, reservation: Reservation, workload: Workload) -> bool:

@@ -343,3 +343,14 @@ async def test_a_nomination_that_waits_for_a_slow_victim_keeps_no_guarantee_off_
         assert world.ready("owner") == {"owner-0": "a"}
         await world.wait(3000)
         assert world.ready("urgent") and world.evicted == ["slow-0"]
+
+
+@on_virtual_time
+async def test_a_slow_victims_replacement_does_not_start_only_to_be_preempted_again():
+    async with staged(a=4) as world:
+        world.add_queue("blue", 4)
+        pods(world, "slow", "blue", grace_s=3000)
+        await world.wait(10)
+        world.add_pod(name="urgent", namespace="blue", ask={"gpu": 4}, priority=5)
+        await world.wait(3100)
+        assert (list(world.ready()), world.evicted) == (["urgent"], ["slow-0"])
