@@ -131,3 +131,15 @@ async def test_after_a_failover_a_replacement_still_waits_behind_whoever_has_the
         world.fail_over(1)
         await world.wait(900)
         assert (list(world.ready()), world.evicted) == (["urgent"], ["ann-0", "first"])
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@on_virtual_time
+async def test_an_urgent_pod_waits_for_an_equal_that_is_leaving_and_preempts_nobody(direct):
+    async with staged(a=1, b=1) as world:
+        pods(world, "urgent", "default", priority=9, direct=direct)
+        pods(world, "low", "default")
+        await world.wait(10)
+        world.delete_a_pod("urgent")
+        await world.wait(60)
+        assert (counts(world, "urgent", "low"), world.evicted) == ([1, 1], [])

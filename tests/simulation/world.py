@@ -35,6 +35,7 @@ from tests.virtual_time import now_s
 _SETTLE_S, _ANSWER_S, _FINISH_S = 1900, 200, 30_000
 _COPY_OF = "gpuctl.io/recreated-from"
 _COPIES = "/api/v1/namespaces/gpuctl-system/configmaps"
+_REACT_S = 0.01  # for a watch event, a read and a write
 _GATED = {"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}
 _PROFILES = [
     dict(zip(("name", "memoryMiB", "computeSlices", "size", "starts", "max"), row, strict=True))
@@ -154,6 +155,8 @@ class World:
             placed = [pod["name"] for pod in report["pods"] if pod["state"] == "placed"]
             self.oracle.predicted(now_s(), placed)
             await asyncio.sleep(_ANSWER_S)
+            self.observe()
+            self.oracle.judge(now_s())
 
     async def _find_lost(self):
         lost = dict(self._lost)
@@ -243,11 +246,13 @@ class World:
         if owner.kind is None:
             self._lost[uid] = owner
         else:
-            self.spawn(self._excuse_if_up(uid))
+            self.spawn(self._excuse_if_up(owner, uid))
 
-    async def _excuse_if_up(self, uid):
+    async def _excuse_if_up(self, owner, uid):
+        await asyncio.sleep(_REACT_S)
+        is_counted_first = owner.runs_s and uid in owner.failed
         await asyncio.sleep(1)
-        if not self.oracle.was_out(now_s() - 1, now_s()):
+        if not (is_counted_first or self.oracle.was_out(now_s() - 1, now_s())):
             self._blameless.add(uid)
 
     def preempted(self, pod):

@@ -257,7 +257,8 @@ class Evictor:
         """Only where kube-scheduler would then pass it. Also returns when to look again."""
         if not isinstance(unit, PodState):
             return (NoPlan() if plan.unknown else plan), math.inf
-        if plan.bookings[0].node in refusal.nodes:
+        # It proposes no node whose pods are leaving anyway, unless they are of a lower priority.
+        if plan.bookings[0].node in refusal.nodes or not (plan.evictions or plan.unknown):
             return plan, math.inf
         if not refusal.is_proposal and self._state.wall_s() < refusal.at_s + _VERB_S:
             return NoPlan(), refusal.at_s + _VERB_S
