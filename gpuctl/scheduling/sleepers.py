@@ -12,7 +12,6 @@ import numpy as np
 from gpuctl.core.ledger.arrays import Bools, Floats, Interned, Ints, free_on_host
 from gpuctl.core.ledger.node_state import NodeState
 from gpuctl.core.model.request import Request, leading
-from gpuctl.objects.gpuqueues import GpuQueue
 from gpuctl.scheduling.pods import PodState
 from gpuctl.scheduling.quotas import Bound
 from gpuctl.scheduling.reservations import Level, Reason
@@ -171,21 +170,8 @@ class Sleepers(Generic[T]):
                 facts[_EASES] = _ALWAYS
             elif state.queues.limits(pod.namespace) and reach:
                 facts[_EASES] = _LIMIT
-                is_over = cost > self._headroom(queue.name, Bound.LIMIT)
-                if is_over and not (
-                    workload.is_entitled or self._could_evict_under(queue, reach.evicts_below)
-                ):
+                if not workload.is_entitled and cost > self._headroom(queue.name, Bound.LIMIT):
                     facts[_REACH] = 0
-
-    def _could_evict_under(self, queue: GpuQueue, priority: float) -> bool:
-        """Whether a pod of a lower priority counts towards one of the queue's limits."""
-        state, queues = self._state, self._state.queues
-        if not any(count and each < priority for each, count in state.priorities.items()):
-            return False
-        lines = {line for kind in queues.kinds() for line in queues.lines(queue, kind.model)}
-        limited = (line for line in lines if queues.quota(line).limit is not None)
-        held = (state.pods[uid].held for line in limited for uid in queues.holders[line])
-        return any(each and each.priority < priority for each in held)
 
     def _headroom(self, name: str, bound: Bound) -> float:
         queues = self._state.queues

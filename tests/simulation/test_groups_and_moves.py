@@ -207,3 +207,15 @@ async def test_nobody_is_evicted_for_a_replacement_that_cannot_restore_its_group
         world.kubelets.revive(lost)
         await world.wait(100)
         assert len(world.ready("g")) == 3 and world.evicted == ["borrower-0"]
+
+
+@on_virtual_time
+async def test_a_group_that_would_pass_its_limit_preempts_nobody_as_a_pod_would_not():
+    async with staged(a=3) as world:
+        world.add_queue("red", limit=3)
+        pods(world, "low", "red", ask={"gpu": 2})
+        pods(world, "other", "default", priority=9)
+        await world.wait(10)
+        job(world, "group", "red", 2, minimum=2, priority=5, direct=True)
+        await world.wait(60)
+        assert not world.evicted

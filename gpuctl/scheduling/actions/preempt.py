@@ -14,6 +14,7 @@ from gpuctl.core.model.budget import PREEMPTION_STEPS
 from gpuctl.core.model.request import Request
 from gpuctl.scheduling.pods import PodState, Stop
 from gpuctl.scheduling.quotas import Bound
+from gpuctl.scheduling.ranks import as_seen_by
 from gpuctl.scheduling.state import ClusterState
 from gpuctl.scheduling.tenants import Figures, Stake, tier
 from gpuctl.scheduling.victims import Clearing, spares_guarantees, units, within_budgets
@@ -59,6 +60,24 @@ class _ByPriority(Clearing):
     def __init__(self, state: ClusterState, workload: Workload) -> None:
         super().__init__(state, workload, Bound.LIMIT)
         self.ran_out, self._priority = False, workload.priority
+
+    def run(self, nodes: Candidates | None) -> Plan | None:
+        plan = super().run(nodes)
+        return plan if plan is None or self.workload.is_single or self._is_allowed(plan) else None
+
+    def _is_allowed(self, plan: Plan) -> bool:
+        """One at its limit evicts nobody, even if a first member's victims would bring it under."""
+        state = self.state
+        if not state.queues.limits(plan.bookings[0].namespace):
+            return True
+        with as_seen_by(state, self.workload), state.ledger.trial():
+            for uid in state.leaving:
+                state.ledger.release(uid)
+            for booking in plan.bookings:
+                if state.queues.passed(booking, Bound.LIMIT):
+                    return False
+                state.ledger.book(booking)
+        return True
 
     def for_one(self, request: Request, nodes: Sequence[str] | None) -> Preemption | None:
         """The search for the fewest pods settles which priorities must go, and most often that
