@@ -82,10 +82,22 @@ def is_unattended(pod: Json) -> bool:
     if pod["spec"].get("restartPolicy") != "Never":
         return True
     return names.RECREATED_FROM in metadata.get("annotations", {}) or any(
-        each.get("manager", "").startswith("kubectl")
-        and "f:restartPolicy" in each.get("fieldsV1", {}).get("f:spec", {})
-        for each in metadata.get("managedFields", ())
+        each.startswith("kubectl") for each in _authors(pod, "restartPolicy")
     )
+
+
+def chose_its_node(pod: Json) -> bool:
+    """Whether its author wrote ``nodeName``, so that it lost no race. A Binding has no author."""
+    return bool(_authors(pod, "nodeName"))
+
+
+def _authors(pod: Json, field: str) -> list[str]:
+    """The programs that have written this field of its spec."""
+    return [
+        each.get("manager", "")
+        for each in pod["metadata"].get("managedFields", ())
+        if f"f:{field}" in each.get("fieldsV1", {}).get("f:spec", {})
+    ]
 
 
 def copy_of(pod: Json) -> Json:

@@ -93,6 +93,7 @@ async def test_a_pod_is_not_made_again_for_ever():
         ({"spec": NEVER, "metadata": written_by("workflow-engine")}, False),
         ({"spec": NEVER, "metadata": written_by("kubectl-edit", "f:tolerations")}, False),
         ({"metadata": {"finalizers": ["kueue.x-k8s.io/managed"]}}, False),
+        ({"metadata": written_by("kubectl-run", "f:nodeName")}, False),
         ({"status": {"reason": "Evicted"}}, False),
         ({"status": {"startTime": "2025-12-31T00:00:00Z"}}, False),
         ({"status": {"containerStatuses": [{"state": {"terminated": {}}}]}}, False),

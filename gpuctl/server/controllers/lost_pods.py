@@ -91,7 +91,8 @@ class LostPods:
         failed = await self._executor.find(paths.pods(lost.namespace, lost.name), Json)
         if failed and failed["metadata"]["uid"] == lost.uid:
             pod = typed(failed, Pod, lost.name)
-            if not (self._is_lost(pod) and lost_pods.is_unattended(failed)):
+            is_ours = lost_pods.is_unattended(failed) and not lost_pods.chose_its_node(failed)
+            if not (is_ours and self._is_lost(pod)):
                 await self._drop_copy(lost)
                 return None
             if not await self._create(lost, copy := lost_pods.copy_of(failed), dry_run=True):
