@@ -76,14 +76,18 @@ async def track_again(client: Client, *, namespace: str, name: str, uid: str) ->
     await _set_tracking(client, paths.pods(namespace, name), uid, tracked=True)
 
 
-async def excuse_failure(client: Client, *, namespace: str, name: str, uid: str) -> None:
+async def excuse_failure(client: Client, pod: Pod) -> None:
     """Keep a Job from counting a pod that has failed through no fault of its own, if it has not."""
-    pod = await client.find(path := paths.pods(namespace, name), Pod)
-    if pod is not None and pod.uid == uid and JOB_TRACKING in pod.metadata.finalizers:
-        others = [each for each in pod.metadata.finalizers if each != JOB_TRACKING]
-        patch = {"resourceVersion": pod.metadata.resource_version, "finalizers": others}
+    if JOB_TRACKING in pod.metadata.finalizers:
+        path = paths.pods(pod.namespace, pod.metadata.name)
         with tolerate(404):
-            await client.patch(path, {"metadata": patch})
+            await client.patch(path, {"metadata": _tracking_patch(pod, tracked=False)})
+
+
+def _tracking_patch(pod: Pod, *, tracked: bool) -> Json:
+    others = [each for each in pod.metadata.finalizers if each != JOB_TRACKING]
+    finalizers = [*others, JOB_TRACKING] if tracked else others
+    return {"resourceVersion": pod.metadata.resource_version, "finalizers": finalizers}
 
 
 async def _set_tracking(client: Client, path: str, uid: str, *, tracked: bool) -> bool:
@@ -94,16 +98,12 @@ async def _set_tracking(client: Client, path: str, uid: str, *, tracked: bool) -
             return False
         metadata = pod.metadata
         is_marked = metadata.annotations.get(names.UNTRACKED) == uid
-        others = [each for each in metadata.finalizers if each != JOB_TRACKING]
         if tracked and not is_marked:
             return False
         if not tracked and (pod.terminal or JOB_TRACKING not in metadata.finalizers):
             return is_marked
-        patch = {
-            "resourceVersion": metadata.resource_version,
-            "finalizers": [*others, JOB_TRACKING] if tracked else others,
-            "annotations": {names.UNTRACKED: None if tracked else uid},
-        }
+        patch = _tracking_patch(pod, tracked=tracked)
+        patch["annotations"] = {names.UNTRACKED: None if tracked else uid}
         try:
             await client.patch(path, {"metadata": patch})
         except ApiError as error:

@@ -78,6 +78,18 @@ async def test_a_job_counts_no_failure_unless_one_node_goes_on_failing_its_pods(
 
 
 @on_virtual_time
+async def test_a_job_that_names_its_node_has_lost_no_race():
+    async with staged(a=1) as world:
+        world.take_cpu("j", 1)
+        job(world, "j", "default", 1, direct=True)
+        await until_called(world, "POST", "/binding")
+        (name,) = world.api.pods
+        world.change(name, metadata=written_by("kube-controller-manager", "f:nodeName"))
+        await world.wait(30)
+        assert len(world.workloads["j"].failed) == 1
+
+
+@on_virtual_time
 async def test_a_pod_is_not_made_again_for_ever():
     async with staged(a=1) as world:
         await lose(world, times=100)

@@ -80,7 +80,12 @@ class LostPods:
             del self._losses[where]
 
     async def _excuse(self, lost: Lost) -> None:
-        await excuse_failure(self._executor, **lost._asdict())
+        if (failed := await self._find(lost)) and not lost_pods.chose_its_node(failed):
+            await excuse_failure(self._executor, typed(failed, Pod, lost.name))
+
+    async def _find(self, lost: Lost) -> Json | None:
+        found = await self._executor.find(paths.pods(lost.namespace, lost.name), Json)
+        return found if found and found["metadata"]["uid"] == lost.uid else None
 
     async def _resume(self, _: str) -> None:
         path, labelled = self._stored_at(None), {"labelSelector": names.LOST_POD}
@@ -88,8 +93,7 @@ class LostPods:
             self._copies.add(stored.lost)
 
     async def _recreate(self, lost: Lost) -> float | None:
-        failed = await self._executor.find(paths.pods(lost.namespace, lost.name), Json)
-        if failed and failed["metadata"]["uid"] == lost.uid:
+        if failed := await self._find(lost):
             pod = typed(failed, Pod, lost.name)
             is_ours = lost_pods.is_unattended(failed) and not lost_pods.chose_its_node(failed)
             if not (is_ours and self._is_lost(pod)):
