@@ -1,6 +1,7 @@
 """The annotation that tells a successor, or a dump's reader, whose room is being made."""
 
 import hashlib
+from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -25,6 +26,7 @@ class Room(Struct, frozen=True, rename="camel", omit_defaults=True):
     """For each idle victim, the `digest` of its owner."""
 
 
+@lru_cache(maxsize=4096)
 def digest(namespace: str, owner: str) -> str:
     """Stands for an owner where another tenant can read it."""
     return hashlib.sha256(f"{namespace}/{owner}".encode()).hexdigest()[:12]

@@ -75,10 +75,14 @@ def cards_only(request: Request) -> Request:
 def over_limit(state: ClusterState, line: Line, cost: int) -> str:
     """Why a queue cannot take so much more."""
     queues = state.queues
-    limit, used = queues.quota(line).limit or 0, cards(queues.used[line])
+    limit, holders = queues.words(line, queues.quota(line).limit or 0), queues.holders[line]
+    reserved = sum(holders.get(uid, 0) for each in state.reservations for uid in each.bookings)
+    used = f"uses {cards(queues.used[line] - reserved):,} of its {limit}"
+    if reserved:
+        used += f", has {cards(reserved):,} reserved for pods that wait,"
     return (
-        f"{queues.name_of(line)} uses {used:,} of its {queues.words(line, limit)} and this needs "
-        f"{cards(cost):,} more; wait for its pods to end, or raise the limit of that GpuQueue"
+        f"{queues.name_of(line)} {used} and this needs {cards(cost):,} more; "
+        "wait for its pods to end, or raise the limit of that GpuQueue"
     )
 
 

@@ -20,7 +20,7 @@ from gpuctl.scheduling.actions.keep import Keeper
 from gpuctl.scheduling.actions.move import Consolidator
 from gpuctl.scheduling.actions.repair import BrokenGroups
 from gpuctl.scheduling.actions.resume import resume
-from gpuctl.scheduling.decisions import Decision, Note, Start
+from gpuctl.scheduling.decisions import Decision, Start
 from gpuctl.scheduling.groups import Group
 from gpuctl.scheduling.heirs import bequeath
 from gpuctl.scheduling.misses import Misses
@@ -143,9 +143,8 @@ class Cycle:
         is_due = order is not None and (before is None or is_ahead(state.shares, order, before))
         if settled := self._keeper.tidy():
             return [settled]
-        if self._keeper.news and self._options.is_live:
-            rooms, self._keeper.news = self._keeper.news, {}
-            return [Note(room) for room in rooms.values()]
+        if self._options.is_live and (notes := self._keeper.notes.take()):
+            return notes
         if self._keeper.step(order if is_due else before):
             return ()
         if is_due:

@@ -12,7 +12,8 @@ may arrive in any order.
 import copy
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec.structs import replace
@@ -333,6 +334,14 @@ class ClusterState:
     def on(self, node: str) -> list[PodState]:
         """The pods that hold or have reserved part of a node."""
         return list(filter(None, map(self.pods.get, self.ledger.books(node).bookings)))
+
+    @contextmanager
+    def without_leaving(self, is_gone: Callable[[PodState], bool] = bool) -> Iterator[None]:
+        """A trial in which the pods that are leaving have gone: all, or those that `is_gone`."""
+        with self.ledger.trial():
+            for uid in [uid for uid in self.leaving if is_gone(self.pods[uid])]:
+                self.ledger.release(uid)
+            yield
 
     def vacated(self) -> "ClusterState":
         """The same nodes with only their own pods. It is made again when a node changes."""

@@ -17,7 +17,7 @@ from gpuctl.scheduling.obstacles import (
     why_unmet,
 )
 from gpuctl.scheduling.pods import PodState, Problem, Stop
-from gpuctl.scheduling.ranks import as_seen_by, unit_of, workload_of
+from gpuctl.scheduling.ranks import as_seen_by, unit_of, workload_of, yielding
 from gpuctl.scheduling.reservations import Reason, Reservation
 from gpuctl.scheduling.shortfall import why_group_waits
 from gpuctl.scheduling.workloads import Workload
@@ -58,7 +58,8 @@ class Reasons:
             if workload is None:
                 self._judge_once(members, alike)
             else:
-                with as_seen_by(state, workload, ()):
+                behind = [each for each in yielding(state, workload) if each.is_for_limit]
+                with as_seen_by(state, workload, behind):
                     self._judge_all(members)
 
     def judge(self, pod: PodState) -> Placement | Refused:

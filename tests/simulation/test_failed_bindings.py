@@ -22,14 +22,19 @@ def wanted(world, namespace, size, **terms):
     world.add_stateful_set(name="wanted", namespace=namespace, replicas=size, **terms)
 
 
+async def lodge_a_guest(world, size, direct):
+    """On the card that is kept for `wanted`, whose other card falls free 590 s later."""
+    job(world, "long", "default", 1, runs_s=1000)
+    await world.wait(10)
+    wanted(world, "default", size, direct=direct)
+    await world.wait(400)
+    pods(world, "guest", "default", guest=True, direct=True)
+
+
 @on_virtual_time
 async def test_guests_do_not_come_back(size, direct, how):
     async with staged(a=2) as world:
-        job(world, "long", "default", 1, runs_s=1000)
-        await world.wait(10)
-        wanted(world, "default", size, direct=direct)
-        await world.wait(400)
-        pods(world, "guest", "default", guest=True, direct=True)
+        await lodge_a_guest(world, size, direct)
         await world.wait(100)
         assert counts(world, "guest") == [1]
         world.fail("POST", "/binding", how, 2)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.simulation.test_failed_bindings import wanted
+from tests.simulation.test_failed_bindings import lodge_a_guest, wanted
 from tests.simulation.test_fair_shares import counts
 from tests.simulation.test_guarantees import CARD, job, pods
 from tests.simulation.test_idle_and_rollouts import RECLAIM
@@ -29,11 +29,7 @@ async def fail_while_they_stop(world, how, after_s, victims=2):
 @on_virtual_time
 async def test_guests_do_not_come_back(size, direct, after_s, how):
     async with staged(has_standby=how == "fail_over", a=2) as world:
-        job(world, "long", "default", 1, runs_s=1000)
-        await world.wait(10)
-        wanted(world, "default", size, direct=direct)
-        await world.wait(400)
-        pods(world, "guest", "default", guest=True, direct=True)
+        await lodge_a_guest(world, size, direct)
         await world.wait(580)
         await fail_while_they_stop(world, how, after_s, victims=1)
         await world.wait(700)

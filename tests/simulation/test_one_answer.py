@@ -9,6 +9,7 @@ import pytest
 from gpuctl.scheduling.state import ClusterState
 from tests.server.rig import NODES
 from tests.simulation.story import TEAMS
+from tests.simulation.test_guarantees import job, pods
 from tests.simulation.world import staged
 from tests.virtual_time import on_virtual_time
 
@@ -73,3 +74,23 @@ async def test_a_backlog_gets_the_same_decisions_in_the_same_order(seed, decided
         await sleep(0.15)
         offline, live = (list(each.values()) for each in decided.values())
         assert live == offline and len(live) >= 3
+
+
+@on_virtual_time
+async def test_a_dump_shows_who_keeps_the_headroom_under_a_limit():
+    async with staged(a=2, b=1) as world:
+        world.add_queue("org", limit=1, namespaces=[])
+        world.add_queue("red", parent="org")
+        world.add_queue("blue", parent="org", weight=1000)
+        world.add_pod(name="pair", namespace="default", ask={"gpu": 2}, priority=9)
+        job(world, "low", "default", 1, priority=5)
+        await world.wait(10)
+        job(world, "polite", "red", 2, priority=9, never=True)
+        await world.wait(400)
+        pods(world, "pushy", "red", priority=9)
+        pods(world, "late", "blue", 2)
+        await world.wait(400)
+        report = {pod["name"]: pod for pod in world.ask("simulate", "-", "--preempt")["pods"]}
+        assert not world.evicted and "placed" not in [pod["state"] for pod in report.values()]
+        assert "org uses 0 of its 1 card, has 2 reserved" in report["pushy-0"]["reason"]
+        assert report["polite-0"]["reason"].startswith("needs 1 whole card")

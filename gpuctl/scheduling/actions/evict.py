@@ -76,18 +76,14 @@ class Evictor:
         may_evict = self.may_evict and all(pod.watched and pod.wasted < MOST_WASTED for pod in pods)
         may_evict = may_evict and not any(map(state.is_behind, pods))
         if not may_evict or (self._is_live and not any(pod.tried for pod in pods)):
-            state.cancel(own)
-            self._sleep(unit, workload, -math.inf)
-            return ()
+            return self._give_up(unit, workload, own)
         if own is not None and own.due_s is None and self._is_sound(workload, own):
             return self._go_on_waiting(unit, workload, own)
         if own is not None and own.due_s is not None and (wait_s := self._replan_in_s(own)) > 0:
             self._sleep(unit, workload, -math.inf, until_s=state.wall_s() + wait_s)
             return ()
         if isinstance(unit, Group) and unit.is_past_mending:  # it would still not run
-            state.cancel(own)
-            self._sleep(unit, workload, -math.inf)
-            return ()
+            return self._give_up(unit, workload, own)
         # At its queue's limit, a moved pod's replacement must wait until that pod has gone.
         if plan := inherit(state, workload, yielding(state, workload), state.leaving):
             return self.commit(unit, workload, Claim(plan, Cause.RECLAIMED, ()), own)
@@ -115,6 +111,11 @@ class Evictor:
             state.cancel(own)
             self._pending.retry(unit)
         return decisions
+
+    def _give_up(self, unit: Unit, workload: Workload, own: Reservation | None) -> tuple[()]:
+        self._state.cancel(own)
+        self._sleep(unit, workload, -math.inf)
+        return ()
 
     def _reclaims_share(self, workload: Workload) -> bool:
         first = workload.requests[0]

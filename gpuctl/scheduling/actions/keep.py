@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates
 from gpuctl.objects.gpuqueues import CARD
-from gpuctl.objects.rooms import Room
 from gpuctl.scheduling.actions.backfill import (
     backfilled,
     bring_forward,
@@ -24,6 +23,7 @@ from gpuctl.scheduling.actions.backfill import (
     settle_lodgers,
 )
 from gpuctl.scheduling.actions.fit import fit_at
+from gpuctl.scheduling.actions.kept_notes import KeptNotes
 from gpuctl.scheduling.decisions import Settle
 from gpuctl.scheduling.ending import Ending, Fewest
 from gpuctl.scheduling.pods import PodState, Stop
@@ -51,7 +51,7 @@ FIRST_PATIENCE_S = 4 * 3600.0
 """If none of the pods that it waits for ends in this time, it lets the cards go for a while.
 The next to keep such cards waits twice as long, so one starts in the end unless they never do."""
 _REST_S = 600.0
-_RECHOOSE_S, _RENEW_S = 120.0, 3600.0
+_RECHOOSE_S = 120.0
 _MOST_KEPT = 0.25  # of the cards of a kind, if several keep them
 _MOST_OFFERED, _MOST_SKIPPED = 4, 64  # accounts, and workloads, each time that more may keep
 _AFTER_CLAIMS = 3  # its place among guarantees
@@ -93,9 +93,7 @@ class Keeper:
         self._lapses = Counter[Hashable]()  # by slot
         self._cards = -1, Counter[str]()
         self._passed_over: set[Unit] = set()  # holders that fit nowhere else as things are
-        self._noted: dict[Hashable, Room] = {}  # by slot
-        self.news: dict[Hashable, Room] = {}
-        """By slot, the holders of which a successor could not yet know. The cycle empties it."""
+        self.notes = KeptNotes(state)
 
     def waits(self, unit: Unit, order: Order) -> None:
         """It has been tried in vain."""
@@ -110,8 +108,14 @@ class Keeper:
 
     def resume(self, unit: Unit, workload: Workload) -> None:
         """It kept cards under a predecessor, and so does not wait for its turn to keep them."""
+        holders = [each.unit for each in self._holders.values()]
         order = self._known[unit] = order_of(self._state, unit, workload)
         self._try((order, next(self._numbers), unit), workload)
+        # One that it has unseated kept something else, such as the headroom that is left after it.
+        for other in holders:
+            is_unseated = not any(pod.reservation for pod in pods_of(other))
+            if is_unseated and (theirs := workload_of(self._state, other)):
+                self._try((self._known[other], next(self._numbers), other), theirs)
 
     def forget(self, unit: Unit) -> None:
         """It waits no longer."""
@@ -194,7 +198,7 @@ class Keeper:
         if len(left) < holder.awaited:
             holder.awaited, own.deadline_s = len(left), now_s + self._patience_s(slot)
             bring_forward(state, own)
-            self._note(slot, own)
+            self.notes.review(slot, own)
         workload = _as_keeper(workload)
         gone = own.waits_for.union(backfilled(state, own))
         with as_seen_by(state, workload):
@@ -328,27 +332,14 @@ class Keeper:
             others = [r for r in yielding(state, workload) if not r.is_for_limit]
             displace(state, workload, plan.bookings, others)
         self._holders[slot] = _Holder(unit, order, kept, state.wall_s(), len(awaited))
-        self._note(slot, kept)
-
-    def _note(self, slot: Hashable, kept: Reservation) -> None:
-        """Only if some of its cards are free, and the fair order could give those to another."""
-        state, now_s, noted = self._state, int(self._state.wall_s()), self._noted.get(slot)
-        is_known = noted and noted.uid in kept.bookings and now_s < noted.at_s + _RENEW_S
-        if is_known or not state.queues:
-            return
-        awaited = (pod.held for uid in kept.waits_for if (pod := state.pods.get(uid)) and pod.held)
-        cost = state.queues.cost
-        if sum(map(cost, awaited)) < sum(map(cost, kept.bookings.values())):
-            room = Room(next(iter(kept.bookings)), now_s, int(kept.deadline_s), is_kept=True)
-            self._noted[slot] = self.news[slot] = room
+        self.notes.review(slot, kept)
 
     def _vacate(self, slot: Hashable, *, requeue: bool) -> None:
         unit = self._holders.pop(slot).unit
         if requeue:
             self._queue(unit)
         if isinstance(slot, _Further):
-            self._noted.pop(slot, None)
-            self.news.pop(slot, None)
+            self.notes.forget(slot)
         self._add_further(_first(slot))  # before smaller pods fill its half-drained node
         self._promote()
 

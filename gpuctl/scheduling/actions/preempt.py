@@ -70,9 +70,7 @@ class _ByPriority(Clearing):
         state = self.state
         if not state.queues.limits(plan.bookings[0].namespace):
             return True
-        with as_seen_by(state, self.workload), state.ledger.trial():
-            for uid in state.leaving:
-                state.ledger.release(uid)
+        with as_seen_by(state, self.workload), state.without_leaving():
             for booking in plan.bookings:
                 if state.queues.passed(booking, Bound.LIMIT):
                     return False

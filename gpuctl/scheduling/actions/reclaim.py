@@ -188,9 +188,7 @@ class _Borrowers(Clearing):
     def _within_limits(self, plan: Plan) -> Plan | None:
         """Guests and siblings may fill a limit, on other cards than those that it needs."""
         state, queues, evictions = self.state, self.state.queues, list(plan.evictions)
-        with as_seen_by(state, self.workload), state.ledger.trial():
-            for uid in [uid for uid in state.leaving if self.is_gone(state.pods[uid])]:
-                state.ledger.release(uid)
+        with as_seen_by(state, self.workload), state.without_leaving(self.is_gone):
             for each in evictions:
                 state.ledger.release(each.uid)
             for booking in plan.bookings:

@@ -16,7 +16,7 @@ from gpuctl.scheduling.decisions import Cause
 from gpuctl.scheduling.ranks import Unit, pods_of, unit_of, workload_of
 from gpuctl.scheduling.reservations import Reason, Reservation
 from gpuctl.scheduling.state import ClusterState
-from gpuctl.scheduling.workloads import Plan, Workload
+from gpuctl.scheduling.workloads import Workload
 
 
 def resume(state: ClusterState, idle: IdlePods, keeper: Keeper | None) -> None:
@@ -43,7 +43,9 @@ def _reserve(state: ClusterState, unit: Unit, workload: Workload, room: Room) ->
     now_s = state.wall_s()
     nodes, awaited, free_s = Candidates(room.nodes), frozenset[str](), now_s
     if (plan := admit(state, workload, nodes)) is None:
-        if (plan := _once_they_have_left(state, workload, nodes)) is None:
+        with state.without_leaving():
+            plan = admit(state, workload, nodes)
+        if plan is None:
             return
         awaited, free_s = awaited_by(state, workload, Claim(plan, Cause.PREEMPTED, ()))
     reservation = Reservation(
@@ -64,10 +66,3 @@ def _reserve(state: ClusterState, unit: Unit, workload: Workload, room: Room) ->
         state.seen += 1
         pod.seen = state.seen
         state.refresh(pod)
-
-
-def _once_they_have_left(state: ClusterState, workload: Workload, nodes: Candidates) -> Plan | None:
-    with state.ledger.trial():
-        for uid in state.leaving:
-            state.ledger.release(uid)
-        return admit(state, workload, nodes)
