@@ -70,7 +70,7 @@ class Cycle:
         self, state: ClusterState, options: Options, takes: Callable[[PodState], bool]
     ) -> None:
         self._state, self._options = state, options
-        self.pending = Pending(state, takes, self._parked)
+        self.pending = Pending(state, takes)
         self.misses = Misses(state)
         self.provisioner = Provisioner(
             state, options.pools, options.tolerated, options.grow_settle_s
@@ -80,6 +80,8 @@ class Cycle:
         )
         self._broken = BrokenGroups(state, self.pending)
         self._keeper = Keeper(state, options.nodes, self._may_keep)
+        if options.keeps:
+            self.pending.park_listeners.append(self._keeper.waits)
         self._idle = IdlePods(state, self.pending, options.is_live)
         self.evictor = Evictor(
             state,
@@ -240,10 +242,6 @@ class Cycle:
         pods = pods_of(unit)
         is_able = all(pod.obstacle is None and pod not in self.misses for pod in pods)
         return bool(pods) and unit in self.pending and is_able
-
-    def _parked(self, unit: Unit, order: Order) -> None:
-        if self._options.keeps:
-            self._keeper.waits(unit, order)
 
     # What has changed.
 

@@ -36,15 +36,12 @@ class _Line:
 
 
 class Pending:
-    """`takes` says which pods are the cycle's to try. `parked` is told of each that has to wait."""
+    """`takes` says which pods are the cycle's to try."""
 
-    def __init__(
-        self,
-        state: ClusterState,
-        takes: Callable[[PodState], bool],
-        parked: Callable[[Unit, Order], object],
-    ) -> None:
-        self._state, self._takes, self._parked = state, takes, parked
+    def __init__(self, state: ClusterState, takes: Callable[[PodState], bool]) -> None:
+        self._state, self._takes = state, takes
+        self.park_listeners: list[Callable[[Unit, Order], object]] = []
+        """Told of each workload that has to wait."""
         self._units: dict[str, Unit] = {}  # by pod UID
         self._changed: dict[Unit, None] = {}
         self._forced: set[Unit] = set()
@@ -67,6 +64,10 @@ class Pending:
     def is_due(self, unit: Unit) -> bool:
         """Whether it has yet to be tried as things are."""
         return unit in self and (unit in self._changed or unit not in self._line_of)
+
+    def awaits_turn(self, unit: Unit) -> bool:
+        """Whether it is in no line, so that it will either start or be told to `park_listeners`."""
+        return unit in self and unit not in self._line_of
 
     def follow(self, pod: PodState) -> None:
         """Take note of a change to a pod."""
@@ -274,7 +275,8 @@ class Pending:
         heapq.heappush(line.entries, (order, number, unit))
         line.size += 1
         self._line_of[unit] = line
-        self._parked(unit, order)
+        for listener in self.park_listeners:
+            listener(unit, order)
         return line
 
     def _wake(self, line: _Line) -> None:

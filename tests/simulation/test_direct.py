@@ -182,3 +182,15 @@ async def test_a_pod_that_names_it_and_is_off_the_list_waits_and_is_told_why(spe
         world.api.create_pod(await admitted(world, "gpuctl-direct", **spec))
         await world.wait(30)
         assert not world.ready() and named in condition(world, "p")["message"]
+
+
+@on_virtual_time
+async def test_a_pod_that_changes_while_it_waits_still_gets_its_condition():
+    async with staged(a=1) as world:
+        world.fail("PATCH", "/status", 409, 1)
+        world.add_pod(name="p", namespace="default", ask={"gpu": 2}, direct=True)
+        await world.wait(5)
+        assert world.api.count("PATCH", "/status") == 1
+        world.change("p", metadata={"labels": {"edited": "yes"}})
+        await world.wait(5)
+        assert condition(world, "p")["reason"] == "Unschedulable"

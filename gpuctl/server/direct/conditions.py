@@ -14,7 +14,7 @@ from gpuctl.objects.meta import Json, second_time
 from gpuctl.scheduling.admit import judge
 from gpuctl.scheduling.pending import Pending
 from gpuctl.scheduling.pods import PodState, Problem
-from gpuctl.scheduling.ranks import as_seen_by, unit_of, workload_of
+from gpuctl.scheduling.ranks import Unit, as_seen_by, unit_of, workload_of
 from gpuctl.scheduling.reservations import Reason
 from gpuctl.scheduling.shortfall import why_group_waits
 from gpuctl.scheduling.state import ClusterState
@@ -37,16 +37,26 @@ class Conditions:
         self._queue = executor.queue("unschedulable", self._write, workers=2)
         self._told: dict[str, tuple[str, str]] = {}  # by UID: the code, and the nominated node
         self._latest: tuple[object, float, Problem] | None = None
+        self._untried: set[PodState] = set()
         state.pod_listeners.append(self._follow)
+        pending.park_listeners.append(self._tried)
 
     def _follow(self, pod: PodState) -> None:
         if not pod.direct:
             return
+        self._untried.discard(pod)
         if pod.manifest is None or pod.held:
             self._told.pop(pod.uid, None)
             self._queue.forget(pod.uid)
+        elif pod.group is None and self._pending.awaits_turn(pod):
+            self._untried.add(pod)  # most get a node in their turn, and need no word
         elif not (pod.reservation and pod.reservation.is_ready):
             self._queue.add(pod.uid, _SETTLE_S)
+
+    def _tried(self, unit: Unit, _: object) -> None:
+        if isinstance(unit, PodState) and unit in self._untried:
+            self._untried.remove(unit)
+            self._queue.add(unit.uid, _SETTLE_S)
 
     async def _write(self, uid: str) -> float | None:
         state, pod = self._state, self._state.pods.get(uid)
