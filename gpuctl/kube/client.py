@@ -6,6 +6,7 @@ exception is a patient client's call that the server has itself asked for again.
 
 import asyncio
 import contextlib
+import functools
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import TypeVar
@@ -111,9 +112,9 @@ class Client:
                 method,
                 self.access.server + path,
                 params=params,
-                data=None if body is None else msgspec.json.encode(body),
+                data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
                 headers={**await self.headers(), "Content-Type": content_type},
-                timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=5),
+                timeout=_timeout(timeout_s),
                 ssl=self._tls,
                 server_hostname=self.access.server_name,
                 proxy=self.access.proxy,
@@ -235,6 +236,11 @@ class tolerate(contextlib.AbstractContextManager[None, bool]):
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
         return isinstance(error, ApiError) and error.status in self._statuses
+
+
+@functools.lru_cache(maxsize=32)
+def _timeout(total_s: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=total_s, sock_connect=5)
 
 
 def _decode(body: bytes, kind: type[T]) -> T:

@@ -68,9 +68,10 @@ class WorkQueue(Generic[K]):
 
     def forget(self, key: K) -> None:
         """Drop all that is kept for a key whose object is gone."""
-        self._cancel_timer(key)
-        self._due.pop(key, None)
-        self._backoff.pop(key, None)
+        if self._timers or self._due or self._backoff:
+            self._cancel_timer(key)
+            self._due.pop(key, None)
+            self._backoff.pop(key, None)
 
     def longest_run_s(self) -> float:
         """For how long the oldest unfinished run has lasted, which a liveness probe can judge."""
@@ -96,7 +97,8 @@ class WorkQueue(Generic[K]):
                 if key not in self._running:
                     del self._due[key]
                     await self._attempt(key)
-                    await asyncio.sleep(0)  # a reconciler that never waits must not hog the loop
+                    if self._due:  # a reconciler that never waits must not hog the loop
+                        await asyncio.sleep(0)
                     break
             else:
                 self._idle.append(woken := asyncio.get_running_loop().create_future())
@@ -137,9 +139,11 @@ class WorkQueue(Generic[K]):
                 break
 
     def _set_timer(self, key: K, after_s: float) -> None:
+        if key in self._due:
+            return
         loop = asyncio.get_running_loop()
         when, earlier = loop.time() + after_s, self._timers.get(key)
-        if key not in self._due and (earlier is None or when < earlier.when()):
+        if earlier is None or when < earlier.when():
             self._cancel_timer(key)
             self._timers[key] = loop.call_at(when, self._make_due, key)
 

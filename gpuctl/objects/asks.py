@@ -155,9 +155,9 @@ def _profile(pod: Pod) -> str | None:
 def _own_limits(container: Container) -> tuple[tuple[str, Quantity], ...]:
     limits, requests = container.resources.limits, container.resources.requests
     for name, value in requests.items():
-        if name.startswith(names.PREFIX) and (
-            name not in limits or _amount(name, value) != _amount(name, limits[name])
-        ):
+        if not name.startswith(names.PREFIX) or limits.get(name) == value:
+            continue
+        if name not in limits or _amount(name, value) != _amount(name, limits[name]):
             raise InputError(f"{name} is requested as {value}; set the same amount under limits")
     return tuple(item for item in limits.items() if item[0].startswith(names.PREFIX))
 

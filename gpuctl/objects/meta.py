@@ -1,5 +1,6 @@
 """What all Kubernetes objects share, and how JSON becomes typed values."""
 
+import functools
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -93,7 +94,8 @@ def without_nulls(raw: object, levels: int = 40) -> object:
 
 def micro_time(moment: datetime | None = None) -> str:
     """RFC 3339 with exactly six fractional digits, as Leases demand. The default is now."""
-    return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    written = (moment or datetime.now(UTC)).astimezone(UTC).isoformat(timespec="microseconds")
+    return written.replace("+00:00", "Z")
 
 
 def second_time(moment: datetime | None = None) -> str:
@@ -101,6 +103,7 @@ def second_time(moment: datetime | None = None) -> str:
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+@functools.lru_cache(maxsize=1024)
 def epoch_s(timestamp: str | None) -> float | None:
     """An RFC 3339 time in seconds since 1970. None if there is none, or it is not one."""
     try:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from gpuctl.core.allocator.placement import Candidates, find
-from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.ledger.overbooking import is_overbooked
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.exclusions import Exclusions
 from gpuctl.core.model.refusal import Code
@@ -108,6 +108,8 @@ def yielding(
     owner = pod.owner if pod else None
     found = []
     for each in state.reservations:
+        if each.rank <= workload.rank and each.reason is not Reason.KEPT and each.heir is None:
+            continue  # as are all of a burst's Bindings that are under way
         booking = next(iter(each.bookings.values()))
         if booking.uid in uids or (group is not None and booking.uid in group.members):
             continue
@@ -294,8 +296,7 @@ def _fits_without(state: ClusterState, booking: Booking, others: Iterable[Bookin
     books = state.ledger.books(booking.node).copy()
     for other in filter(None, others):
         books.remove(other)
-    own, node = {grant.uuid for grant in booking.grants}, books.node
-    if node is None or any(each.uuid in own for each in overbookings(books)):
+    if (node := books.node) is None or is_overbooked(books, booking):
         return False
     return books.cpu_milli <= node.cpu_milli and books.memory_bytes <= node.memory_bytes
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ from gpuctl.server.sharing_watches import SharingWatches
 _PODS = {"fieldSelector": "status.phase!=Succeeded"}
 _BROKEN_S = 10.0
 _SILENT_S = 75.0  # a healthy watch is renewed once a minute
+_FRESH_S = 1.0  # a healthy watch cannot reach either limit in this time
 _POLL_S = 0.05
 
 
@@ -51,6 +53,7 @@ class Informers:
         """Called with the UID of any pod that has gone."""
         self.object_listeners: list[Callable[[], object]] = []
         """Called when an object that the rules read has changed, such as a volume."""
+        self._fresh_until_s = -math.inf
         self._gpunodes: dict[str, Loose] = {}
         self._class_resources: dict[str, tuple[str, ...]] = {}
         self._dead_agents = DeadAgents(client, state, namespace, self._read_node_again)
@@ -132,9 +135,13 @@ class Informers:
     def problem(self) -> str | None:
         """Why the state may be missing changes, or None."""
         now_s = asyncio.get_running_loop().time()
+        if now_s < self._fresh_until_s:  # each Binding asks several times
+            return None
         for watch in self.vital:
             if watch.is_down(now_s, _BROKEN_S, _SILENT_S):
                 return f"its watch of {watch.path} is down"
+        if not any(watch.is_down(now_s, 0, _SILENT_S - _FRESH_S) for watch in self.vital):
+            self._fresh_until_s = now_s + _FRESH_S
         return None
 
     async def until_resumed(self) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuctl.core.ledger.node_state import CardUse, NodeState
 from gpuctl.core.model import mig
+from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.inventory import FULL_COMPUTE, Card
 
 
@@ -30,6 +31,18 @@ def overbookings(books: NodeState) -> list[Overbooking]:
             pods = tuple(sorted(books.bookings[uid].key for uid in use.charges))
             found.append(Overbooking(books.node.name, uuid, problem, pods))
     return found
+
+
+def is_overbooked(books: NodeState, booking: Booking) -> bool:
+    """Whether any of the `overbookings` is on a card that this booking has."""
+    if books.node is None:
+        return False
+    for grant in booking.grants:
+        if (use := books.uses.get(grant.uuid)) is not None:
+            card = next((each for each in books.node.cards if each.uuid == grant.uuid), None)
+            if card is None or any(_problems(card, use)):
+                return True
+    return False
 
 
 def _problems(card: Card, use: CardUse) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Holding a pod's cards until its Binding is written."""
 
 from gpuctl.core.ledger.arrays import free_on_host
-from gpuctl.core.ledger.overbooking import overbookings
+from gpuctl.core.ledger.overbooking import is_overbooked
 from gpuctl.core.model.booking import Booking
 from gpuctl.core.model.request import Request
 from gpuctl.objects.pods import Pod
@@ -105,8 +105,7 @@ class Holds:
             return None
         if pod.direct and not self._keeps_rules(pod.request, booking, reservation):
             return None
-        own = {grant.uuid for grant in booking.grants}
-        if any(each.uuid in own for each in overbookings(books)) and not self._is_first(pod):
+        if is_overbooked(books, booking) and not self._is_first(pod):
             return None
         return None if state.queues.passed(booking, Bound.LIMIT) else booking
 
@@ -131,5 +130,4 @@ class Holds:
         for other in self._state.on(pod.booking.node):
             if other.booking and other.reservation and not other.reservation.is_ready:
                 books.remove(other.booking)
-        own = {grant.uuid for grant in pod.booking.grants}
-        return not any(each.uuid in own for each in overbookings(books))
+        return not is_overbooked(books, pod.booking)

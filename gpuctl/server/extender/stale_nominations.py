@@ -27,7 +27,7 @@ class StaleNominations:
     def _follow(self, pod: PodState) -> None:
         if _is_stale(pod):
             self._queue.add(pod.uid, _SETTLE_S)
-        elif len(self._queue):
+        else:
             self._queue.forget(pod.uid)
         if self._state.leaving and pod.booking and _is_called(pod):
             for other in filter(self._waits_long, self._state.on(pod.booking.node)):

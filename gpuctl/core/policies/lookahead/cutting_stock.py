@@ -53,13 +53,19 @@ def worth_by_level(demand_by_level: Floats) -> Generator[None, None, tuple[Float
 
 def _knapsack(sizes: Ints, values: Floats) -> tuple[Floats, Ints]:
     """For each amount of room, the most value that fits, and one size that is part of it."""
-    best, last = np.zeros(EMPTY_LEVEL + 1), np.full(EMPTY_LEVEL + 1, -1)
+    # Room below zero is worth minus infinity, so that each step is one shift of a whole row.
+    padded = np.full(2 * EMPTY_LEVEL + 1, -np.inf)
+    (best := padded[EMPTY_LEVEL:]).fill(0)
+    steps, numbers = [best.copy()], [-1]
     for number, (size, value) in enumerate(zip(sizes.tolist(), values.tolist(), strict=True)):
-        if value <= best[size]:  # smaller sizes already do as well in its place
+        if value <= best.item(size):  # smaller sizes already do as well in its place
             continue
         while size <= EMPTY_LEVEL:
-            with_it = best[:-size] + value
-            last[size:][with_it > best[size:] + 1e-12] = number
-            np.maximum(best[size:], with_it, out=best[size:])
+            np.maximum(best, padded[EMPTY_LEVEL - size : -size] + value, out=best)
+            steps.append(best.copy())
+            numbers.append(number)
             size, value = 2 * size, 2 * value
-    return best, last
+    history = np.array(steps)
+    gains = np.ones(history.shape, bool)
+    gains[1:] = history[1:] > history[:-1] + 1e-12
+    return best, np.array(numbers[::-1]).take(gains[::-1].argmax(axis=0))
