@@ -108,14 +108,13 @@ class Keeper:
 
     def resume(self, unit: Unit, workload: Workload) -> None:
         """It kept cards under a predecessor, and so does not wait for its turn to keep them."""
-        holders = [each.unit for each in self._holders.values()]
+        holders = [each for each in self._holders.values() if each.reservation.bookings]
         order = self._known[unit] = order_of(self._state, unit, workload)
         self._try((order, next(self._numbers), unit), workload)
         # One that it has unseated kept something else, such as the headroom that is left after it.
-        for other in holders:
-            is_unseated = not any(pod.reservation for pod in pods_of(other))
-            if is_unseated and (theirs := workload_of(self._state, other)):
-                self._try((self._known[other], next(self._numbers), other), theirs)
+        for other in [each for each in holders if not each.reservation.bookings]:
+            if theirs := workload_of(self._state, other.unit):
+                self._try((other.order, next(self._numbers), other.unit), theirs)
 
     def forget(self, unit: Unit) -> None:
         """It waits no longer."""
