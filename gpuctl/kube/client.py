@@ -28,6 +28,11 @@ MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
+WRITES_AT_ONCE = 128
+"""For a burst. It keeps an API server busy, and fits the 300 places that its default queues have
+for one user: https://kubernetes.io/docs/concepts/cluster-administration/flow-control/."""
+
+_MOST_CONNECTIONS = WRITES_AT_ONCE + 64  # so that no watch, or read of a Lease, waits for a burst
 _TIMEOUT_S = 15.0
 _PAGE_SIZE = 500
 _MOST_RETRIES = 10  # as in https://github.com/kubernetes/client-go/blob/master/rest/request.go
@@ -68,7 +73,8 @@ class Client:
         await self.headers()
         own = (("User-Agent", "gpuctl"), ("Accept", "application/json"))
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=64), headers=[*own, *self.access.impersonation]
+            connector=aiohttp.TCPConnector(limit=_MOST_CONNECTIONS),
+            headers=[*own, *self.access.impersonation],
         )
         return self
 
@@ -97,7 +103,6 @@ class Client:
         except (InputError, RunError) as error:
             raise ApiError(401, str(error)) from error
 
-    @contextlib.asynccontextmanager
     async def _call(
         self,
         method: str,
@@ -106,29 +111,28 @@ class Client:
         timeout_s: float,
         body: object = None,
         content_type: str = "application/json",
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            async with self._session.request(
-                method,
-                self.access.server + path,
-                params=params,
-                data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
-                headers={**await self.headers(), "Content-Type": content_type},
-                timeout=_timeout(timeout_s),
-                ssl=self._tls,
-                server_hostname=self.access.server_name,
-                proxy=self.access.proxy,
-            ) as response:
-                if response.status >= 300:
-                    raise await self._failure(method, path, response)
-                yield response
-        except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or "no answer in time"
-            if isinstance(error, aiohttp.ClientHttpProxyError):  # its text has the proxy's password
-                cause = f"the proxy answered {error.status} {error.message}"
-            raise ApiError(
-                0, f"cannot reach the cluster at {self.access.server}: {cause}"
-            ) from error
+    ) -> aiohttp.ClientResponse:
+        """The caller reads the reply to its end, or releases it."""
+        response = await self._session.request(
+            method,
+            self.access.server + path,
+            params=params,
+            data=None if body is None else aiohttp.BytesPayload(msgspec.json.encode(body)),
+            headers={**await self.headers(), "Content-Type": content_type},
+            timeout=_timeout(timeout_s),
+            ssl=self._tls,
+            server_hostname=self.access.server_name,
+            proxy=self.access.proxy,
+        )
+        if response.status >= 300:
+            raise await self._failure(method, path, response)
+        return response
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        cause = str(error) or "no answer in time"
+        if isinstance(error, aiohttp.ClientHttpProxyError):  # its text has the proxy's password
+            cause = f"the proxy answered {error.status} {error.message}"
+        return ApiError(0, f"cannot reach the cluster at {self.access.server}: {cause}")
 
     async def _failure(self, method: str, path: str, response: aiohttp.ClientResponse) -> ApiError:
         if response.status == 401:
@@ -156,8 +160,10 @@ class Client:
         attempts = itertools.count()
         while True:
             try:
-                async with self._call(method, path, params, timeout_s, body, content_type) as reply:
-                    return await reply.read()
+                reply = await self._call(method, path, params, timeout_s, body, content_type)
+                return await reply.read()
+            except (aiohttp.ClientError, OSError) as error:
+                raise self._unreachable(error) from error
             except ApiError as error:
                 # An eviction's 429 is its answer: a disruption budget forbids it.
                 throttled = error.status == 429 and not path.endswith("/eviction")
@@ -220,12 +226,15 @@ class Client:
 
         Lines may be of any length, which aiohttp's own reader forbids.
         """
-        async with self._call("GET", path, params, timeout_s) as response:
-            yield (rest := b"")
-            async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    yield line
+        try:
+            async with await self._call("GET", path, params, timeout_s) as response:
+                yield (rest := b"")
+                async for chunk in response.content.iter_any():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in lines:
+                        yield line
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unreachable(error) from error
 
 
 class tolerate(contextlib.AbstractContextManager[None, bool]):

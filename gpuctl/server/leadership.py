@@ -10,7 +10,7 @@ import logging
 import math
 
 from gpuctl.kube import paths
-from gpuctl.kube.client import ApiError, Client, tolerate
+from gpuctl.kube.client import WRITES_AT_ONCE, ApiError, Client, tolerate
 from gpuctl.kube.requeue import touch
 from gpuctl.kube.watch import Watch
 from gpuctl.objects import names
@@ -22,7 +22,6 @@ from gpuctl.scheduling.state import ClusterState
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.5
-_TOUCHED_AT_ONCE = 32
 
 
 class Tenure:
@@ -104,7 +103,7 @@ class Leadership:
         await self._pods.synced.wait()
         manifests = (pod.manifest for pod in self._state.unrecorded.values())
         waiting = [pod for pod in manifests if pod and lacks_record(pod)]
-        limit = asyncio.Semaphore(_TOUCHED_AT_ONCE)
+        limit = asyncio.Semaphore(WRITES_AT_ONCE)
         if any(await asyncio.gather(*(self._fence(pod, limit) for pod in waiting))):
             self._pods.resync()
             await self._pods.synced.wait()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from gpuctl.kube.client import WRITES_AT_ONCE
 from gpuctl.kube.events import Events, pod_reference
 from gpuctl.objects import names
 from gpuctl.scheduling.decisions import Start
@@ -14,8 +15,7 @@ from gpuctl.server.extender.bind import Binder
 from gpuctl.server.extender.permit import Permit
 from gpuctl.server.pacing import Pace
 
-_WRITES_AT_ONCE = 32
-_BATCH, _BATCH_S = 16, 0.02
+_BATCH, _BATCH_S = 32, 0.02
 _PACE_S = 0.25  # Bindings that hang must not stop the cycle
 
 
@@ -27,7 +27,7 @@ class Binds:
     ) -> None:
         self._state, self._binder, self._permit = state, binder, permit
         self._events = Events(executor, names.DIRECT_SCHEDULER)
-        self._binds = executor.queue("bind", self._bind, workers=_WRITES_AT_ONCE)
+        self._binds = executor.queue("bind", self._bind, workers=WRITES_AT_ONCE)
         self._notices = executor.report_queue("scheduled-event", self._tell, workers=8)
         self._rush, self._one_ended = executor.rush, asyncio.Event()
         self._new = 0  # Bindings that no worker has had the chance to send
@@ -57,10 +57,12 @@ class Binds:
 
     async def _send(self) -> None:
         self._new = 0
+        # The workers need one turn of the loop, and the tasks in which aiohttp writes need another.
+        await asyncio.sleep(0)
         await asyncio.sleep(0)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PACE_S):
-                while self._rush.under_way > _WRITES_AT_ONCE - _BATCH:
+                while self._rush.under_way > WRITES_AT_ONCE - _BATCH:
                     self._one_ended.clear()
                     await self._one_ended.wait()
 
